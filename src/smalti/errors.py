@@ -1,0 +1,68 @@
+"""What smalti raises and warns about, and the places in a user's program that those messages point to."""
+
+import linecache
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A place in the user's source. `caller` is the call site, for code inside a macro."""
+
+    file: str
+    line: int
+    column: int = 0
+    end_column: int = 0
+    caller: "Span | None" = None
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def text(self) -> str:
+        """The line itself, without its indentation; empty if the file is gone."""
+        return linecache.getline(self.file, self.line).strip()
+
+    def show(self, label: str = "") -> str:
+        """The place, its line, a marker with `label` under the columns, and the chain of callers."""
+        rows = [f"  {self}"]
+        if text := self.text:
+            line = linecache.getline(self.file, self.line).encode()  # Python counts columns in bytes
+            before = line[: self.column].decode(errors="ignore").lstrip()
+            marked = line[self.column : self.end_column].decode(errors="ignore").strip()
+            rows.append(f"    {text}")
+            if marked or label:
+                rows.append(f"    {' ' * len(before)}{'^' * max(1, len(marked))} {label}".rstrip())
+        elif label:
+            rows.append(f"    {label}")
+        caller = self.caller
+        while caller:
+            rows.append(f"  called from {caller}")
+            caller = caller.caller
+        return "\n".join(rows)
+
+
+class SmaltiError(Exception):
+    """The base of smalti's own errors."""
+
+
+class CompileError(SmaltiError):
+    """A mistake in a kernel, or a kernel that does not fit its target."""
+
+    def __init__(self, problem: str, span: Span | None = None, remedy: str = "", label: str = "") -> None:
+        super().__init__(problem, span, remedy, label)
+        self.problem = problem
+        self.span = span
+        self.remedy = remedy
+        self.label = label
+
+    def __str__(self) -> str:
+        place = self.span.show(self.label) if self.span else self.label and f"  {self.label}"
+        return "\n".join(part for part in (self.problem, place, self.remedy and f"  {self.remedy}") if part)
+
+
+class ArgumentError(SmaltiError, ValueError, TypeError):
+    """An argument that does not match the kernel's parameter. Nothing was launched."""
+
+
+class PerformanceWarning(UserWarning):
+    """The kernel is right, but the compiler had to take a much slower path."""

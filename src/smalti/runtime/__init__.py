@@ -1,0 +1,1 @@
+"""Devices, streams, modules, the launcher and bundles. Nothing here imports the compiler."""
