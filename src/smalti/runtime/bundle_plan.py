@@ -1,0 +1,81 @@
+"""Plans as JSON, for bundles and the disk cache.
+
+A dataclass becomes an object with its class's name under "type", without the fields that have their defaults, and a
+tuple becomes an array. Reading follows the annotations in plan.py, so it can only ever make those classes.
+"""
+
+import dataclasses
+import functools
+import json
+import types
+import typing
+from typing import Any, Literal
+
+from smalti.runtime.plan import Computed, Plan
+
+_DEEPEST = 200
+
+
+def plan_to_json(plan: Plan) -> str:
+    return json.dumps(plan_to_data(plan), separators=(",", ":"))
+
+
+def plan_from_json(text: str | bytes) -> Plan:
+    """Raises ValueError for anything but a plan."""
+    return plan_from_data(parse_json(text))
+
+
+def parse_json(text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def plan_to_data(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [plan_to_data(item) for item in value]
+    if dataclasses.is_dataclass(value):
+        given = (field.name for field in dataclasses.fields(value) if getattr(value, field.name) != field.default)
+        return {"type": type(value).__name__} | {name: plan_to_data(getattr(value, name)) for name in given}
+    return value
+
+
+def plan_from_data(data: Any) -> Plan:
+    plan: Plan = _read(data, Plan, 0)
+    return plan
+
+
+@functools.cache
+def _annotations(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _read(data: Any, expected: Any, depth: int) -> Any:
+    if depth > _DEEPEST:
+        raise ValueError("it is nested too deeply")
+    if isinstance(expected, str | typing.ForwardRef):  # Formula, the one alias that refers to itself
+        expected = _annotations(Computed)["value"]
+    is_union = typing.get_origin(expected) in (typing.Union, types.UnionType)
+    for choice in typing.get_args(expected) if is_union else (expected,):
+        origin, arguments = typing.get_origin(choice), typing.get_args(choice)
+        if origin is tuple and isinstance(data, list):
+            items = arguments[:1] * len(data) if arguments[-1] is ... else arguments
+            if len(items) == len(data):
+                return tuple(_read(item, kind, depth + 1) for item, kind in zip(data, items, strict=True))
+        elif origin is Literal and data in arguments:
+            return data
+        elif dataclasses.is_dataclass(choice) and isinstance(choice, type):
+            if isinstance(data, dict) and data.get("type") == choice.__name__:
+                return _read_fields(data, choice, depth + 1)
+        elif type(data) is choice and (choice is not int or -(1 << 63) <= data < 1 << 63):
+            return data
+    raise ValueError(f"a {type(data).__name__} stands where {getattr(expected, '__name__', expected)} should")
+
+
+def _read_fields(data: dict[str, Any], kind: type, depth: int) -> Any:
+    fields = _annotations(kind)
+    try:
+        return kind(**{name: _read(value, fields[name], depth) for name, value in data.items() if name != "type"})
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"the fields of a {kind.__name__} are wrong: {error}") from None
