@@ -1,6 +1,6 @@
 """CUDA C++ and PTX to binaries, through whichever tools are installed, and the cache that keeps the results."""
 
-from smalti.toolchain.cache import DiskCache, cached
+from smalti.toolchain.cache import DiskCache, cached, package_digest
 from smalti.toolchain.choice import get_provider
 from smalti.toolchain.cuda import compile_cuda, compile_to_ptx, identity
 from smalti.toolchain.headers import header_digest
@@ -28,4 +28,5 @@ __all__ = [
     "header_digest",
     "identity",
     "link_in_parallel",
+    "package_digest",
 ]

@@ -7,6 +7,7 @@ reaches the caller, who then just builds.
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -48,6 +49,18 @@ class CacheInfo:
 def cached(key: Key, build: Callable[[], Parts], fresh: Callable[[Parts], bool] | None = None) -> Parts:
     """`DiskCache().fetch`: the cache that the environment describes."""
     return DiskCache().fetch(key, build, fresh)
+
+
+@functools.cache
+def package_digest() -> str:
+    """A hash of smalti's own source, for keys: a changed compiler must not reuse what the old one built."""
+    parts: list[str | bytes] = []
+    for folder, inner, names in os.walk(os.path.dirname(os.path.dirname(__file__))):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith((".py", ".pyc", ".c", ".h", ".cuh"))):
+            with contextlib.suppress(OSError), open(os.path.join(folder, name), "rb") as file:
+                parts += name, file.read()
+    return _hash(parts)
 
 
 class DiskCache:
