@@ -1,0 +1,122 @@
+"""The intermediate representation, at two levels.
+
+Tile IR is what tracing gives: `statements`, `tiles` and `asynchrony`. Thread IR is what is printed and simulated:
+`statements`, `asynchrony` and `instructions`. `index`, `values` and `build` make nodes, and `walk` visits them.
+"""
+
+from smalti.errors import Span
+
+from smalti.ir import expr  # isort: skip  (first, because `index` and it need each other)
+from smalti.ir import build, dtypes, index, values, walk
+from smalti.ir.asynchrony import Arrive, Await, Commit, Expect, Fence, Pin, SetRegisters, Wait
+from smalti.ir.dtypes import DType
+from smalti.ir.expr import FALSE, TRUE, Address, Atom, Buffer, Const, Expr, Index, Load, Op, Sum, Var
+from smalti.ir.instructions import (
+    AsyncMove,
+    AtomicAddMove,
+    Descriptor,
+    InitBarrier,
+    MatrixMove,
+    Mma,
+    Move,
+    PrefetchMap,
+    TensorLoad,
+    TensorMap,
+    TensorStore,
+    Wgmma,
+)
+from smalti.ir.program import PROCESSORS, Kernel, Program
+from smalti.ir.statements import (
+    Assert,
+    Atomic,
+    Barrier,
+    Body,
+    Effects,
+    Extern,
+    For,
+    If,
+    Jump,
+    Let,
+    Print,
+    Region,
+    Shuffle,
+    Statement,
+    Store,
+    Vote,
+    While,
+)
+from smalti.ir.text import show
+from smalti.ir.tiles import Copy, Gemm, Matrix, Parallel, Reduce, Role, Scan, ThreadMap, TileOp
+
+__all__ = [
+    "FALSE",
+    "PROCESSORS",
+    "TRUE",
+    "Address",
+    "Arrive",
+    "Assert",
+    "AsyncMove",
+    "Atom",
+    "Atomic",
+    "AtomicAddMove",
+    "Await",
+    "Barrier",
+    "Body",
+    "Buffer",
+    "Commit",
+    "Const",
+    "Copy",
+    "DType",
+    "Descriptor",
+    "Effects",
+    "Expect",
+    "Expr",
+    "Extern",
+    "Fence",
+    "For",
+    "Gemm",
+    "If",
+    "Index",
+    "InitBarrier",
+    "Jump",
+    "Kernel",
+    "Let",
+    "Load",
+    "Matrix",
+    "MatrixMove",
+    "Mma",
+    "Move",
+    "Op",
+    "Parallel",
+    "Pin",
+    "PrefetchMap",
+    "Print",
+    "Program",
+    "Reduce",
+    "Region",
+    "Role",
+    "Scan",
+    "SetRegisters",
+    "Shuffle",
+    "Span",
+    "Statement",
+    "Store",
+    "Sum",
+    "TensorLoad",
+    "TensorMap",
+    "TensorStore",
+    "ThreadMap",
+    "TileOp",
+    "Var",
+    "Vote",
+    "Wait",
+    "Wgmma",
+    "While",
+    "build",
+    "dtypes",
+    "expr",
+    "index",
+    "show",
+    "values",
+    "walk",
+]

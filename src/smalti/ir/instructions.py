@@ -1,0 +1,130 @@
+"""The instructions that only thread IR has. A region here is a run of elements in a buffer of one dimension."""
+
+from dataclasses import dataclass
+
+from smalti.ir.dtypes import DType
+from smalti.ir.expr import TRUE, Buffer, Expr
+from smalti.ir.statements import Effects, Region, Statement, statement
+
+
+@statement
+class Move(Statement):
+    """One vector access: target = source, of one dtype. Both runs are aligned to their size, at most 16 bytes."""
+
+    source: Region
+    target: Region
+
+    def effects(self) -> Effects:
+        return Effects((self.source,), (self.target,))
+
+
+@statement
+class AsyncMove(Move):
+    """cp.async of 4, 8 or 16 bytes from global to shared memory. Unless `valid`, it reads nothing and writes zeros."""
+
+    valid: Expr = TRUE
+
+
+@statement
+class AtomicAddMove(Move):
+    """target += source, from registers to global memory, atomically for each element (red.add with a vector)."""
+
+    def effects(self) -> Effects:
+        return Effects((self.source, self.target), (self.target,))
+
+
+@statement
+class MatrixMove(Move):
+    """ldmatrix or stmatrix. The local run is 1, 2 or 4 registers; the shared run is this lane's row of 16 bytes."""
+
+    transposed: bool = False
+
+
+@statement
+class Mma(Statement):
+    """mma.sync.m16n8kK.row.col on runs of registers, where K is 32 bytes of operand. float32 operands mean TF32."""
+
+    left: Region
+    right: Region
+    total: Region
+
+    def effects(self) -> Effects:
+        return Effects((self.left, self.right, self.total), (self.total,))
+
+
+@dataclass(frozen=True, slots=True)
+class Descriptor:
+    """A wgmma operand in shared memory: the two 32-bit halves of its matrix descriptor."""
+
+    low: Expr
+    high: int
+    buffer: Buffer  # what it points into, which gives the dtype
+    transposed: bool = False  # whether m or n, rather than k, is contiguous
+
+
+@statement
+class Wgmma(Statement):
+    """wgmma.mma_async.m64nNkK, where N is twice the length of `total` and K is 32 bytes of operand."""
+
+    left: Descriptor | Region
+    right: Descriptor
+    total: Region
+    accumulate: Expr
+
+    def effects(self) -> Effects:
+        left = self.left if isinstance(self.left, Region) else Region.whole(self.left.buffer)
+        return Effects((left, Region.whole(self.right.buffer), self.total), (self.total,))
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMap:
+    """A global tensor as TMA sees it, innermost dimension first. Each distinct one is an argument of the kernel."""
+
+    tensor: Buffer
+    dtype: DType
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]  # in bytes, for all dimensions but the innermost
+    box: tuple[int, ...]
+    swizzle: int  # 0, 32, 64 or 128 bytes
+
+
+@statement
+class TensorLoad(Statement):
+    """cp.async.bulk.tensor of one box into `tile`, with zeros outside the tensor; its bytes complete on `barrier`.
+
+    `blocks` is a mask of the cluster's blocks that all get the box and the signal, or 0 for this block alone.
+    """
+
+    map: TensorMap
+    corner: tuple[Expr, ...]
+    tile: Region
+    barrier: Region
+    blocks: int = 0
+
+    def effects(self) -> Effects:
+        return Effects((Region.whole(self.map.tensor),), (self.tile,))
+
+
+@statement
+class TensorStore(Statement):
+    """cp.async.bulk.tensor of one box from `tile`, clipped to the tensor. It joins the open "store" group."""
+
+    map: TensorMap
+    corner: tuple[Expr, ...]
+    tile: Region
+
+    def effects(self) -> Effects:
+        return Effects((self.tile,), (Region.whole(self.map.tensor),))
+
+
+@statement
+class PrefetchMap(Statement):
+    """Fetch a tensor map into the cache ahead of its first use. It has no other effect."""
+
+    map: TensorMap
+
+
+@statement
+class InitBarrier(Statement):
+    barrier: Region
+    arrivals: int

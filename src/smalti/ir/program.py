@@ -1,0 +1,61 @@
+"""Kernels and programs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from smalti.errors import Span
+from smalti.ir.dtypes import INT32
+from smalti.ir.expr import TRUE, Buffer, Expr, Var
+from smalti.ir.statements import Body
+from smalti.ir.tiles import Layout
+
+PROCESSORS = Var("$processors", INT32, (1, 1 << 12), is_index=True)
+"""The number of multiprocessors of the device. A kernel and its grid may use it like a dynamic size."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Kernel:
+    """One launch: a body that `threads` threads run in each block of a grid.
+
+    Blocks have one dimension; the front end takes the user's two or three apart from `thread`.
+    Clusters are boxes of the grid, and number their blocks with x fastest.
+    """
+
+    name: str
+    grid: tuple[Expr, ...]  # one to three extents, x first, made of sizes and integer scalar parameters
+    blocks: tuple[Var, ...]  # the block's index along each
+    threads: int
+    thread: Var
+    body: Body
+    span: Span | None = None
+    cluster: tuple[int, int, int] = (1, 1, 1)
+    prelude: str = ""  # the user's C source
+    panel: tuple[int, Literal["row", "column"]] | None = None  # the order of blocks that T.use_swizzle asks for
+    safe_values: Mapping[Buffer, Expr] = field(default_factory=dict)  # what loads outside a tensor give, if not 0
+    layouts: Mapping[Buffer, Layout] = field(default_factory=dict)  # the user's, and after inference all
+
+    # What only the compiler sets.
+    when: Expr = TRUE  # the launch is skipped unless this holds of the sizes
+    fast_math: bool = False
+    blocks_per_processor: int = 0  # how many blocks the registers must leave room for; 0 leaves it open
+    offsets: Mapping[Buffer, int] = field(default_factory=dict)  # of each root buffer in shared memory, in bytes
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Program:
+    """A traced function: its parameters, and its kernels in order.
+
+    Parameters keep their shapes at both levels. Thread IR reaches a tensor through flat views, whose `base` it is
+    and whose index counts elements from its address.
+    """
+
+    name: str
+    parameters: tuple[Buffer | Var, ...]  # global tensors and scalars, with distinct names
+    kernels: tuple[Kernel, ...]
+    sizes: tuple[Var, ...] = ()  # bound at each call; their names differ from the parameters'
+    outputs: tuple[Buffer, ...] = ()  # the parameters that a call allocates and returns, in that order
+    workspaces: tuple[Buffer, ...] = ()  # global tensors that are no parameters, and live for one call
+    pointers: tuple[Var, ...] = ()  # the uint64 parameters that take a tensor or an address
+    span: Span | None = None

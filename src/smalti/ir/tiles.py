@@ -1,0 +1,161 @@
+"""The operations of tile IR, which all threads of the enclosing role run together."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias
+
+from smalti.ir.expr import FALSE, Buffer, Expr, Var
+from smalti.ir.statements import Body, Effects, Region, Statement, statement
+
+Combiner: TypeAlias = Literal["add", "mul", "min", "max", "and", "or", "xor"]
+
+
+class Layout(Protocol):
+    """Where a tile's elements lie. The `layout` package has the kinds; it never changes a result."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ThreadMap:
+    """A layout as the user gave it: which thread holds each element's replica, and in which register."""
+
+    shape: tuple[int, ...]
+    indices: tuple[Var, ...]
+    replica: Var
+    thread: Expr
+    register: Expr | None = None
+
+
+@statement
+class TileOp(Statement):
+    pass
+
+
+@statement
+class Parallel(TileOp):
+    """Run the body once for each point of a box, on any thread and in any order.
+
+    The body holds no tile operation. Local buffers in it are those of whichever thread runs the step.
+    """
+
+    vars: tuple[Var, ...]
+    extents: tuple[Expr, ...]  # with no loads; they may be dynamic
+    body: Body
+    layout: Layout | None = None
+
+
+@statement
+class Copy(TileOp):
+    """target = source, cast. The two have the same static `Region.shape`, and global sides are guarded.
+
+    `via` is how the user or the schedule asks for it to be done:
+    - "any" and "threads" (never TMA) are complete when the statement is.
+    - "async" is complete after a `Commit` and a `Wait` for "copy".
+    - "tma" into shared memory adds its bytes to what `barrier` expects, and neither arrives nor waits. With
+      `multicast` blocks, every block of the cluster runs the same copy, and each fetches a share for all.
+    - "tma" into global memory is committed at once, and has read its source after a `Wait` for "store". From a
+      fragment it goes through `relay`, a shared buffer of which each warp has its own part.
+    """
+
+    source: Region
+    target: Region
+    via: Literal["any", "threads", "async", "tma"] = "any"
+    barrier: Region | None = None
+    multicast: int = 1
+    relay: Buffer | None = None
+    layout: Layout | None = None
+
+    def effects(self) -> Effects:
+        relay = (Region.whole(self.relay),) if self.relay else ()
+        return Effects((self.source,), (self.target, *relay))
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A region read as a matrix: its rows run along one dimension, its columns along another, and the rest are 1."""
+
+    region: Region
+    dims: tuple[int, int]
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.region.buffer
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.region.extents[self.dims[0]], self.region.extents[self.dims[1]]
+
+    def element(self, row: Expr | int, column: Expr | int) -> tuple[Expr, ...]:
+        return self.region.element((row, column), self.dims)
+
+
+@statement
+class Gemm(TileOp):
+    """total += left @ right, or total = left @ right if `clear`. The shapes are (m, k), (k, n) and (m, n).
+
+    A transposed operand has its `dims` swapped. float32 may run as TF32 unless `ieee`. Unless it must `wait`, the
+    product is one committed group, and owns its operands until a `Wait` for "gemm" covers it.
+    """
+
+    left: Matrix
+    right: Matrix
+    total: Matrix
+    clear: Expr = FALSE
+    policy: Literal["square", "rows", "columns"] = "square"
+    ieee: bool = False
+    wait: bool = True
+    instruction: Literal["wgmma", "mma"] | None = None  # chosen along with the layouts
+
+    def effects(self) -> Effects:
+        kept = () if self.clear.low else (self.total.region,)
+        return Effects((self.left.region, self.right.region, *kept), (self.total.region,))
+
+
+@statement
+class Reduce(TileOp):
+    """Combine the source along its dimension `dim`, in the target's dtype, and unless `clear` with the target too.
+
+    The target's `Region.shape` is the source's without that dimension. Elements are cast, then made `absolute`.
+    After layout inference a target may keep several partial results along `dim`: its layout says which.
+    """
+
+    source: Region
+    target: Region
+    combiner: Combiner
+    dim: int
+    clear: bool = True
+    absolute: bool = False
+    propagate_nan: bool = False
+
+    def effects(self) -> Effects:
+        return Effects((self.source,) if self.clear else (self.source, self.target), (self.target,))
+
+
+@statement
+class Scan(TileOp):
+    """Inclusive running results along the source's dimension `dim`, in the target's dtype. The shapes are equal."""
+
+    source: Region
+    target: Region
+    combiner: Combiner
+    dim: int
+    reverse: bool = False
+
+    def effects(self) -> Effects:
+        return Effects((self.source,), (self.target,))
+
+
+@statement
+class Role(Statement):
+    """The body is run by `count` threads of the enclosing role from `first` on, which `thread` numbers from 0.
+
+    The front end never makes these: they come from branches on the thread index, and from the schedule.
+    A role that `feeds` only runs ahead of the others to fill their rings.
+    """
+
+    first: int
+    count: int
+    thread: Var
+    body: Body
+    feeds: bool = False

@@ -1,0 +1,272 @@
+"""Visiting and rewriting the IR. These work from the dataclass fields, so a new statement needs no code here."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from smalti.errors import Span
+from smalti.ir import index, values
+from smalti.ir.expr import Address, Atom, Buffer, Const, Expr, Index, Load, Op, Sum, Var
+from smalti.ir.instructions import Descriptor, TensorMap
+from smalti.ir.statements import Body, Effects, For, If, Let, Region, Statement, Store
+from smalti.ir.tiles import Matrix, Parallel, Role
+
+Node = TypeVar("Node")
+Kind = TypeVar("Kind", bound=Statement)
+
+_BODIES = ("body", "otherwise")
+_BINDERS = ("var", "vars", "result", "thread")
+_PARTS = (Region, Matrix, Descriptor, TensorMap)
+
+
+def _fields(node: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    kind: type = type(node)
+    return _fields_of_class(kind)
+
+
+@functools.cache
+def _fields_of_class(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of a class's operands, and of its bodies."""
+    names = [field.name for field in dataclasses.fields(kind) if field.name not in ("span", "layout", *_BINDERS)]
+    return tuple(name for name in names if name not in _BODIES), tuple(name for name in names if name in _BODIES)
+
+
+def bodies(statement: Statement) -> list[Body]:
+    return [getattr(statement, name) for name in _fields(statement)[1]]
+
+
+def bound(statement: Statement) -> tuple[Var, ...]:
+    """The variables that a statement defines, for its body or for the statements after it."""
+    if isinstance(statement, Parallel):
+        return statement.vars
+    return tuple(var for name in _BINDERS if (var := getattr(statement, name, None)) is not None)
+
+
+def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement at any depth, in order."""
+    for statement in body:
+        yield statement
+        for inner in bodies(statement):
+            yield from statements(inner)
+
+
+def find(body: Iterable[Statement], kind: type[Kind]) -> list[Kind]:
+    return [statement for statement in statements(body) if isinstance(statement, kind)]
+
+
+def contains(body: Iterable[Statement], *kinds: type) -> bool:
+    return any(isinstance(statement, kinds) for statement in statements(body))
+
+
+def _leaves(part: object, found: list[Expr | Buffer]) -> list[Expr | Buffer]:
+    if isinstance(part, Expr | Buffer):
+        found.append(part)
+    elif isinstance(part, tuple):
+        for item in part:
+            _leaves(item, found)
+    elif isinstance(part, (Statement, *_PARTS)):
+        for name in _fields(part)[0]:
+            _leaves(getattr(part, name), found)
+    return found
+
+
+def expressions(statement: Statement) -> list[Expr]:
+    """A statement's own expressions, without those in its bodies."""
+    return [leaf for leaf in _leaves(statement, []) if isinstance(leaf, Expr)]
+
+
+def nodes(roots: Iterable[Expr], only_loading: bool = False) -> list[Expr]:
+    """Each distinct node under the roots, operands first."""
+    seen: dict[Expr, None] = {}
+
+    def visit(node: Expr) -> None:
+        if node not in seen and (node.loads or not only_loading):
+            for operand in node.operands:
+                visit(operand)
+            seen[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+def loads(roots: Iterable[Expr]) -> list[Load]:
+    return [node for node in nodes(roots, only_loading=True) if isinstance(node, Load)]
+
+
+def uses(statement: Statement) -> frozenset[Var]:
+    """The variables that a statement's own expressions and buffers use."""
+    return frozenset().union(*[leaf.vars for leaf in _leaves(statement, [])])
+
+
+def free_vars(body: Iterable[Statement]) -> set[Var]:
+    """The variables that a body uses and does not define."""
+    everything = list(statements(body))
+    return set().union(*map(uses, everything)).difference(*map(bound, everything))
+
+
+def buffers(body: Iterable[Statement]) -> list[Buffer]:
+    """Every buffer that is named, each view after its base, in order of appearance."""
+    leaves = [leaf for statement in statements(body) for leaf in _leaves(statement, [])]
+    named = [leaf for leaf in leaves if isinstance(leaf, Buffer)]
+    inner = nodes(leaf for leaf in leaves if isinstance(leaf, Expr))
+    named += [node.buffer for node in inner if isinstance(node, Load | Address)]
+    return list(dict.fromkeys(each for buffer in named for each in (buffer.root, buffer)))
+
+
+def escaped(body: Iterable[Statement]) -> set[Buffer]:
+    """The root buffers whose address is taken, which code may touch in ways that no effect shows."""
+    roots = (expression for statement in statements(body) for expression in expressions(statement))
+    return {node.buffer.root for node in nodes(roots) if isinstance(node, Address) and not node.window}
+
+
+def own_effects(statement: Statement) -> Effects:
+    """What a statement reads and writes, without its bodies."""
+    reads, writes = statement.effects()
+    return Effects((*reads, *(Region.at(load.buffer, *load.indices) for load in loads(expressions(statement)))), writes)
+
+
+def effects(*body: Statement) -> Effects:
+    """What statements read and write at any depth. The regions may use variables that they define."""
+    parts = [own_effects(statement) for statement in statements(body)]
+    return Effects(tuple(r for part in parts for r in part.reads), tuple(w for part in parts for w in part.writes))
+
+
+def with_bodies(statement: Kind, change: Callable[[Body], Iterable[Statement]]) -> Kind:
+    changed = {name: tuple(change(getattr(statement, name))) for name in _fields(statement)[1]}
+    if all(body == getattr(statement, name) for name, body in changed.items()):
+        return statement
+    return dataclasses.replace(statement, **changed)  # type: ignore[arg-type]
+
+
+def transform(body: Iterable[Statement], rule: Callable[[Statement], Iterable[Statement] | None]) -> Body:
+    """Replace each statement, inner ones first, by what the rule gives; None keeps it."""
+    result: list[Statement] = []
+    for statement in body:
+        statement = with_bodies(statement, lambda inner: transform(inner, rule))
+        replacement = rule(statement)
+        result += (statement,) if replacement is None else located(replacement, statement.span)
+    return tuple(result)
+
+
+def located(body: Iterable[Statement], span: Span | None) -> Body:
+    """Give a span to the statements that have none."""
+    if span is None:
+        return tuple(body)
+    return tuple(
+        statement
+        if statement.span
+        else dataclasses.replace(with_bodies(statement, lambda inner: located(inner, span)), span=span)
+        for statement in body
+    )
+
+
+class Rewriter:
+    """Rebuilds IR in normal form, with some expressions and buffers replaced. Subclasses can override any step."""
+
+    def __init__(
+        self, known: Mapping[Any, Index] | None = None, renamed: Mapping[Buffer, Buffer] | None = None
+    ) -> None:
+        self.known: dict[Expr, Expr] = {old: index.lift(new) for old, new in (known or {}).items()}
+        self.renamed = dict(renamed or {})
+
+    def __call__(self, node: Node) -> Node:
+        """Rewrite an expression, a buffer, a region, a body, or a tuple of those."""
+        return self._any(node)  # type: ignore[no-any-return]
+
+    def _any(self, node: Any) -> Any:
+        if isinstance(node, Expr):
+            return self.expression(node)
+        if isinstance(node, Buffer):
+            return self.buffer(node)
+        if isinstance(node, tuple):
+            if node and isinstance(node[0], Statement):
+                return tuple(new for old in node for new in self.statement(old))
+            return tuple(map(self._any, node))
+        if isinstance(node, Region):
+            return self.region(node)
+        return self._replace(node) if isinstance(node, _PARTS) else node
+
+    def _replace(self, node: Any, **changes: Any) -> Any:
+        operands, inner = _fields(node)
+        for name in operands + inner:
+            old = getattr(node, name)
+            if name not in changes and (new := self._any(old)) != old:
+                changes[name] = new
+        return dataclasses.replace(node, **changes) if changes else node
+
+    def buffer(self, buffer: Buffer) -> Buffer:
+        if buffer not in self.renamed:
+            old = buffer.shape, buffer.strides, buffer.base, buffer.address
+            shape, strides, base, address = new = self(old) if buffer.base or buffer.address else old
+            scope = base.scope if base else buffer.scope
+            changed = dataclasses.replace(buffer, shape=shape, strides=strides, base=base, address=address, scope=scope)
+            self.renamed[buffer] = buffer if new == old else changed
+        return self.renamed[buffer]
+
+    def region(self, region: Region) -> Region:
+        return Region(self.buffer(region.buffer), self(region.start), self(region.extent))
+
+    def load(self, node: Load) -> Expr:
+        return Load(self.buffer(node.buffer), self(node.indices))
+
+    def address(self, node: Address) -> Expr:
+        return Address(self.buffer(node.buffer), self(node.indices), node.window)
+
+    def expression(self, node: Expr) -> Expr:
+        if (result := self.known.get(node)) is not None:
+            return result
+        if isinstance(node, Load):
+            result = self.load(node)
+        elif isinstance(node, Address):
+            result = self.address(node)
+        elif (operands := tuple(map(self.expression, node.operands))) == node.operands:
+            result = node
+        elif isinstance(node, Sum):
+            result = index.weighted(zip(operands, (weight for _, weight in node.terms), strict=True), node.offset)
+        elif isinstance(node, Atom):
+            result = index.BUILDERS[node.kind](*operands)
+        else:
+            assert isinstance(node, Op)
+            result = values.rebuild(node, operands)
+        self.known[node] = result
+        return result
+
+    def store(self, statement: Store) -> Body:
+        value = values.cast(self(statement.value), statement.buffer.dtype)
+        return (self._replace(statement, **({} if value is statement.value else {"value": value})),)
+
+    def statement(self, statement: Statement) -> Body:
+        if isinstance(statement, Store):
+            return self.store(statement)
+        if isinstance(statement, If) and isinstance(condition := self(statement.condition), Const):
+            return self(statement.body if condition.value else statement.otherwise)
+        if isinstance(statement, Let):
+            return (self._replace(statement, value=values.cast(self(statement.value), statement.var.dtype)),)
+        if isinstance(statement, For):
+            (var,) = self._refresh((statement.var,), (statement.start,), (statement.stop,))
+            return (self._replace(statement, **({} if var is statement.var else {"var": var})),)
+        if isinstance(statement, Parallel):
+            fresh = self._refresh(statement.vars, (index.lift(0),) * len(statement.vars), statement.extents)
+            return (self._replace(statement, **({} if fresh == statement.vars else {"vars": fresh})),)
+        if isinstance(statement, Role):
+            self.known.pop(statement.thread, None)
+        return (self._replace(statement),)
+
+    def _refresh(self, old: tuple[Var, ...], starts: tuple[Expr, ...], stops: tuple[Expr, ...]) -> tuple[Var, ...]:
+        """A loop's variables know their limits, so new bounds need new variables."""
+        for var, start, stop in zip(old, starts, stops, strict=True):
+            if var not in self.known and self((start, stop)) != (start, stop):
+                self.known[var] = Var.ranging(var.name, self(stop), self(start))
+        return tuple(new if isinstance(new := self.known.get(var), Var) else var for var in old)
+
+
+def substitute(node: Node, known: Mapping[Any, Index]) -> Node:
+    """Replace variables, or any other expressions."""
+    return Rewriter(known)(node)
+
+
+def rename(node: Node, renamed: Mapping[Buffer, Buffer]) -> Node:
+    """Replace buffers by others of the same shape. Their views follow."""
+    return Rewriter(renamed=renamed)(node)
