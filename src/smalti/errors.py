@@ -64,5 +64,40 @@ class ArgumentError(SmaltiError, ValueError, TypeError):
     """An argument that does not match the kernel's parameter. Nothing was launched."""
 
 
+class KernelFault(SmaltiError):
+    """A kernel went wrong on a checking target, in `block` and `thread`. For a race, `other` is the earlier access.
+
+    `kind` is "bounds", "alignment", "unwritten", "race", "fence", "in flight", "deadlock", "steps" or "assertion".
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        problem: str,
+        span: Span | None = None,
+        block: tuple[int, ...] | None = None,
+        thread: int | None = None,
+        other: Span | None = None,
+        other_label: str = "",
+        remedy: str = "",
+    ) -> None:
+        super().__init__(kind, problem, span, block, thread, other, other_label, remedy)
+        self.kind = kind
+        self.problem = problem
+        self.span = span
+        self.block = block
+        self.thread = thread
+        self.other = other
+        self.other_label = other_label
+        self.remedy = remedy
+
+    def __str__(self) -> str:
+        where = [] if self.block is None else [f"block ({', '.join(map(str, self.block))})"]
+        label = ", ".join(where + ([] if self.thread is None else [f"thread {self.thread}"]))
+        places = (self.span, label), (self.other, self.other_label)
+        rows = [span.show(text) if span else text and f"  {text}" for span, text in places]
+        return "\n".join(row for row in (self.problem, *rows, self.remedy and f"  {self.remedy}") if row)
+
+
 class PerformanceWarning(UserWarning):
     """The kernel is right, but the compiler had to take a much slower path."""
