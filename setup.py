@@ -1,8 +1,9 @@
-"""The C extensions. Everything else is declared in pyproject.toml."""
+"""The C extensions and the packaged examples. Everything else is declared in pyproject.toml."""
 
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.build_py import build_py
 
 
 def extension(folder: Path) -> Extension:
@@ -17,7 +18,19 @@ def extension(folder: Path) -> Extension:
     )
 
 
+class BuildWithExamples(build_py):
+    """`smalti bench` and `smalti demo` run the programs in examples/, so a wheel has them as smalti.examples."""
+
+    def find_package_modules(self, package, package_dir):
+        modules = super().find_package_modules(package, package_dir)
+        return modules + (super().find_package_modules(package, "examples") if package == "smalti.examples" else [])
+
+    def check_package(self, package, package_dir):
+        return None if package_dir == "examples" else super().check_package(package, package_dir)
+
+
 setup(
+    cmdclass={"build_py": BuildWithExamples},
     ext_modules=[extension(folder) for folder in sorted(Path("src/smalti").glob("*/native"))],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -2,7 +2,12 @@
 
 import typer
 
+from smalti.cli.bench import bench
+from smalti.cli.demo import demo
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
+app.command()(bench)
 
 
 @app.callback()
