@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from smalti.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
-from smalti.ir.expr import Atom, Const, Op, Sum
+from smalti.ir.expr import Atom, Const, Expr, Op, Sum
 
 Value: TypeAlias = Any
 Function: TypeAlias = Callable[..., Value]
@@ -193,3 +193,13 @@ def function(node: Sum | Atom | Op) -> Function:
         return result
 
     return total
+
+
+def evaluate(node: Expr, known: dict[Expr, Value]) -> Value:
+    """The value of an expression that reads no memory. `known` has its variables, and gains its parts."""
+    if isinstance(node, Const):
+        return constant(node)
+    if node not in known:
+        assert isinstance(node, Sum | Atom | Op), f"{node} is not known"
+        known[node] = function(node)(*[evaluate(operand, known) for operand in node.operands])
+    return known[node]

@@ -1,0 +1,50 @@
+"""Running a program's kernels, block by block."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from smalti import ir
+from smalti.interpret.lanes import Lanes
+from smalti.interpret.machine import Machine
+from smalti.interpret.state import Block, Call, Launch
+from smalti.ir import numeric
+
+
+def run(program: ir.Program, values: Mapping[str, Any]) -> None:
+    """Run traced tile IR. `values` has, by name, an array for each tensor and a number for each scalar and size.
+
+    Raises `KernelFault` for the first fault. The arrays then hold whatever was written until that point.
+    """
+    with np.errstate(all="ignore"):
+        call = Call(program, values)
+        sizes = {var: value for var, (value, _) in call.scalars.items()}
+        for kernel in program.kernels:
+            grid = tuple(max(0, int(numeric.evaluate(extent, sizes))) for extent in kernel.grid)
+            _run_blocks(Launch(call, kernel, grid))
+
+
+def _start(launch: Launch, number: int) -> tuple[Machine, Iterator[bool]]:
+    kernel, block, thread = launch.kernel, Block(launch, number), np.arange(launch.kernel.threads)
+    indices = {kernel.thread: thread, **dict(zip(kernel.blocks, block.position, strict=True))}
+    values = launch.call.scalars | {var: (value, None) for var, value in indices.items()}
+    machine = Machine(Lanes(block, values, thread), launch.code)
+    return machine, machine.run()
+
+
+def _run_blocks(launch: Launch) -> None:
+    """Each block runs until it ends or must wait for another. Those that wait then take turns."""
+    running: Iterator[tuple[Machine, Iterator[bool]]] = (_start(launch, number) for number in range(launch.blocks))
+    while True:
+        waiting, moved = [], False
+        for machine, turns in running:
+            outcome = next(turns, None)
+            moved |= outcome is not False
+            if outcome is not None:
+                waiting.append((machine, turns))
+        if not waiting:
+            return
+        if not moved:
+            waiting[0][0].deadlock()
+        running = iter(waiting)
