@@ -97,6 +97,14 @@ class Size:
 
 
 @dataclass(frozen=True, slots=True)
+class Requirement:
+    """Something that the kernels take for granted. A call in which `condition` is 0 is refused with `message`."""
+
+    condition: Formula
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """A program's parameters, and its launches in order."""
 
@@ -105,3 +113,15 @@ class Plan:
     sizes: tuple[Size, ...] = ()
     launches: tuple[Launch, ...] = ()
     results: tuple[str, ...] = ()  # the outputs, in the order in which a call returns them
+    requirements: tuple[Requirement, ...] = ()
+
+    @property
+    def given(self) -> tuple[TensorParameter | ScalarParameter, ...]:
+        """The parameters that a caller passes, in order."""
+        return tuple(p for p in self.parameters if isinstance(p, ScalarParameter) or p.origin == "given")
+
+    @property
+    def allocated(self) -> tuple[TensorParameter, ...]:
+        """The tensors that a call allocates: its results in order, and then the rest."""
+        tensors = {p.name: p for p in self.parameters if isinstance(p, TensorParameter) and p.origin != "given"}
+        return (*(tensors.pop(name) for name in self.results), *tensors.values())

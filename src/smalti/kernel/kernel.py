@@ -1,0 +1,132 @@
+"""A traced program that can be called."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Unpack
+
+from smalti import ir
+from smalti.errors import CompileError
+from smalti.kernel.backends import FOLLOWING, Build, Job, find_backend
+from smalti.kernel.options import Keywords, Options
+from smalti.kernel.planning import signature_of
+from smalti.kernel.target import Target, parse_target
+from smalti.runtime.devices import Device, current_device, devices
+from smalti.runtime.launcher import Launcher
+from smalti.runtime.plan import Plan
+
+
+class Kernel(Launcher):
+    """Call it with the program's parameters, less the outputs, which it allocates and returns.
+
+    With a target, here or in SMALTI_TARGET, it is built at once. Without one it follows its tensors, and is built for
+    each kind of device at its first call there.
+    """
+
+    config: dict[str, Any] | None = None  # the autotuner sets these three
+    latency: float | None = None
+    ref_latency: float | None = None
+
+    def __init__(self, program: ir.Program, options: Options | None = None) -> None:
+        self.options = options = options or Options()
+        self.program = options.with_outputs(as_program(program))
+        self.target = parse_target(options.target) or parse_target(os.environ.get("SMALTI_TARGET"))
+        self._builds = builds = _Builds(self.program, signature_of(self.program, options.aliases), self.target, options)
+        platform = find_backend(self.target.backend).platform if self.target else None
+        super().__init__(builds.signature, lambda device: builds.for_device(device).code, platform=platform)
+        if self.target:
+            self.build()
+
+    def identity(self) -> str:
+        return f"{ir.show(self.program)} {self.plan} {self.target} {self.options.settings} {self.options.flags}"
+
+    def build(self, target: object = None) -> Build:
+        """The build for a target: by default the kernel's own, or else CUDA."""
+        return self._builds.for_target(parse_target(target) or self.target or Target("cuda"))
+
+    def get_kernel_source(self, kernel_only: bool = True) -> str:
+        """The generated source. There is no host code, so `kernel_only` changes nothing."""
+        return self.build().source
+
+    @property
+    def kernel_source(self) -> str:
+        return self.build().source
+
+    @property
+    def binary(self) -> bytes:
+        return self.build().binary
+
+    @property
+    def out_idx(self) -> list[int]:
+        return [self.program.parameters.index(output) for output in self.program.outputs]
+
+    @property
+    def torch_operator(self) -> Any:
+        """The custom operator that stands for this kernel in PyTorch's graphs."""
+        from smalti.runtime.frameworks.torch_operator import torch_operator
+
+        return torch_operator(self).overload
+
+    def get_profiler(self, *arguments: Any, **keywords: Any) -> Any:
+        """A `smalti.profiler.Profiler`. It takes a `tensor_supply_type`."""
+        from smalti.profiler import Profiler
+
+        return Profiler(self, *arguments, **keywords)
+
+
+class _Builds:
+    """A program's builds. Devices of one architecture share one."""
+
+    def __init__(self, program: ir.Program, signature: Plan, target: Target | None, options: Options) -> None:
+        self.signature = signature
+        self._program = program
+        self._target = target
+        self._options = options
+        self._made: dict[Target, Build] = {}
+        self._lock = threading.RLock()
+
+    def for_device(self, device: Device) -> Build:
+        return self.for_target(self._target or Target(FOLLOWING[device.platform]), device)
+
+    def for_target(self, target: Target, device: Device | None = None) -> Build:
+        target = settled(target, device)
+        with self._lock:
+            if target not in self._made:
+                start = time.perf_counter()
+                self._made[target] = find_backend(target.backend).build(
+                    Job(self._program, self.signature, target, self._options)
+                )
+                if self._options.verbose:
+                    print(
+                        f"smalti: built {self._program.name} for {target} in {time.perf_counter() - start:.2f} s",
+                        file=sys.stderr,
+                    )
+            return self._made[target]
+
+
+def settled(target: Target, device: Device | None = None) -> Target:
+    """The target with its architecture: that of `device`, or of the current one, or else the back end's default."""
+    backend = find_backend(target.backend)
+    if target.arch or not backend.default_arch:
+        return target
+    if backend.platform and (device or devices(backend.platform)):
+        return replace(target, arch=(device or current_device(backend.platform)).arch)
+    return replace(target, arch=backend.default_arch)
+
+
+def as_program(value: object) -> ir.Program:
+    program = getattr(value, "program", value)
+    if not isinstance(program, ir.Program):
+        raise CompileError(
+            f"expected a traced program, not a {type(value).__name__}",
+            remedy="Decorate the kernel's function with @T.prim_func.",
+        )
+    return program
+
+
+def compile(func: ir.Program, out_idx: int | Sequence[int] | None = None, **keywords: Unpack[Keywords]) -> Kernel:
+    """The kernel of a `@T.prim_func`. See `Options` for the keywords."""
+    return Kernel(func, Options(out_idx, **keywords))

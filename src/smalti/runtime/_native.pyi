@@ -1,0 +1,26 @@
+from collections.abc import Callable, Hashable
+
+def launch(
+    launcher: object, executables: dict[int, object], roles: bytes, arguments: tuple[object, ...], direct: bool, /
+) -> object:
+    """Check a call and run it. Unless it is `direct`, a call that a framework must see is sent there instead."""
+
+def call_key(arguments: tuple[object, ...], keywords: dict[str, object], run_time: frozenset[int | str], /) -> Hashable:
+    """What a @jit function's choice of kernel depends on, or None if that cannot be told cheaply."""
+
+def make_executable(
+    tables: tuple[bytes, ...], given: int, results: int, engine: int, driver: bytes, context: int, helper: object, /
+) -> object: ...
+def set_classifier(classify: Callable[[type], tuple[object, ...]], /) -> None: ...
+def describe_tensor(tensor: object, /) -> tuple[tuple[int, int, int, int, tuple[int, ...], tuple[int, ...]], bool, int]:
+    """The fields of its View, whether it is read-only, and its framework's current stream."""
+
+def export_tensor(view: tuple[object, ...], read_only: bool, owner: object, /) -> object:
+    """A DLPack capsule that keeps `owner` alive."""
+
+def xla_handlers(hooks: object, /) -> list[tuple[str, str, object]]:
+    """Each custom call target's name, platform and capsule."""
+
+def xla_publish(key: int, device: int, executable: object, /) -> None: ...
+def xla_allocate(frame: int, size: int, alignment: int, /) -> int: ...
+def xla_free(frame: int, address: int, size: int, /) -> None: ...

@@ -1,0 +1,71 @@
+"""The places where tensors live and kernels run."""
+
+import os
+from dataclasses import dataclass
+
+from smalti.errors import SmaltiError
+from smalti.runtime.driver import VENDORS, Driver, get_driver
+
+_DLPACK_CPU = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """`platform` is "cpu" or a GPU vendor's, such as "cuda"."""
+
+    platform: str
+    index: int = 0
+
+    def __str__(self) -> str:
+        return "cpu" if self.platform == "cpu" else f"{self.platform}:{self.index}"
+
+    @classmethod
+    def from_key(cls, key: int) -> "Device":
+        platforms = {vendor.device_type: platform for platform, vendor in VENDORS.items()} | {_DLPACK_CPU: "cpu"}
+        return cls(platforms.get(key >> 32, f"DLPack device type {key >> 32}"), key & 0xFFFFFFFF)
+
+    @property
+    def is_supported(self) -> bool:
+        return self.platform == "cpu" or self.platform in VENDORS
+
+    @property
+    def key(self) -> int:
+        """DLPack's device type and index in one number, as native code has them."""
+        return (_DLPACK_CPU if self.platform == "cpu" else VENDORS[self.platform].device_type) << 32 | self.index
+
+    @property
+    def driver(self) -> Driver:
+        return get_driver(self.platform)
+
+    @property
+    def name(self) -> str:
+        return "CPU" if self.platform == "cpu" else self.driver.device_name(self.index)
+
+    @property
+    def processors(self) -> int:
+        return os.cpu_count() or 1 if self.platform == "cpu" else self.driver.attribute(self.index, "processors")
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return self.driver.attribute(self.index, "major"), self.driver.attribute(self.index, "minor")
+
+    @property
+    def arch(self) -> str:
+        """The architecture to compile for. Only Hopper's own instructions are used, so only it gets the suffix."""
+        major, minor = self.capability
+        return f"sm_{major}{minor}{'a' if major == 9 else ''}"
+
+
+CPU = Device("cpu")
+
+
+def devices(platform: str = "cuda") -> list[Device]:
+    """A vendor's GPUs: none if its driver is missing or does not start."""
+    try:
+        return [Device(platform, index) for index in range(get_driver(platform).device_count())]
+    except SmaltiError:
+        return []
+
+
+def current_device(platform: str) -> Device:
+    return CPU if platform == "cpu" else Device(platform, get_driver(platform).current_device())

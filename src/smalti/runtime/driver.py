@@ -1,0 +1,208 @@
+"""A GPU vendor's driver: contexts, modules and copies. The calls on the launch path are made from native code."""
+
+import contextlib
+import ctypes
+import threading
+from array import array
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from smalti import libraries
+from smalti.errors import SmaltiError
+from smalti.runtime.plan import Launch
+
+
+class DriverError(SmaltiError, RuntimeError):
+    """The GPU's driver refused something."""
+
+
+@dataclass(frozen=True, slots=True)
+class Vendor:
+    """One module API. All have CUDA's signatures, so a vendor is its names and its numbers."""
+
+    library: str
+    device_type: int  # DLPack's
+    symbols: Mapping[str, str]
+    constants: Mapping[str, int]
+
+
+VENDORS = {
+    "cuda": Vendor(
+        library="cuda",
+        device_type=2,
+        symbols={
+            "get_context": "cuCtxGetCurrent",
+            "push_context": "cuCtxPushCurrent_v2",
+            "pop_context": "cuCtxPopCurrent_v2",
+            "launch": "cuLaunchKernel",
+            "launch_with_attributes": "cuLaunchKernelEx",
+            "encode_map": "cuTensorMapEncodeTiled",
+            "fill": "cuMemsetD8Async",
+            "copy_to_host": "cuMemcpyDtoHAsync_v2",
+            "copy_to_device": "cuMemcpyHtoDAsync_v2",
+            "synchronize": "cuStreamSynchronize",
+            "start": "cuInit",
+            "error_name": "cuGetErrorName",
+            "device_count": "cuDeviceGetCount",
+            "device_name": "cuDeviceGetName",
+            "device_attribute": "cuDeviceGetAttribute",
+            "context_device": "cuCtxGetDevice",
+            "pointer_attribute": "cuPointerGetAttribute",
+            "retain_context": "cuDevicePrimaryCtxRetain",
+            "swap_capture_mode": "cuThreadExchangeStreamCaptureMode",
+            "load_module": "cuModuleLoadData",
+            "get_function": "cuModuleGetFunction",
+            "set_function_attribute": "cuFuncSetAttribute",
+            "allocate": "cuMemAlloc_v2",
+        },
+        constants={
+            "processors": 16,
+            "major": 75,
+            "minor": 76,
+            "shared_bytes": 8,
+            "large_clusters": 14,
+            "relaxed_capture": 2,
+            "pointer_device": 9,
+        },
+    ),
+}
+
+_LAUNCH_PATH = (  # the order of native/driver.h
+    *("get_context", "push_context", "pop_context", "launch", "launch_with_attributes", "encode_map", "fill"),
+    *("copy_to_host", "synchronize"),
+)
+_LARGEST_PORTABLE_CLUSTER = 8
+
+
+class Symbols(Protocol):
+    def address(self, symbol: str) -> int: ...
+
+
+class Driver:
+    """Contexts, modules and spare memory are kept for the life of the process: a captured graph may point to them."""
+
+    def __init__(self, vendor: Vendor, library: Symbols) -> None:
+        self._vendor = vendor
+        self._library = library
+        self._lock = threading.RLock()
+        self._contexts: dict[int, int] = {}
+        self._modules: dict[tuple[int, bytes], int] = {}
+        self._spares: dict[tuple[int, int], int] = {}
+        self._shared_bytes: dict[int, int] = {}
+        self._call("start", 0)
+
+    def launch_path(self) -> bytes:
+        symbols = self._vendor.symbols
+        return array(
+            "Q", [self._library.address(symbols[name]) if name in symbols else 0 for name in _LAUNCH_PATH]
+        ).tobytes()
+
+    def offers(self, name: str) -> bool:
+        return name in self._vendor.symbols
+
+    def explain(self, status: int) -> str:
+        name = ctypes.c_char_p()
+        self._function("error_name")(status, ctypes.byref(name))
+        return (name.value or b"error").decode() + f" ({status})"
+
+    def device_count(self) -> int:
+        return self._ask("device_count", ctypes.c_int())
+
+    def device_name(self, device: int) -> str:
+        name = ctypes.create_string_buffer(256)
+        self._call("device_name", name, len(name), device)
+        return name.value.decode(errors="replace")
+
+    def attribute(self, device: int, name: str) -> int:
+        return self._ask("device_attribute", ctypes.c_int(), self._vendor.constants[name], device)
+
+    def current_device(self) -> int:
+        has_context = self._ask("get_context", ctypes.c_void_p())
+        return self._ask("context_device", ctypes.c_int()) if has_context else 0
+
+    def device_of(self, address: int) -> int:
+        return self._ask(
+            "pointer_attribute", ctypes.c_int(), self._vendor.constants["pointer_device"], ctypes.c_uint64(address)
+        )
+
+    def context(self, device: int) -> int:
+        """The primary context, which the frameworks use too."""
+        with self._lock:
+            if device not in self._contexts:
+                self._contexts[device] = self._ask("retain_context", ctypes.c_void_p(), device)
+            return self._contexts[device]
+
+    @contextlib.contextmanager
+    def using(self, device: int) -> Iterator[None]:
+        """Make a device current for this thread, and then restore what was."""
+        self._call("push_context", ctypes.c_void_p(self.context(device)))
+        try:
+            yield
+        finally:
+            self._call("pop_context", ctypes.byref(ctypes.c_void_p()))
+
+    def function(self, device: int, binary: bytes, launch: Launch) -> int:
+        """The handle of a launch's function, made ready for its shared memory and clusters."""
+        with self._setting_up(device):
+            if (device, binary) not in self._modules:
+                self._modules[device, binary] = self._ask("load_module", ctypes.c_void_p(), binary)
+            module = ctypes.c_void_p(self._modules[device, binary])
+            function = self._ask("get_function", ctypes.c_void_p(), module, launch.function.encode())
+            if launch.shared_bytes > self._shared_bytes.get(function, 0):
+                self._set_attribute(function, "shared_bytes", launch.shared_bytes)
+                self._shared_bytes[function] = launch.shared_bytes
+            if launch.cluster[0] * launch.cluster[1] * launch.cluster[2] > _LARGEST_PORTABLE_CLUSTER:
+                self._set_attribute(function, "large_clusters", 1)
+            return function
+
+    def spare_memory(self, device: int, size: int) -> int:
+        with self._setting_up(device):
+            if (device, size) not in self._spares:
+                self._spares[device, size] = self._ask("allocate", ctypes.c_uint64(), ctypes.c_size_t(size))
+            return self._spares[device, size]
+
+    def copy(self, direction: str, destination: int, source: int, size: int, stream: int) -> None:
+        """Copy "to_host" or "to_device" in a stream's order, and wait for it."""
+        self._call(f"copy_{direction}", *map(ctypes.c_uint64, (destination, source, size, stream)))
+        self.synchronize(stream)
+
+    def synchronize(self, stream: int) -> None:
+        self._call("synchronize", ctypes.c_void_p(stream))
+
+    @contextlib.contextmanager
+    def _setting_up(self, device: int) -> Iterator[None]:
+        """A kernel's first call may come during a graph capture, which forbids allocations unless it is relaxed."""
+        mode = ctypes.c_int(self._vendor.constants["relaxed_capture"])
+        with self._lock, self.using(device):
+            self._call("swap_capture_mode", ctypes.byref(mode))
+            try:
+                yield
+            finally:
+                self._call("swap_capture_mode", ctypes.byref(mode))
+
+    def _set_attribute(self, function: int, name: str, value: int) -> None:
+        self._call("set_function_attribute", ctypes.c_void_p(function), self._vendor.constants[name], value)
+
+    def _function(self, name: str) -> Any:
+        return ctypes.CFUNCTYPE(ctypes.c_int)(self._library.address(self._vendor.symbols[name]))
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := self._function(name)(*arguments):
+            raise DriverError(f"{self._vendor.symbols[name]} failed with {self.explain(status)}")
+
+    def _ask(self, name: str, answer: Any, *arguments: object) -> int:
+        self._call(name, ctypes.byref(answer), *arguments)
+        return int(answer.value or 0)
+
+
+_drivers: dict[str, Driver] = {}
+
+
+def get_driver(platform: str) -> Driver:
+    if platform not in _drivers:
+        if platform not in VENDORS:
+            raise DriverError(f"smalti has no driver for {platform} devices")
+        vendor = VENDORS[platform]
+        _drivers.setdefault(platform, Driver(vendor, libraries.load(vendor.library)))
+    return _drivers[platform]

@@ -1,0 +1,62 @@
+"""What the launcher asks about a type of argument, and about the framework behind it."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+from smalti.errors import ArgumentError
+from smalti.runtime.devices import Device
+from smalti.runtime.views import Layout
+
+Allocate: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...]], Any]
+"""Makes an unwritten tensor of a shape and strides."""
+
+
+class Framework:
+    """The defaults suit any library that speaks DLPack, and whose work is on the default stream."""
+
+    def stream(self, device: int) -> int:
+        """The current stream on a GPU. A type with DLPack's exchange API is asked through that instead."""
+        return 0
+
+    def allocator(self, dtype: str, device: Device, strided: bool, example: Any) -> Allocate:
+        if strided or not hasattr(example, "__array_namespace__"):
+            message = (
+                f"cannot allocate an output of type {type(example).__name__}. Compile without out_idx, and pass it in"
+            )
+            raise ArgumentError(message)
+        namespace, place = example.__array_namespace__(), example.device
+        return lambda shape, _: namespace.empty(shape, dtype=getattr(namespace, dtype), device=place)
+
+    def layout(self, tensor: Any) -> Layout | None:
+        """Only a framework that traces needs this: real tensors are read through DLPack."""
+        return None
+
+    def call(self, operator: Any, arguments: tuple[Any, ...]) -> Any:
+        """Make the call as one of the framework's own operators."""
+        raise NotImplementedError
+
+
+class Route(enum.IntEnum):  # as in native/tensors.h
+    NO_TENSOR = 0
+    EXCHANGE = 1
+    ARRAY_STRUCT = 2
+    DLPACK = 3
+    TRACED = 4
+
+
+class Kind(NamedTuple):
+    """How the launcher treats the arguments of one type.
+
+    One that `diverts` sends the call to `framework.call`. So does a tensor with autograd, if `intercepted()` or if it
+    needs a gradient while `records_gradients()`. `reader` is the exchange API's capsule, or a function that gives a
+    tensor's DLPack capsule, or the keys of NumPy's dtypes.
+    """
+
+    route: Route
+    diverts: bool = False
+    framework: Framework = Framework()
+    reader: object = None
+    intercepted: Callable[[], object] | None = None
+    records_gradients: Callable[[], bool] | None = None
+    mark_written: Callable[[tuple[Any, ...]], object] | None = None

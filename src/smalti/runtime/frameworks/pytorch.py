@@ -1,0 +1,68 @@
+"""PyTorch's tensors. A plain call on plain tensors is launched at once; any other becomes an operator's."""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from smalti.runtime import dtypes
+from smalti.runtime.devices import Device
+from smalti.runtime.frameworks.arrays import dlpack_kind
+from smalti.runtime.frameworks.kinds import Allocate, Framework, Kind, Route
+from smalti.runtime.views import Layout
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_transforms_active = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
+
+
+def torch_dtype(dtype: str) -> torch.dtype:
+    found: torch.dtype = getattr(torch, f"{dtype}_x2" if dtype == dtypes.PACKED else dtype)
+    return found
+
+
+def intercepted() -> bool:
+    """Whether something records or transforms operators, and would miss a bare launch."""
+    return bool(_dispatch_modes() or _transforms_active() or _jit_tracing() or forward_ad._current_level >= 0)
+
+
+class _PyTorch(Framework):
+    def stream(self, device: int) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+    def allocator(self, dtype: str, device: Device, strided: bool, example: Any) -> Allocate:
+        """Inductor's own way to allocate skips the argument parser, but only knows the current device."""
+        element, place = torch_dtype(dtype), example.device
+        quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{place.type}", None)
+        current = torch._C._cuda_getDevice if place.type == "cuda" else lambda: None
+        index = place.index
+
+        def allocate(shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+            if quick and current() == index:
+                return quick(shape, strides, element)
+            return torch.empty_strided(shape, strides, dtype=element, device=place)
+
+        return allocate
+
+    def layout(self, tensor: Any) -> Layout:
+        strides = tensor.stride() if tensor.layout == torch.strided else (0,) * tensor.dim()
+        return Layout(tuple(tensor.shape), strides, str(tensor.dtype).removeprefix("torch.").removesuffix("_x2"))
+
+    def call(self, operator: Any, arguments: tuple[Any, ...]) -> Any:
+        from smalti.runtime.frameworks.torch_operator import torch_operator
+
+        return torch_operator(operator).call(arguments)
+
+
+PYTORCH = _PyTorch()
+
+
+def kind_of(type_: type) -> Kind:
+    if not issubclass(type_, torch.Tensor):
+        return Kind(Route.NO_TENSOR, issubclass(type_, torch.SymInt | torch.SymFloat | torch.SymBool), PYTORCH)
+    return dlpack_kind(type_, PYTORCH, torch.utils.dlpack.to_dlpack)._replace(
+        diverts=type_ not in (torch.Tensor, torch.nn.Parameter),
+        intercepted=intercepted,
+        records_gradients=torch.is_grad_enabled,
+        mark_written=torch._C._increment_version,
+    )

@@ -1,0 +1,116 @@
+/* The key under which a @jit function remembers the kernel for a call.
+ *
+ * Plain values are spelt out as bytes together with their types, so 1, 1.0 and True differ, as do 0.0 and -0.0, and
+ * lists and dicts can be keys. Of a run-time tensor only the dtype, shape and strides count. Any other object joins
+ * the key as itself. */
+#include "tensors.h"
+
+enum { KEY_BYTES = 2048, MAX_DEPTH = 8 };
+
+typedef struct {
+    char bytes[KEY_BYTES];
+    size_t length;
+    PyObject *others;
+} Key;
+
+/* These return false with no exception set if the call has no key. */
+static bool put(Key *key, const void *data, size_t length) {
+    if (length > KEY_BYTES - key->length) return false;
+    memcpy(key->bytes + key->length, data, length);
+    key->length += length;
+    return true;
+}
+
+static bool put_word(Key *key, char tag, int64_t word) { return put(key, &tag, 1) && put(key, &word, sizeof word); }
+
+static bool put_other(Key *key, PyObject *object) {
+    if (!key->others && !(key->others = PyList_New(0))) return false;
+    return put_word(key, 'o', (int64_t)Py_TYPE(object)) && !PyList_Append(key->others, object);
+}
+
+static bool put_text(Key *key, PyObject *text) {
+    Py_ssize_t length;
+    const char *data = PyUnicode_AsUTF8AndSize(text, &length);
+    if (!data) return PyErr_Clear(), put_other(key, text);
+    return put_word(key, 's', length) && put(key, data, length);
+}
+
+static bool put_value(Key *key, PyObject *value, int depth) {
+    if (PyLong_CheckExact(value)) {
+        int overflow;
+        int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
+        return overflow ? put_other(key, value) : put_word(key, 'i', number);
+    }
+    if (PyFloat_CheckExact(value)) {
+        double number = PyFloat_AsDouble(value);
+        return put(key, "f", 1) && put(key, &number, sizeof number);
+    }
+    if (value == Py_None || PyBool_Check(value)) return put_word(key, 'c', (int64_t)value);
+    if (PyUnicode_CheckExact(value)) return put_text(key, value);
+    bool is_list = PyList_CheckExact(value);
+    if (depth < MAX_DEPTH && (is_list || PyTuple_CheckExact(value))) {
+        Py_ssize_t count = is_list ? PyList_Size(value) : PyTuple_Size(value);
+        bool fits = put_word(key, is_list ? 'l' : 't', count);
+        for (Py_ssize_t i = 0; fits && i < count; i++)
+            fits = put_value(key, is_list ? PyList_GetItem(value, i) : PyTuple_GetItem(value, i), depth + 1);
+        return fits;
+    }
+    if (depth < MAX_DEPTH && PyDict_CheckExact(value)) {
+        PyObject *name, *item;
+        bool fits = put_word(key, 'd', PyDict_Size(value));
+        for (Py_ssize_t position = 0; fits && PyDict_Next(value, &position, &name, &item);)
+            fits = put_value(key, name, depth + 1) && put_value(key, item, depth + 1);
+        return fits;
+    }
+    return put_other(key, value);
+}
+
+static bool put_argument(Key *key, PyObject *object) {
+    if (object == Py_None) return put(key, "0", 1);
+    const Kind *kind = kind_of(object);
+    if (!kind || kind->diverts) return false;
+    if (kind->route == NO_TENSOR) return put(key, "n", 1);
+    View view;
+    PyObject *keep = NULL;
+    bool readable = read_view(object, kind, &view, &keep);
+    Py_XDECREF(keep);
+    if (!readable) return PyErr_Clear(), false;
+    return view.rank <= MAX_RANK && put_word(key, 'T', view.dtype << 8 | view.rank) &&
+           put(key, view.shape, view.rank * sizeof(int64_t)) && put(key, view.strides, view.rank * sizeof(int64_t));
+}
+
+static bool put_call(Key *key, PyObject *arguments, PyObject *keywords, PyObject *places) {
+    Py_ssize_t count = PyTuple_Size(arguments);
+    bool fits = put_word(key, '(', count), any = PySet_Size(places) > 0;
+    for (Py_ssize_t i = 0; fits && i < count; i++) {
+        PyObject *position = any ? PyLong_FromSsize_t(i) : NULL, *value = PyTuple_GetItem(arguments, i);
+        fits = position && PySet_Contains(places, position) > 0 ? put_argument(key, value) : put_value(key, value, 0);
+        Py_XDECREF(position);
+    }
+    PyObject *name, *value;
+    for (Py_ssize_t position = 0; fits && PyDict_Next(keywords, &position, &name, &value);)
+        fits = put_text(key, name) && (PySet_Contains(places, name) > 0 ? put_argument(key, value) : put_value(key, value, 0));
+    return fits;
+}
+
+/* call_key(arguments, keywords, the positions and names of the run-time parameters) gives a key or None. */
+PyObject *call_key(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
+    if (count != 3 || !PyTuple_Check(given[0]) || !PyDict_Check(given[1]) || !PyFrozenSet_Check(given[2]))
+        return PyErr_Format(PyExc_TypeError, "call_key takes a tuple, a dict and a frozenset");
+    Key key;
+    key.length = 0, key.others = NULL;
+    bool fits = put_call(&key, given[0], given[1], given[2]);
+    PyObject *result = PyErr_Occurred() ? NULL : fits ? PyBytes_FromStringAndSize(key.bytes, key.length) : Py_NewRef(Py_None);
+    if (result && fits && key.others) {
+        PyObject *bytes = result;
+        result = PyList_Append(key.others, bytes) ? NULL : PyList_AsTuple(key.others);
+        Py_DECREF(bytes);
+        if (result && PyObject_Hash(result) == -1) {
+            PyErr_Clear();
+            Py_DECREF(result);
+            result = Py_NewRef(Py_None);
+        }
+    }
+    Py_XDECREF(key.others);
+    return result;
+}

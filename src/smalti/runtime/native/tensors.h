@@ -1,0 +1,32 @@
+/* Reading tensors out of Python objects. */
+#pragma once
+
+#include "launch.h"
+
+enum Route { NO_TENSOR, EXCHANGE, ARRAY_STRUCT, DLPACK, TRACED };
+
+/* What a Python type is to the launcher: see frameworks.Kind. */
+typedef struct {
+    int route;
+    int diverts; /* its framework must see the call, unless the call came from there */
+    const DlExchange *exchange;
+    PyObject *framework;
+    PyObject *reader; /* DLPACK: gives a tensor's capsule. ARRAY_STRUCT: maps dtypes to their keys. */
+    PyObject *intercepted, *records_gradients, *mark_written; /* null without autograd */
+} Kind;
+
+PyObject *set_classifier(PyObject *module, PyObject *function);
+const Kind *kind_of(PyObject *object);
+
+/* `*keep` may receive an object that must outlive the use of the memory. */
+bool read_view(PyObject *object, const Kind *kind, View *view, PyObject **keep);
+bool read_stream(const Kind *kind, const View *view, void **stream);
+PyObject *describe_tensor(PyObject *module, PyObject *object);
+
+PyObject *export_tensor(PyObject *module, PyObject *arguments);
+PyObject *launch(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *call_key(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+
+extern struct Names {
+    PyObject *array_struct, *dtype, *requires_grad, *is_neg, *stream;
+} names;

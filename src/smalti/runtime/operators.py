@@ -1,0 +1,136 @@
+"""What the frameworks need of a kernel or a handler in order to treat it as one of their own operators."""
+
+import abc
+import copy
+import hashlib
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+from smalti.errors import SmaltiError
+from smalti.runtime.views import Layout
+
+Backward: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]], Any]
+"""backward(inputs, outputs, the outputs' gradients) gives a gradient or None for each input.
+
+The outputs are the results, and then the arguments that are written. Among the inputs, those are None.
+"""
+
+_serials = itertools.count()
+_traceables: weakref.WeakValueDictionary[str, "Traceable"] = weakref.WeakValueDictionary()
+
+
+class NoBackward(SmaltiError, RuntimeError):
+    """A gradient was asked for through a kernel that has no backward."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} needs a backward to pass a gradient on. Attach one with .with_backward(function)"
+
+
+def dynamo_is_tracing() -> bool:
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+
+
+class Traceable:
+    """Something that can be called inside torch.compile, whose graph then names it by its token."""
+
+    backward: Backward | None = None
+
+    def __init__(self) -> None:
+        self._token = f"smalti {next(_serials)}"
+        _traceables[self._token] = self
+
+    def with_backward(self, backward: Backward) -> Self:
+        """A twin that PyTorch and JAX can differentiate. See `Backward` for the function's form."""
+        if not callable(backward):
+            raise TypeError(f"a backward must be a function of (inputs, outputs, gradients), not {backward!r:.60}")
+        twin = copy.copy(self)
+        Traceable.__init__(twin)
+        twin.backward = backward
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    @staticmethod
+    def named(token: str) -> Any:
+        return _traceables[token]
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """`scalar` is the dtype of a number or "pointer", and None for a tensor."""
+
+    name: str
+    scalar: str | None = None
+    written: bool = False
+
+
+class Operator(Traceable, abc.ABC):
+    name: str
+    inputs: tuple[Input, ...]
+    result_count: int
+
+    @abc.abstractmethod
+    def identity(self) -> str:
+        """A text that is the same in every process for the same operator."""
+
+    @abc.abstractmethod
+    def infer(self, arguments: Sequence[Any], operators: Any = None) -> list[Layout]:
+        """Check a traced call, in which each tensor is a `Layout`, and give the layouts of its results.
+
+        `operators` replaces `formulas.OPERATORS` for a framework's symbolic integers.
+        """
+
+    @abc.abstractmethod
+    def run(self, arguments: tuple[Any, ...]) -> Any:
+        """Run on real tensors, from inside a framework's operator."""
+
+    def gradients(self, inputs: Sequence[Any], outputs: Sequence[Any], gradients: Sequence[Any]) -> tuple[Any, ...]:
+        if self.backward is None:
+            raise NoBackward(self.name)
+        found = self.backward(tuple(inputs), tuple(outputs), tuple(gradients))
+        found = tuple(found) if isinstance(found, tuple | list) else (found,)
+        if len(found) != len(self.inputs):
+            names = ", ".join(given.name for given in self.inputs)
+            raise SmaltiError(
+                f"the backward of {self.name} gave {len(found)} gradients. Give one, or None, for each of: {names}"
+            )
+        return found
+
+
+_keys: dict[Operator, int] = {}
+_operators: dict[int, Operator] = {}
+_lock = threading.Lock()
+
+
+def pin(operator: Operator) -> int:
+    """The number by which compiled graphs refer to an operator. Since they may, it then lives as long as the process.
+
+    It is a hash of the operator's identity, so the frameworks' persistent caches can hit. Twins count up from there.
+    """
+    with _lock:
+        if operator not in _keys:
+            first = int.from_bytes(hashlib.sha256(operator.identity().encode(errors="replace")).digest()[:7])
+            _keys[operator] = key = next(key for key in itertools.count(first) if key not in _operators)
+            _operators[key] = operator
+        return _keys[operator]
+
+
+def pinned(key: int) -> Any:
+    if key not in _operators:
+        raise SmaltiError("this computation calls a smalti kernel that was not traced in this process")
+    return _operators[key]
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return () if results is None else results if isinstance(results, tuple) else (results,)
+
+
+def as_returned(results: Sequence[Any]) -> Any:
+    """No result is None, and one stands alone."""
+    return tuple(results) if len(results) > 1 else results[0] if results else None

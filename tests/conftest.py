@@ -1,0 +1,25 @@
+"""What every test gets: a cache of its own, and a skip if it needs a GPU that is not there."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config):
+    folder = tempfile.mkdtemp(prefix="smalti-cache-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["SMALTI_CACHE_DIR"] = folder
+    os.environ.pop("SMALTI_TARGET", None)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+
+
+def pytest_collection_modifyitems(items):
+    needy = [item for item in items if item.get_closest_marker("gpu")]
+    if needy:
+        from smalti.runtime.devices import devices
+
+        for item in [] if devices() else needy:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
