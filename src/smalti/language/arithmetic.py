@@ -1,0 +1,193 @@
+"""The functions of numbers."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+
+from smalti import ir
+from smalti.ir import index, values
+from smalti.ir.dtypes import FLOAT32, INT32
+from smalti.language import dtypes, scalars, tracer
+from smalti.language.scalars import Number, Value
+from smalti.language.tracer import fail
+
+_ON_HOST: dict[str, Callable[[int, int], int]] = {
+    "min": min,
+    "max": max,
+    "floordiv": operator.floordiv,
+    "floormod": operator.mod,
+}
+_ROUNDINGS = ("floor", "ceil", "trunc", "round")
+
+
+def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def of_floats(name: str, count: int = 1) -> Callable[..., Value]:
+    """A function that keeps a float's type, and takes an integer as float32."""
+
+    def function(*operands: Number) -> Value:
+        if len(operands) != count:
+            fail(f"T.{name} takes {count} numbers, not {len(operands)}", "Check the arguments.")
+        exprs, kind = scalars.common(operands)
+        if not kind.is_float and name in _ROUNDINGS:
+            return Value(exprs[0], kind)
+        return Value(values.apply(name, exprs, kind if kind.is_float else FLOAT32))
+
+    return _named(name, function)
+
+
+def of_two(name: str) -> Callable[[Number, Number], Number]:
+    """An operation that also takes integers. Of two Python ints it gives one."""
+
+    def function(a: Number, b: Number) -> Number:
+        if type(a) is int and type(b) is int and name in _ON_HOST and b:
+            return _ON_HOST[name](a, b)
+        return scalars.binary(name, a, b)
+
+    return _named(name, function)
+
+
+def _extreme(name: str) -> Callable[..., Number]:
+    def function(a: Number, b: Number, *more: Number) -> Number:
+        return functools.reduce(of_two(name), (b, *more), a)
+
+    return _named(name, function)
+
+
+minimum, maximum = _extreme("min"), _extreme("max")
+
+
+def clamp(dst: Number, min_val: Number, max_val: Number) -> Number:
+    return minimum(maximum(dst, min_val), max_val)
+
+
+def absolute(x: Number) -> Number:
+    return abs(x if type(x) is int else scalars.lift(x))
+
+
+def ceildiv(lhs: Number, rhs: Number) -> Number:
+    """The quotient rounded up."""
+    top, bottom = (scalars.as_index(number, "an argument of T.ceildiv") for number in (lhs, rhs))
+    if index.constant(bottom) == 0:
+        fail("this divides an integer by zero", "Check the divisor.")
+    quotient = index.ceildiv(top, bottom)
+    kind = scalars.common((lhs, rhs))[1]
+    if isinstance(quotient, ir.Const) or (kind is INT32 and quotient.is_index):
+        return scalars.from_index(quotient)
+    return Value(values.cast(quotient, kind))
+
+
+def align_up(x: Number, y: Number) -> Number:
+    return ceildiv(x, y) * y
+
+
+def if_then_else(cond: Number, t: Number, f: Number) -> Value:
+    """`t` if the condition holds, else `f`, in their common type. Only the chosen side is evaluated."""
+    return scalars.select(cond, t, f)
+
+
+def all_of(*conditions: Number) -> Value:
+    return Value(values.all_of([scalars.condition(condition) for condition in conditions]))
+
+
+def any_of(*conditions: Number) -> Value:
+    return Value(values.any_of([scalars.condition(condition) for condition in conditions]))
+
+
+def Not(a: Number) -> Value:
+    return Value(values.negate(scalars.condition(a)))
+
+
+def bitwise_not(x: Number) -> Value:
+    return ~scalars.lift(x)
+
+
+def cast(value: Number, dtype: Any, round: str | None = None, sat: bool = True) -> Value:
+    """The value in another dtype. Floats round to nearest among floats, and truncate toward integers."""
+    tracer.choose("rounding", round or None, {None: None, "rn": None})
+    return scalars.cast(value, dtype)
+
+
+def Cast(dtype: Any, value: Number) -> Value:
+    return scalars.cast(value, dtype)
+
+
+def reinterpret(value: Any, dtype: Any) -> Value:
+    """The same bits as another dtype. The dtype may also come first."""
+    if isinstance(value, str):
+        value, dtype = dtype, value
+    given, kind = scalars.lift(value), dtypes.element_type(dtype)
+    if given.type.bits != kind.bits:
+        fail(f"{given.type} has {given.type.bits} bits, and {kind} has {kind.bits}", "Cast to an equal width first.")
+    return Value(values.reinterpret(scalars.convert(given, given.type), kind))
+
+
+def infinity(dtype: Any) -> Value:
+    kind = dtypes.element_type(dtype)
+    if not kind.is_float:
+        fail(f"{kind} has no infinity", "Use T.max_value or T.min_value.")
+    return Value(values.const(math.inf, kind))
+
+
+def _limits(dtype: Any) -> tuple[Value, Value]:
+    kind = dtypes.element_type(dtype)
+    largest = float(ml_dtypes.finfo(kind.name).max) if kind.is_float else 0
+    low, high = (-largest, largest) if kind.is_float else kind.limits
+    return Value(values.const(low, kind)), Value(values.const(high, kind))
+
+
+def min_value(dtype: Any) -> Value:
+    """The least finite value."""
+    return _limits(dtype)[0]
+
+
+def max_value(dtype: Any) -> Value:
+    """The greatest finite value."""
+    return _limits(dtype)[1]
+
+
+def of_bits(name: str) -> Callable[[Number], Value]:
+    def function(x: Number) -> Value:
+        value = scalars.lift(x)
+        if not value.type.is_integer:
+            fail(f"T.{name} takes an integer, not {value.type}", "Get the bits with T.reinterpret.")
+        return Value(values.apply(name, [value.expr], value.type))
+
+    return _named(name, function)
+
+
+def exactly_rounded(name: str) -> Callable[..., Value]:
+    def function(x: Number, y: Number, rounding_mode: str = "rn") -> Value:
+        tracer.choose("rounding mode", rounding_mode, {"rn": None})
+        return of_floats(name, 2)(x, y)
+
+    return _named(name, function)
+
+
+def ieee_fmaf(x: Number, y: Number, z: Number, rounding_mode: str = "rn") -> Value:
+    tracer.choose("rounding mode", rounding_mode, {"rn": None})
+    return of_floats("fma", 3)(x, y, z)
+
+
+def ieee_frcp(x: Number, rounding_mode: str = "rn") -> Value:
+    return exactly_rounded("ieee_div")(1, x, rounding_mode)
+
+
+def fast_rcp(x: Number) -> Value:
+    return scalars.binary("div", 1, x)
+
+
+def index_to_coordinates(index: Number, shape: Sequence[Number]) -> list[Number]:
+    """The row-major indices of a position in a box."""
+    coordinates = []
+    for extent in reversed(shape):
+        index, rest = divmod(index, extent)
+        coordinates.append(rest)
+    return coordinates[::-1]

@@ -1,0 +1,251 @@
+"""Buffers as users hold them: whole, sliced, or as one mutable variable."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from smalti import ir
+from smalti.ir import index, values
+from smalti.language import dtypes, scalars, tracer
+from smalti.language.scalars import Number, Value
+from smalti.language.tracer import fail
+
+UNNAMED = "buffer"
+
+
+class Tile:
+    """A buffer in any scope. Indexing it gives an element or a slice."""
+
+    def __init__(self, buffer: ir.Buffer) -> None:
+        self.buffer = buffer
+
+    def take_name(self, name: str) -> None:
+        """A buffer is called after the first variable that holds it."""
+        if self.buffer.name == UNNAMED:
+            object.__setattr__(self.buffer, "name", name)
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name
+
+    @property
+    def shape(self) -> tuple[Number, ...]:
+        return tuple(map(scalars.from_index, self.buffer.shape))
+
+    @property
+    def strides(self) -> tuple[Number, ...]:
+        return tuple(map(scalars.from_index, self.buffer.steps))
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes.dtype(self.buffer.dtype.name)
+
+    @property
+    def data(self) -> Value:
+        """The address of the first element."""
+        return self.whole().address()
+
+    def scope(self) -> str:
+        return {"shared": "shared.dyn", "fragment": "local.fragment"}.get(self.buffer.scope, self.buffer.scope)
+
+    def __repr__(self) -> str:
+        return f"the {self.buffer.scope} buffer {self.name}"
+
+    def __iter__(self) -> Iterator[Any]:
+        fail(f"Python cannot loop over {self}", "Loop over its indices with T.Parallel or T.serial.")
+
+    def as_value(self) -> Value:
+        fail(f"a number is needed here, not {self}", "Index it, as in `x[i, j]`, inside `for i, j in T.Parallel(...)`.")
+
+    def whole(self) -> Slice:
+        return Slice(self, (0,) * len(self.buffer.shape), self.shape, is_whole=True)
+
+    def __getitem__(self, key: Any) -> Any:
+        part = self._part(key)
+        return part.load() if part.is_element else part
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._part(key).store(value)
+
+    def _part(self, key: Any) -> Slice:
+        keys = list(key) if isinstance(key, tuple | list) else [key]
+        rank = len(self.buffer.shape)
+        for position, item in enumerate(keys):
+            if item is Ellipsis:
+                keys[position : position + 1] = [slice(None)] * (rank + 1 - len(keys))
+                break
+        if len(keys) < rank and any(isinstance(item, slice) for item in keys):
+            keys += [slice(None)] * (rank - len(keys))
+        if len(keys) != rank:
+            fail(
+                f"{self.name} has {rank} dimensions, and this gives {len(keys)} indices",
+                "Give one index or slice for each dimension.",
+            )
+        sides = [_side(item, size) for item, size in zip(keys, self.buffer.shape, strict=True)]
+        return Slice(self, tuple(start for start, _ in sides), tuple(extent for _, extent in sides))
+
+    def read(self, indices: tuple[ir.Expr, ...]) -> ir.Expr:
+        self.touch()
+        return ir.Load(self.buffer, indices)
+
+    def write(self, indices: tuple[ir.Expr, ...], value: Number) -> None:
+        self.touch()
+        tracer.emit(ir.Store(self.buffer, indices, scalars.convert(value, self.buffer.dtype), span=tracer.here()))
+
+    def touch(self, together: bool = False) -> None:
+        """Note a use, by each thread alone or by all together."""
+        if self.buffer.scope == "fragment":
+            launch = tracer.launch()
+            launch.fragments.add(self.buffer.root)
+            if together or tracer.current().parallel:
+                launch.tiled.add(self.buffer.root)
+
+
+def _side(key: Any, size: ir.Expr) -> tuple[Number, Number | None]:
+    """The start and the extent that one index or slice gives."""
+    if not isinstance(key, slice):
+        return Value(_position(key, size)), None
+    if key.step is not None and index.constant(scalars.as_index(key.step)) != 1:
+        fail("a slice cannot have a step", "Index the elements in a T.Parallel loop instead.")
+    start = scalars.as_index(0 if key.start is None else key.start)
+    stop = size if key.stop is None else scalars.as_index(key.stop)
+    # As in Python, negative bounds count from the end; but [-1:3] can only mean a window over the edge.
+    if stop.high < 0 or (start.high < 0 and key.stop is None):
+        start, stop = (bound + size if bound.high < 0 else bound for bound in (start, stop))
+    return Value(start), scalars.from_index(index.maximum(stop - start, 0) if (stop - start).high < 0 else stop - start)
+
+
+def _position(key: Number, size: ir.Expr) -> ir.Expr:
+    position = scalars.as_index(key)
+    return position + size if position.high < 0 else position
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """Part of a buffer. A dimension that was given one index has None for its extent."""
+
+    tile: Tile
+    starts: tuple[Number, ...]
+    extents: tuple[Number | None, ...]
+    is_whole: bool = False
+
+    @property
+    def is_element(self) -> bool:
+        return not self.is_whole and all(extent is None for extent in self.extents)
+
+    @property
+    def buffer(self) -> Tile:
+        return self.tile
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return self.tile.dtype
+
+    @property
+    def shape(self) -> tuple[Number, ...]:
+        return tuple(1 if extent is None else extent for extent in self.extents)
+
+    @property
+    def indices(self) -> tuple[ir.Expr, ...]:
+        return tuple(map(scalars.as_index, self.starts))
+
+    def __repr__(self) -> str:
+        return f"a slice of {self.tile.name}"
+
+    def as_value(self) -> Value:
+        fail(f"a number is needed here, not {self}", "Index single elements, inside a T.Parallel or T.vectorized loop.")
+
+    def region(self) -> ir.Region:
+        """The box as it is now: what its bounds read from memory is read here."""
+        starts, extents = self.indices, [scalars.as_index(extent) for extent in self.shape]
+        return ir.Region(
+            self.tile.buffer, tuple(map(scalars.without_loads, starts)), tuple(map(scalars.without_loads, extents))
+        )
+
+    def _shifted(self, key: Any) -> Slice:
+        """A part of this part, counted along its sliced dimensions or along all of them."""
+        keys = key if isinstance(key, tuple) else (key,)
+        dims = [dim for dim, extent in enumerate(self.extents) if extent is not None or len(keys) == len(self.extents)]
+        if len(keys) != len(dims):
+            fail(f"{self} has {len(dims)} dimensions, and this gives {len(keys)} indices", "Give one for each.")
+        starts, extents = list(self.starts), list(self.extents)
+        for dim, item in zip(dims, keys, strict=True):
+            start, extents[dim] = _side(item, scalars.as_index(self.shape[dim]))
+            starts[dim] = Value(scalars.as_index(starts[dim]) + start.expr)
+        return Slice(self.tile, tuple(starts), tuple(extents))
+
+    def __getitem__(self, key: Any) -> Any:
+        part = self._shifted(key)
+        return part.load() if part.is_element else part
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._shifted(key).store(value)
+
+    def load(self) -> Value:
+        return Value(self.tile.read(self.indices), self.tile.buffer.dtype if self.is_element else None, self)
+
+    def store(self, value: Any) -> None:
+        if self.is_element:
+            self.tile.write(self.indices, value)
+        else:
+            from smalti.language.copies import assign
+
+            assign(self, value)
+
+    def address(self) -> Value:
+        self.tile.touch()
+        return Value(ir.Address(self.tile.buffer, self.indices, False), origin=self)
+
+
+class Variable(Value):
+    """A name for one mutable element: using it loads, and assigning to it stores."""
+
+    __slots__ = ("is_claimed",)
+    origin: Slice
+
+    def __init__(self, element: Slice) -> None:
+        super().__init__(element.tile.read(element.indices), origin=element)
+        self.is_claimed = False  # whether a name stands for it yet; any later name gets a copy of its value
+
+    @property
+    def expr(self) -> ir.Expr:
+        return self.origin.load().expr
+
+
+def part_of(operand: Any, what: str) -> Slice:
+    """The place that an operand names: a whole buffer, a slice, or an element."""
+    if isinstance(operand, Tile):
+        return operand.whole()
+    if isinstance(operand, Slice):
+        return operand
+    if isinstance(operand, Value) and operand.origin:
+        if (launch := tracer.current().launch) is not None:
+            launch.spare.update(operand._expr.vars)
+        return operand.origin
+    fail(f"{what} must be a buffer or part of one, not {scalars.describe(operand)}", "Pass a buffer, or index one.")
+
+
+def element_of(operand: Any, what: str) -> Slice:
+    """The one element that an operand names."""
+    part = part_of(operand, what)
+    if any(index.constant(scalars.as_index(extent)) != 1 for extent in part.shape):
+        fail(f"{what} must be one element, not {operand}", "Index it.")
+    return Slice(part.tile, part.starts, (None,) * len(part.starts))
+
+
+def temporary(name: str, kind: ir.DType) -> Slice:
+    """A new per-thread variable."""
+    return Slice(Tile(ir.Buffer(name, kind, (), "local", tracer.here())), (), ())
+
+
+def show_shape(extents: tuple[ir.Expr, ...]) -> str:
+    return f"({', '.join(map(ir.show, extents))}{',' * (len(extents) == 1)})"
+
+
+def safe_value(buffer: ir.Buffer) -> ir.Expr:
+    """What a load outside a global tensor gives."""
+    trace = tracer.current()
+    trace.padded.add(buffer)
+    return trace.safe_values.get(buffer) or values.const(0, buffer.dtype)

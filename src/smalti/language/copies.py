@@ -1,0 +1,282 @@
+"""Copies and fills, and how the two sides of a copy are matched."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from smalti import ir
+from smalti.ir import index, values
+from smalti.language import buffers, layouts, loops, scalars, tracer
+from smalti.language.buffers import Slice, Tile, show_shape
+from smalti.language.scalars import Number
+from smalti.language.tracer import fail
+
+Point = tuple[ir.Expr, ...]
+Via = Literal["any", "threads", "async", "tma"]
+_ONE = index.lift(1)
+
+
+@dataclass(frozen=True)
+class Side:
+    """A region, and the dimensions of it that a loop runs over."""
+
+    region: ir.Region
+    dims: tuple[int, ...]
+
+    @staticmethod
+    def squeezed(region: ir.Region) -> Side:
+        return Side(region, tuple(dim for dim, extent in enumerate(region.extent) if extent is not _ONE))
+
+    @property
+    def buffer(self) -> ir.Buffer:
+        return self.region.buffer
+
+    @property
+    def extents(self) -> Point:
+        return tuple(self.region.extent[dim] for dim in self.dims)
+
+    def at(self, point: Point) -> Point:
+        return self.region.element(point, self.dims)
+
+    def resized(self, extents: Iterable[ir.Expr]) -> Side:
+        new = dict(zip(self.dims, extents, strict=True))
+        extent = tuple(new.get(dim, old) for dim, old in enumerate(self.region.extent))
+        return Side(ir.Region(self.buffer, self.region.start, extent), self.dims)
+
+    def reaching(self, other: Side) -> Side:
+        """A global slice that only the tensor's edge cuts short is as good as one of full length."""
+        if self.buffer.scope != "global" or other.buffer.scope == "global":
+            return self
+        extents = []
+        for dim, wanted in zip(self.dims, other.extents, strict=True):
+            start, extent, size = self.region.start[dim], self.region.extent[dim], self.buffer.shape[dim]
+            cut = start + extent is index.minimum(start + wanted, size) or extent is index.minimum(wanted, size - start)
+            to_the_edge = index.proves_ordered(size, start + extent) and not index.proves_ordered(wanted + 1, extent)
+            extents.append(wanted if cut or to_the_edge else extent)
+        return self.resized(extents)
+
+
+def _borrow(corner: ir.Region, other: ir.Region) -> ir.Region:
+    """A corner takes the other side's extents, aligned to its last dimensions."""
+    extents, rank = list(other.extent), len(corner.start)
+    while len(extents) > rank and _ONE in extents:
+        extents.remove(_ONE)
+    if len(extents) > rank:
+        fail(
+            f"{corner.buffer.name} has {rank} dimensions, too few for a tile of shape {show_shape(other.extent)}",
+            "Give both sides the same shape, with a slice or T.reshape.",
+        )
+    return ir.Region(corner.buffer, corner.start, (_ONE,) * (rank - len(extents)) + tuple(extents))
+
+
+def pair(source: Slice, target: Slice, what: str = "copy") -> tuple[Side, Side]:
+    """The two sides with as many dimensions each. Their extents differ only where a slice is short or dynamic."""
+    first, second = source.region(), target.region()
+    if source.is_element:
+        first = _borrow(first, second)
+    elif target.is_element:
+        second = _borrow(second, first)
+    left, right = Side.squeezed(first), Side.squeezed(second)
+    if len(left.dims) != len(right.dims):  # a slice may be one element long by chance
+        rank = max(len(left.dims), len(right.dims))
+        left, right = _widened(left, source, rank), _widened(right, target, rank)
+    mismatched = len(left.dims) != len(right.dims) or any(
+        _clashes(*extents, source, target) for extents in zip(left.extents, right.extents, strict=True)
+    )
+    if mismatched:
+        fail(
+            f"cannot {what} shape {show_shape(first.extent)} of {first.buffer.name} "
+            f"to shape {show_shape(second.extent)} of {second.buffer.name}",
+            "Slice the sides to the same shape. Dimensions of extent 1 do not count.",
+        )
+    return left.reaching(right), right.reaching(left)
+
+
+def _widened(side: Side, part: Slice, rank: int) -> Side:
+    sliced = [dim for dim, extent in enumerate(part.extents) if extent is not None and dim not in side.dims]
+    missing = rank - len(side.dims)
+    if not missing or part.is_whole or len(sliced) != missing:
+        return side
+    return Side(side.region, tuple(sorted((*side.dims, *sliced))))
+
+
+def _clashes(given: ir.Expr, room: ir.Expr, source: Slice, target: Slice) -> bool:
+    if given is room or not (isinstance(given, ir.Const) and isinstance(room, ir.Const)):
+        return False
+    if source.is_whole and target.is_whole:
+        return True
+    if target.tile.buffer.scope == "global" and source.tile.buffer.scope != "global":
+        return False
+    return given.value > room.value
+
+
+def _span_of_both(left: Side, right: Side, fills: bool) -> Point:
+    """The extents to loop over: static ones where a side has any."""
+    extents = []
+    for given, room in zip(left.extents, right.extents, strict=True):
+        options = (room,) if fills else (given, room)
+        sizes = [option for option in options if isinstance(option, ir.Const)]
+        extents.append(
+            min(sizes, key=lambda size: size.low) if sizes else _bounded(options, (left, right), len(extents))
+        )
+    return tuple(extents)
+
+
+def _bounded(options: Point, sides: tuple[Side, ...], position: int) -> ir.Expr:
+    """A static bound on a dynamic extent: the size of an on-chip buffer that holds it."""
+    sizes = [side.buffer.shape[side.dims[position]].low for side in sides if side.buffer.scope != "global"]
+    least = index.minimum(options[0], options[-1])
+    return index.lift(min(least.high, *sizes)) if sizes else least
+
+
+def _inside(point: Point, side: Side) -> ir.Expr:
+    return values.all_of(map(values.less, point, side.extents))
+
+
+def each_pair(
+    left: Side,
+    right: Side,
+    step: Callable[[ir.Expr, Point], ir.Statement],
+    alone: bool,
+    fills: bool = False,
+    layout: Any = None,
+) -> None:
+    """Loop over what both sides hold. If it `fills`, the rest of the right side gets the left one's safe value."""
+
+    def body(point: Point) -> ir.Body:
+        value, present = ir.Load(left.buffer, left.at(point)), _inside(point, left)
+        if fills and present is not ir.TRUE:
+            value, present = values.select(present, value, buffers.safe_value(left.buffer)), ir.TRUE
+        statement = step(values.cast(value, right.buffer.dtype), right.at(point))
+        return ir.build.when(values.all_of((present, _inside(point, right))), [statement])
+
+    extents = _span_of_both(left, right, fills)
+    loops.spread(extents, body, alone, layouts.thread_map(layout, extents))
+
+
+def move(source: Slice, target: Slice, via: Via, barrier: ir.Region | None = None, layout: Any = None) -> bool:
+    """Copy, and say whether it could be done as one operation on whole tiles."""
+    left, right = pair(source, target)
+    scopes = {left.buffer.scope, right.buffer.scope}
+    alone = "local" in scopes or (source.is_element and target.is_element)
+    source.tile.touch(not alone)
+    target.tile.touch(not alone)
+    fills = left.buffer.scope == "global" != right.buffer.scope
+    extents = _span_of_both(left, right, fills)
+    exact = all(
+        index.proves_ordered(extent, limit)
+        for side in (left, right)
+        for extent, limit in zip(extents, side.extents, strict=True)
+    )
+    static = all(isinstance(extent, ir.Const) and extent.value > 0 for extent in extents)
+    if exact and static and not alone and not tracer.current().parallel:
+        regions = left.resized(extents).region, right.resized(extents).region
+        tracer.emit(ir.Copy(*regions, via, barrier, layout=layouts.thread_map(layout, extents), span=tracer.here()))
+        return True
+    each_pair(left, right, lambda value, at: ir.Store(right.buffer, at, value, via == "async"), alone, fills, layout)
+    return False
+
+
+def copy(
+    src: Any,
+    dst: Any,
+    coalesced_width: int | None = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    loop_layout: Any = None,
+    *,
+    prefer_instruction: str | None = None,
+    annotations: Any = None,
+) -> None:
+    """dst = src, cast. Each side is a whole buffer, a slice, or the corner of a box as large as the other side."""
+    source, target = buffers.part_of(src, "the source of T.copy"), buffers.part_of(dst, "the target of T.copy")
+    move(source, target, "threads" if disable_tma else "any", layout=loop_layout)
+
+
+def assign(target: Slice, value: Any) -> None:
+    """`target[a:b] = value`, which each thread does alone."""
+    if not isinstance(value, Slice | Tile):
+        _fill(target, value, alone=True)
+        return
+    source = buffers.part_of(value, "the value")
+    left, right = pair(source, target)
+    source.tile.touch()
+    target.tile.touch()
+    each_pair(left, right, lambda value, at: ir.Store(right.buffer, at, value), alone=True)
+
+
+def _fill(part: Slice, value: Number, alone: bool) -> None:
+    side = Side.squeezed(part.region())
+    filler = scalars.convert(value, side.buffer.dtype)
+    if filler.loads:
+        filler = tracer.current().let("filler", filler)
+    part.tile.touch(not alone)
+
+    def step(point: Point) -> ir.Body:
+        return ir.build.when(_inside(point, side), [ir.Store(side.buffer, side.at(point), filler)])
+
+    loops.spread(_span_of_both(side, side, fills=True), step, alone)
+
+
+def fill(buffer: Any, value: Number, annotations: Any = None) -> None:
+    """Set every element of a buffer or a slice."""
+    part = buffers.part_of(buffer, "what T.fill or T.clear sets")
+    _fill(part, value, alone=part.tile.buffer.scope == "local")
+
+
+def clear(buffer: Any, annotations: Any = None) -> None:
+    fill(buffer, 0)
+
+
+def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
+    """dst[j, i] = src[i, j]."""
+    source, target = buffers.part_of(src, "the source"), buffers.part_of(dst, "the target")
+    left, right = Side.squeezed(source.region()), Side.squeezed(target.region())
+    if len(left.dims) > 2 or left.extents != right.extents[::-1]:
+        fail(
+            f"shape {show_shape(right.extents)} is not the transpose of {show_shape(left.extents)}",
+            "Give two matrices, the second with its extents swapped.",
+        )
+    source.tile.touch(together=True)
+    target.tile.touch(together=True)
+    swapped = Side(left.region, left.dims[::-1])
+    each_pair(swapped, right, lambda value, at: ir.Store(right.buffer, at, value), alone=False)
+
+
+def im2col(
+    img: Tile,
+    col: Any,
+    nhw_step: Number,
+    c_step: Number,
+    kernel: int,
+    stride: int,
+    dilation: int,
+    pad: int,
+    eviction_policy: str | None = None,
+    annotations: Any = None,
+) -> None:
+    """Load one tile of an NHWC image's patch matrix, whose rows are (n, oh, ow) and whose columns are (kh, kw, c)."""
+    image, target = buffers.part_of(img, "the image").tile.buffer, buffers.part_of(col, "the tile")
+    side = Side(region := target.region(), tuple(range(len(region.start)))[-2:])
+    if len(image.shape) != 4 or image.scope != "global" or len(side.dims) != 2:
+        fail("T.im2col takes a global image of shape (N, H, W, C) and a matrix", "Check the first two arguments.")
+    steps = [scalars.without_loads(scalars.as_index(number)) for number in (nhw_step, c_step)]
+    size, hop, gap, border = (scalars.as_index(number) for number in (kernel, stride, dilation, pad))
+    count, *plane, channels = image.shape
+    outputs = [(extent + border * 2 - gap * (size - 1) - 1) // hop + 1 for extent in plane]
+
+    def step(point: Point) -> ir.Body:
+        row, column = (
+            number * extent + offset for number, extent, offset in zip(steps, side.extents, point, strict=True)
+        )
+        item, *place = index.unflatten(row, (count, *outputs))
+        *tap, channel = index.unflatten(column, (size, size, channels))
+        y, x = (at * hop + offset * gap - border for at, offset in zip(place, tap, strict=True))
+        present = values.less(column, size * size * channels)
+        value = values.select(present, ir.Load(image, (item, y, x, channel)), values.const(0, image.dtype))
+        return (ir.build.store(side.buffer, side.at(point), value),)
+
+    target.tile.touch(together=True)
+    loops.spread(side.extents, step, alone=False)

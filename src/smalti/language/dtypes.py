@@ -1,0 +1,84 @@
+"""Element types as users name them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from smalti.ir import dtypes
+from smalti.language import tracer
+
+_SPELLINGS = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "int": "int32",
+    "uint": "uint32",
+    "long": "int64",
+    "short": "int16",
+    "float8_e4m3": "float8_e4m3fn",
+    "e4m3_float8": "float8_e4m3fn",
+    "e5m2_float8": "float8_e5m2",
+    "float4_e2m1fn_x2": "float4_e2m1fn",
+}
+_HELD_AS = {"tfloat32": dtypes.FLOAT32, "handle": dtypes.UINT64, **dtypes.DTYPES}
+# These can be named and compared, as programs do to pick a variant, but no value has such a type.
+_BITS_OF_OTHERS = {
+    "int4": 4,
+    "uint4": 4,
+    "float4_e2m1fn": 4,
+    "float8_e8m0fnu": 8,
+    "float8_e4m3fnuz": 8,
+    "float8_e5m2fnuz": 8,
+}
+NAMES = (*_HELD_AS, *_BITS_OF_OTHERS, *_SPELLINGS)
+
+
+class dtype(str):  # noqa: N801  (the language's spelling)
+    """An element type: a string that knows its width, and casts when it is called."""
+
+    __slots__ = ()
+
+    def __new__(cls, kind: Any) -> dtype:
+        if isinstance(kind, dtype):
+            return kind
+        if isinstance(kind, type):
+            name = np.dtype(kind).name if issubclass(kind, np.generic) else kind.__name__
+        else:
+            name = str(kind).removeprefix("torch.")
+        if name not in NAMES:
+            tracer.fail(f"{kind!r} is not a dtype", tracer.nearest(name, NAMES) or 'Use a name such as "float32".')
+        return super().__new__(cls, _SPELLINGS.get(name, name))
+
+    def __call__(self, value: Any = None) -> Any:
+        from smalti.language.scalars import cast
+
+        return self if value is None else cast(value, self)
+
+    @property
+    def bits(self) -> int:
+        return _BITS_OF_OTHERS.get(self) or _HELD_AS[self].bits
+
+    @property
+    def bytes(self) -> int:
+        return -(-self.bits // 8)
+
+    itemsize = bytes
+    lanes = 1
+
+    def as_torch(self) -> Any:
+        import torch
+
+        stored = {"int4": "int8", "uint4": "uint8", "float4_e2m1fn": "float4_e2m1fn_x2", "handle": "int64"}
+        return getattr(torch, stored.get(self) or (_HELD_AS[self].name if self in _HELD_AS else self))
+
+
+def element_type(kind: Any) -> dtypes.DType:
+    """The IR's type for anything that names a dtype."""
+    if isinstance(kind, dtypes.DType):
+        return kind
+    name = dtype(kind)
+    if name not in _HELD_AS:
+        tracer.fail(f"smalti has no values of type {name}", "Hold the bits in uint8, and convert them by arithmetic.")
+    return _HELD_AS[name]

@@ -1,0 +1,125 @@
+"""The eager style, in which the function under @smalti.jit is itself the kernel and learns its sizes from a call."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any
+
+from smalti import ir
+from smalti.errors import ArgumentError, CompileError
+from smalti.language import dtypes, functions, memory, parameters, scalars, source, tracer
+from smalti.language.buffers import Tile
+from smalti.language.tracer import Trace, fail
+
+_TYPED = re.compile(rf"(\w+\.)*(\w*Tensor|Buffer|ptr)\b|\w+\.({'|'.join(dtypes.NAMES)})$")
+
+
+def runtime_parameters(function: Callable[..., Any]) -> tuple[str, ...] | None:
+    """The parameters of an eager-style function that are tensors or run-time scalars; None for the lazy style."""
+    if not isinstance(function, FunctionType):
+        return None
+    try:
+        text = source.outline(function)
+    except CompileError:  # a lazy-style function needs no source
+        return None
+    if text.defines:
+        return None
+    typed = [name for name, annotation in text.annotations.items() if _is_typed(annotation)]
+    names = tuple(name for name in inspect.signature(function).parameters if name in text.declared or name in typed)
+    return names if text.launches or names else None
+
+
+def _is_typed(annotation: str) -> bool:
+    return bool(_TYPED.match(annotation)) and not annotation.startswith(("torch.", "np.", "numpy."))
+
+
+class Call:
+    """The arguments that an eager-style function is traced for."""
+
+    def __init__(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
+        self.function, self.arguments = function, arguments
+        self.text = source.outline(function)
+        self.made: dict[str, ir.Buffer | ir.Var] = {}
+        self.pointers: list[ir.Var] = []
+
+    def declare(self, name: str, annotation: Any, current: Any) -> Any:
+        """The parameter `name`, now that its type is known."""
+        if annotation in (parameters.Tensor, parameters.StridedTensor):
+            annotation = self._like_argument(name)
+        if name in self.made and name not in self.text.declared:
+            return current
+        made = self.made[name] = parameters.make(name, annotation, tracer.here() or source.span_of(self.function))
+        if isinstance(made, ir.Var) and annotation == parameters.ptr:
+            self.pointers.append(made)
+        return functions.handle(made)
+
+    def _like_argument(self, name: str) -> parameters.Tensor:
+        given = self.arguments.get(name)
+        if given is None:
+            raise ArgumentError(f"{self.function.__name__} needs the tensor {name} to learn its shape")
+        return parameters.Tensor([int(n) for n in given.shape], given.dtype, strides=[int(n) for n in given.strides])
+
+    def size(self, name: str, variable: str) -> int:
+        """The size that the keyword `name` gives, or else the first tensor whose type has `variable` as an extent."""
+        if name in self.arguments and name not in self.text.declared:
+            return int(self.arguments[name])
+        for parameter, field, dim, rank in self.text.places.get(variable, ()):
+            if (given := self.arguments.get(parameter)) is not None:
+                if len(given.shape) != rank:
+                    raise ArgumentError(f"{parameter} must have {rank} dimensions, and it has {len(given.shape)}")
+                return int(getattr(given, field)[dim])
+        if variable not in self.text.places:
+            fail(f"{name} is no extent or stride of any parameter", f"Use it in a shape, or pass {name}= by keyword.")
+        tensors = " or ".join(dict.fromkeys(place[0] for place in self.text.places[variable]))
+        raise ArgumentError(f"{self.function.__name__} cannot tell the size {name}: pass {tensors}, or {name}=")
+
+
+def _call() -> Call:
+    call: Call | None = tracer.current().call
+    return call or fail("this belongs to the eager style", "Use it directly in a function under @smalti.jit.")
+
+
+def const(name: str, dtype: Any = "int32") -> Any:
+    """Sizes that are read from the arguments, with one compilation for each value."""
+    if not isinstance(name, str):
+        return scalars.cast(name, dtype)
+    call, names, span = _call(), parameters.split_names(name), tracer.here()
+    variables = call.text.targets.get(span.line if span else 0, names)
+    sizes = tuple(map(call.size, names, variables if len(variables) == len(names) else names))
+    return sizes if len(sizes) > 1 else sizes[0]
+
+
+def empty(*shape: Any, dtype: Any = "float32") -> Tile:
+    """An output, which each call allocates and returns."""
+    if len(shape) == 2 and (isinstance(shape[0], tuple | list) or not scalars.is_number(shape[1])):
+        shape, dtype = shape[:1], shape[1]
+    return memory.global_tensor(shape[0] if len(shape) == 1 else shape, dtype, tracer.current().outputs)
+
+
+def trace(function: Callable[..., Any], arguments: Mapping[str, Any]) -> ir.Program:
+    """The program of an eager-style function.
+
+    `arguments` has the compile-time parameters, any sizes given by keyword, and for the tensors that the caller gave,
+    None or an object with `shape`, `strides` and `dtype`.
+    """
+    function = functions.plain_function(function, "@smalti.jit")
+    names = runtime_parameters(function) or ()
+    state = Trace(function.__name__)
+    call = state.call = Call(function, arguments)
+    given = []
+    for name in inspect.signature(function).parameters:
+        if name in names and name not in call.text.declared:
+            with tracer.tracing(None):
+                given.append(call.declare(name, functions.annotation(function, name), None))
+        else:
+            given.append(arguments.get(name))
+    result = functions.run(function, state, given)
+    span = source.span_of(function)
+    for name in names:
+        if name not in call.made:  # its annotation is on a compile-time path that was not taken
+            call.made[name] = ir.Var(name, ir.dtypes.UINT64)
+            call.pointers.append(call.made[name])  # type: ignore[arg-type]
+    return functions.program(state, [call.made[name] for name in names], call.pointers, result, span)

@@ -1,0 +1,41 @@
+"""Annotations. Apart from safe values, none changes a result."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from smalti.language import buffers, layouts, scalars, tracer
+from smalti.language.scalars import Number
+from smalti.language.tracer import fail
+
+
+def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
+    """Run the blocks in panels, so that neighbours share more of the L2 cache."""
+    if enable and (size := scalars.static(panel_size, "panel_size", least=0)):
+        tracer.launch().panel = size, tracer.choose("order", order, {"row": "row", "col": "column", "column": "column"})
+
+
+def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
+    """Say which threads hold a fragment's elements. smalti chooses the layouts of other buffers itself."""
+    for key, layout in layout_map.items():
+        buffer = buffers.part_of(key, "a key of T.annotate_layout").tile.buffer
+        if buffer.scope == "fragment" and (found := layouts.thread_map(layout, buffer.shape)):
+            tracer.launch().layouts[buffer] = found
+
+
+def annotate_safe_value(safe_value_map: Mapping[Any, Number]) -> None:
+    """Say what loads outside a global tensor give, in place of zero."""
+    trace = tracer.current()
+    for key, number in safe_value_map.items():
+        buffer = buffers.part_of(key, "a key of T.annotate_safe_value").tile.buffer
+        value = scalars.convert(number, buffer.dtype)
+        if buffer.scope != "global":
+            fail(f"{buffer.name} is not a global tensor, so it has no safe value", "Name the tensor that is read.")
+        if value.vars or value.loads:
+            fail("a safe value must be a constant", "Choose run-time values with T.if_then_else.")
+        if buffer in trace.padded and value is not buffers.safe_value(buffer):
+            fail(f"a copy has already used another safe value of {buffer.name}", "Move this above the copy.")
+        trace.safe_values[buffer] = value
+
+
+def ignored(*arguments: Any, **keywords: Any) -> None:
+    """A hint that smalti does not need."""

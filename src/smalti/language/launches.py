@@ -1,0 +1,155 @@
+"""Kernels: their grids, their threads, and what is settled when one ends."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from smalti import ir
+from smalti.ir import index
+from smalti.language import loops, scalars, tracer
+from smalti.language.scalars import Number, Value
+from smalti.language.tracer import Launch, Trace, fail
+
+_MOST_THREADS = 1024
+_LARGEST_GRID = (1 << 31) - 1
+
+
+def _box(sizes: Any, what: str) -> tuple[int, int, int]:
+    given = list(sizes) if isinstance(sizes, tuple | list) else [sizes]
+    if not 1 <= len(given) <= 3:
+        fail(f"{what} has {len(given)} dimensions", "Give one to three.")
+    x, y, z = (scalars.static(size, what, least=1) for size in (*given, 1, 1)[:3])
+    return x, y, z
+
+
+class Kernel:
+    """`with T.Kernel(*grid, threads=128) as (bx, by):` is one launch, whose body each block of the grid runs."""
+
+    def __init__(
+        self,
+        *grid: Number,
+        threads: Number | Sequence[Number] = None,
+        prelude: str | None = None,
+        cluster_dims: int | Sequence[int] | None = None,
+        is_cpu: bool = False,
+    ) -> None:
+        if len(grid) > 3:
+            fail(f"a grid has at most three dimensions, not {len(grid)}", "Fold two into one, and part them with //.")
+        self._grid = tuple(scalars.as_index(extent, "a grid's extent") for extent in grid or (1,))
+        if any(extent.loads for extent in self._grid):
+            fail("a grid's extent cannot be read from a tensor", "Pass it as a scalar parameter.")
+        if any(extent.high < 0 for extent in self._grid):
+            fail("a grid's extent is negative", "Check the arithmetic that gives it.")
+        self._threads = _box((1 if is_cpu else 128) if threads is None else threads, "the number of threads")
+        if math.prod(self._threads) > _MOST_THREADS:
+            fail(f"a block has at most {_MOST_THREADS} threads, not {math.prod(self._threads)}", "Use fewer.")
+        self._cluster = _box(cluster_dims or 1, "cluster_dims")
+        self._preludes = [prelude] if prelude else []
+
+    def __enter__(self) -> Any:
+        trace = tracer.current()
+        if trace.launch:
+            fail("a kernel cannot start inside another", "End the first `with T.Kernel` block before this one.")
+        if trace.block.parent:
+            fail("a kernel cannot start under a run-time condition", "Put the condition inside the kernel.")
+        blocks = tuple(map(_block_index, ("bx", "by", "bz"), self._grid))
+        thread = ir.Var.ranging("thread", math.prod(self._threads))
+        trace.launch = Launch(self._grid, blocks, self._threads, thread, self._cluster, self._preludes)
+        checks = trace.block.statements
+        trace.open("kernel").statements += checks
+        return loops.steps(loops.Step(block, block) for block in blocks)
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            trace = tracer.current()
+            trace.kernels.append(_finish(trace, tracer.launch()))
+            trace.launch = None
+
+
+def _block_index(name: str, extent: ir.Expr) -> ir.Var:
+    var = ir.Var.ranging(name, extent)
+    var.high, var.dtype, var.is_index = min(var.high, _LARGEST_GRID - 1), ir.dtypes.INT32, True
+    return var
+
+
+def _finish(trace: Trace, launch: Launch) -> ir.Kernel:
+    span = trace.block.span
+    body = trace.close()
+    if launch.spare:
+        body = _without_unused(body, launch.spare, set())
+    # A fragment that threads only ever use alone is each thread's own.
+    if private := launch.fragments - launch.tiled:
+        body = ir.walk.rename(body, {buffer: dataclasses.replace(buffer, scope="local") for buffer in private})
+    number = len(trace.kernels)
+    return ir.Kernel(
+        f"{trace.name}_{number}" if number else trace.name,
+        launch.grid,
+        launch.blocks,
+        math.prod(launch.threads),
+        launch.thread,
+        body,
+        span,
+        launch.cluster,
+        "\n".join(dict.fromkeys(trace.preludes + launch.preludes)),
+        launch.panel,
+        dict(trace.safe_values),
+        {buffer: layout for buffer, layout in launch.layouts.items() if buffer.root in launch.tiled},
+    )
+
+
+def _without_unused(body: ir.Body, spare: set[ir.Var], used: set[ir.Var]) -> ir.Body:
+    """Drop the loads that were bound to a name which then only stood for their place."""
+    kept = []
+    for statement in reversed(body):
+        if not (isinstance(statement, ir.Let) and statement.var in spare and statement.var not in used):
+            kept.append(ir.walk.with_bodies(statement, lambda inner: _without_unused(inner, spare, used)))
+            used |= ir.walk.uses(statement)
+    return tuple(reversed(kept))
+
+
+def _dimension(dim: int) -> int:
+    return int(tracer.choose("dimension", dim, {0: 0, 1: 1, 2: 2}))
+
+
+def get_thread_binding(dim: int = 0) -> Value:
+    """The thread's index in its block."""
+    launch, dim = tracer.launch(), _dimension(dim)
+    return Value(launch.thread // math.prod(launch.threads[:dim]) % launch.threads[dim])
+
+
+def get_thread_bindings() -> list[Value]:
+    return [get_thread_binding(dim) for dim in range(3)]
+
+
+def get_thread_extent(dim: int = 0) -> int:
+    return tracer.launch().threads[_dimension(dim)]
+
+
+def get_thread_extents() -> list[int]:
+    return list(tracer.launch().threads)
+
+
+def get_block_binding(dim: int = 0) -> Value:
+    """The block's index in the grid."""
+    return Value((*tracer.launch().blocks, index.lift(0), index.lift(0))[_dimension(dim)])
+
+
+def get_block_bindings() -> list[Value]:
+    return [Value(block) for block in tracer.launch().blocks]
+
+
+def get_block_extent(dim: int = 0) -> Number:
+    return (*get_block_extents(), 1, 1)[_dimension(dim)]
+
+
+def get_block_extents() -> list[Number]:
+    return [scalars.from_index(extent) for extent in tracer.launch().grid]
+
+
+def block_rank_in_cluster() -> Value:
+    launch = tracer.launch()
+    places = [get_block_binding(dim).expr % size for dim, size in enumerate(launch.cluster)]
+    return Value(index.flatten(places[::-1], launch.cluster[::-1]))

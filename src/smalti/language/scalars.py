@@ -1,0 +1,356 @@
+"""Run-time numbers: how Python's operators on them build expressions, and when they get a name."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from smalti import ir
+from smalti.ir import index, values
+from smalti.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT64
+from smalti.language import dtypes, tracer
+from smalti.language.tracer import fail
+
+if TYPE_CHECKING:
+    from smalti.language.buffers import Slice
+
+Number: TypeAlias = Any
+"""A `Value`, or a Python or NumPy number."""
+
+_LARGEST_INLINE = 48  # in nodes: an index expression past this gets a name when it is assigned
+_LARGEST = 400  # and any expression past this gets one at once
+_BITWISE = ("and", "or", "xor", "shl", "shr")
+_OF_INTEGERS = (*_BITWISE, "floordiv", "floormod", "truncdiv", "truncmod")
+_TRANSPARENT = ("add", "sub", "mul", "neg", "cast", "lt", "le", "eq", "ne", "and", "or", "not")
+
+
+def _operators(name: str) -> tuple[Callable[[Value, Number], Any], Callable[[Value, Number], Any]]:
+    return lambda self, other: binary(name, self, other), lambda self, other: binary(name, other, self)
+
+
+def _comparison(name: str) -> Callable[[Value, Number], Any]:
+    return lambda self, other: compare(name, self, other) if is_number(other) else NotImplemented
+
+
+class Value:
+    """A number that is known only when the kernel runs.
+
+    It means what its expression meant where it was made. If it reads memory and is used after a later write, it gets
+    a name back at that place. `type` is its dtype to the user: an index stays int32 when its expression has widened.
+    `origin` is the element that it was read from, for the operations that take a place rather than a number.
+    """
+
+    __slots__ = ("_block", "_clock", "_expr", "_position", "origin", "type")
+    __array_ufunc__ = None  # NumPy's scalars then leave the operation to this class
+
+    def __init__(self, expr: ir.Expr, kind: ir.DType | None = None, origin: Slice | None = None) -> None:
+        self.type, self.origin = kind or expr.dtype, origin
+        self._block = None
+        if (trace := tracer.active()) is not None:
+            if expr.size > _LARGEST and trace.launch:
+                expr = trace.let("part", expr)
+            self._block, self._clock, self._position = trace.block, trace.clock, len(trace.block.statements)
+        self._expr = expr
+
+    @property
+    def expr(self) -> ir.Expr:
+        expr, block = self._expr, self._block
+        if block is None or block.kind == "function" or not (expr.vars or expr.loads):
+            return expr
+        if not block.is_open:
+            fail(
+                f"this uses a run-time value after the end of the block that made it, at {block.span}",
+                "To carry a value out of a branch or a loop, keep it in a variable from T.alloc_var.",
+            )
+        if expr.loads and self._clock != tracer.current().clock:
+            self._expr = ir.Var.holding("earlier", expr)
+            block.late.setdefault(self._position, []).append(ir.Let(self._expr, expr, span=tracer.here()))
+        return self._expr
+
+    @property
+    def dtype(self) -> dtypes.dtype:
+        return dtypes.dtype(self.type.name)
+
+    @property
+    def value(self) -> int | float:
+        """The number itself, if it is a constant."""
+        if not isinstance(self._expr, ir.Const):
+            raise AttributeError(f"{self} is not a constant")
+        return self._expr.value
+
+    def astype(self, dtype: Any) -> Value:
+        return cast(self, dtype)
+
+    def __repr__(self) -> str:
+        return ir.show(self._expr)
+
+    def _known(self, use: str, remedy: str) -> int | float:
+        if not isinstance(self._expr, ir.Const):
+            fail(f"`{self}` is known only at run time, so Python cannot {use}", remedy)
+        return self._expr.value
+
+    def __bool__(self) -> bool:
+        remedy = "Use T.min, T.max or T.if_then_else. A helper function that branches needs @T.macro."
+        return bool(self._known("branch on it", remedy))
+
+    def __index__(self) -> int:
+        remedy = "Cast with T.int32. To index a Python list, loop over a tuple, as in `for i in tuple(range(n))`."
+        return int(self._known("use it as an int", remedy))
+
+    def __float__(self) -> float:
+        return float(self._known("use it as a float", "Cast with T.float32, and use T's functions rather than math's."))
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __iter__(self) -> Any:
+        fail("this is one run-time number, not a sequence", "Give it one name, or loop over T.serial(n).")
+
+    def _variable(self, key: object) -> Slice:
+        if self.origin is None or self.origin.tile.buffer.shape or key != 0:
+            fail(f"`{self}` is a number, and takes no index", "Index the buffer once, as in A[i, j].")
+        return self.origin
+
+    def __getitem__(self, key: object) -> Value:
+        return self._variable(key).load()
+
+    def __setitem__(self, key: object, value: Number) -> None:
+        self._variable(key).store(value)
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("div")
+    __floordiv__, __rfloordiv__ = _operators("floordiv")
+    __mod__, __rmod__ = _operators("floormod")
+    __and__, __rand__ = _operators("and")
+    __or__, __ror__ = _operators("or")
+    __xor__, __rxor__ = _operators("xor")
+    __lshift__, __rlshift__ = _operators("shl")
+    __rshift__, __rrshift__ = _operators("shr")
+    __lt__, __le__, __gt__, __ge__ = (_comparison(name) for name in ("lt", "le", "gt", "ge"))
+    __eq__, __ne__ = _comparison("eq"), _comparison("ne")  # type: ignore[assignment]
+
+    def __neg__(self) -> Value:
+        kind = INT32 if self.type is BOOL else self.type
+        return Value(values.arithmetic("neg", [self.expr], kind), kind)
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __invert__(self) -> Value:
+        if self.type.is_float:
+            fail(f"`~` takes an integer or a boolean, not {self.type}", "Get the bits with T.reinterpret.")
+        return Value(values.apply("not", [self.expr], self.type))
+
+    def __abs__(self) -> Value:
+        return self if self.type.kind in ("uint", "bool") else Value(values.apply("abs", [self.expr], self.type))
+
+    def __pow__(self, other: Number) -> Value:
+        return power(self, other)
+
+    def __rpow__(self, other: Number) -> Value:
+        return power(other, self)
+
+    def __divmod__(self, other: Number) -> tuple[Value, Value]:
+        return self // other, self % other
+
+
+def is_number(thing: object) -> bool:
+    return isinstance(thing, Value | int | float | np.number | np.bool_)
+
+
+def lift(number: Number) -> Value:
+    if isinstance(number, Value):
+        return number
+    if isinstance(number, bool | np.bool_):
+        return Value(values.const(bool(number), BOOL))
+    if isinstance(number, numbers.Integral):
+        whole = int(number)
+        if not INT64.limits[0] <= whole <= UINT64.limits[1]:
+            fail(f"{whole} does not fit in 64 bits", "Write it as a float.")
+        return Value(index.lift(whole) if whole <= INT64.limits[1] else values.const(whole, UINT64))
+    if isinstance(number, numbers.Real):
+        return Value(values.const(float(number), FLOAT32))
+    if hasattr(number, "as_value"):
+        return lift(number.as_value())
+    fail(f"a number is needed here, not {describe(number)}", "Pass a Python number or a run-time value.")
+
+
+def describe(thing: object) -> str:
+    return "None" if thing is None else f"the run-time value `{thing}`" if isinstance(thing, Value) else repr(thing)
+
+
+def convert(number: Number, kind: ir.DType) -> ir.Expr:
+    """The number's expression in a dtype. A Python float keeps all its digits for float64."""
+    if isinstance(number, float) and (kind.bits == 64 or not kind.is_float) and math.isfinite(number):
+        return values.const(number, kind)
+    return values.cast(lift(number).expr, kind)
+
+
+def cast(value: Number, dtype: Any) -> Value:
+    """The value in another dtype. Floats truncate toward integers."""
+    kind = dtypes.element_type(dtype)
+    if isinstance(value, str):  # as in T.float32("-inf")
+        value = float(value)
+    if isinstance(value, Value) and value.type is kind:
+        return Value(value.expr, kind)
+    return Value(convert(value, kind))
+
+
+def promote(left: ir.DType, right: ir.DType) -> ir.DType:
+    if left is right:
+        return left
+    if left.is_float != right.is_float:
+        return left if left.is_float else right
+    if BOOL in (left, right):
+        return right if left is BOOL else left
+    if left.bits != right.bits:
+        return left if left.bits > right.bits else right
+    if left.is_float:
+        return FLOAT16 if BFLOAT16 in (left, right) else FLOAT32
+    return left if left.kind == "uint" else right
+
+
+def common(operands: Sequence[Number]) -> tuple[list[ir.Expr], ir.DType]:
+    """The operands in their promoted dtype. Indices that have widened are left so."""
+    lifted = [lift(operand) for operand in operands]
+    kind = lifted[0].type
+    for value in lifted[1:]:
+        kind = promote(kind, value.type)
+    pairs = zip(operands, lifted, strict=True)
+    return [value.expr if value.type is kind is INT32 else convert(given, kind) for given, value in pairs], kind
+
+
+def binary(name: str, left: Number, right: Number) -> Value:
+    if name in _BITWISE:
+        left, right = _as_bits(left, right), _as_bits(right, left)
+    operands, kind = common((left, right))
+    if name == "div" and not kind.is_float:
+        fail("`/` is ambiguous on two integers", "Use `//`, or cast one side with T.float32.")
+    if name in _OF_INTEGERS and kind.is_float:
+        fail(f"this operation takes integers, not {kind}", "Cast to an integer type, or use T.floor or T.fmod.")
+    if name.endswith(("div", "mod")) and not kind.is_float and index.constant(operands[1]) == 0:
+        fail("this divides an integer by zero", "Check the divisor.")
+    if kind is BOOL and name not in ("and", "or", "xor"):
+        if name in ("min", "max"):
+            name = "and" if name == "min" else "or"
+        else:
+            kind = INT32
+    return Value(values.arithmetic(name, operands, kind), kind)
+
+
+def _as_bits(number: Number, other: Number) -> Number:
+    """In a bit operation, a literal takes the other side's type if it has room."""
+    if type(number) is int and isinstance(other, Value) and other.type.is_integer:
+        bits = other.type.bits
+        if -(1 << bits - 1) <= number < 1 << bits:
+            return Value(values.const(number, other.type))
+    return number
+
+
+def compare(name: str, left: Number, right: Number) -> Value:
+    operands, kind = common((left, right))
+    first, second = operands
+    if isinstance(first, ir.Const) and isinstance(second, ir.Const) and not kind.is_float:
+        return lift(getattr(operator, name)(first.value, second.value))
+    return Value(values.compare(name, first, second))
+
+
+def power(base: Number, exponent: Number) -> Value:
+    """base ** exponent. A small whole exponent becomes products, which are exact for negative bases too."""
+    if type(exponent) is int and 0 <= exponent <= 8:
+        factor = bind(lift(base), "base")
+        return math.prod([factor] * (exponent - 1), start=factor) if exponent else cast(1, factor.type)
+    operands, kind = common((base, exponent))
+    return Value(values.apply("pow", operands, kind if kind.is_float else FLOAT32))
+
+
+def condition(number: Number) -> ir.Expr:
+    value = lift(number)
+    return value.expr if value.type is BOOL else compare("ne", value, cast(0, value.type)).expr
+
+
+def select(test: Number, chosen: Number, otherwise: Number) -> Value:
+    operands, kind = common((chosen, otherwise))
+    return Value(values.select(condition(test), *operands), kind)
+
+
+def as_index(number: Number, what: str = "an index") -> ir.Expr:
+    if type(number) is int:
+        return lift(number).expr if abs(number) >> 62 else index.lift(number)
+    value = lift(number)
+    if value.type.is_float:
+        fail(f"{what} must be an integer, not {value.type}", "Use `//` rather than `/`, or cast with T.int32.")
+    return values.as_index(values.cast(value.expr, INT32) if value.type is BOOL else value.expr)
+
+
+def static(number: Number, what: str, least: int | None = None) -> int:
+    """An integer that must be known at compile time."""
+    known = index.constant(as_index(number, what))
+    if known is None:
+        fail(f"{what} must be known at compile time, and `{number}` is not", "Make it a compile-time argument.")
+    if least is not None and known < least:
+        fail(f"{what} must be at least {least}, not {known}", "Check the arithmetic that gives it.")
+    return known
+
+
+def from_index(expr: ir.Expr) -> Number:
+    """An exact integer as the user sees it."""
+    known = index.constant(expr)
+    return Value(expr, INT32 if expr.is_index else expr.dtype) if known is None else known
+
+
+def without_loads(expr: ir.Expr, name: str = "") -> ir.Expr:
+    """The expression with each of its loads read now. The arithmetic around them stays in the simplifier's sight."""
+    if not expr.loads:
+        return expr
+    trace = tracer.current()
+    named: dict[ir.Expr, ir.Expr] = {}
+
+    def visit(node: ir.Expr) -> None:
+        if not node.loads or node in named:
+            return
+        if isinstance(node, ir.Sum | ir.Atom) or (_is_transparent(node) and node.dtype is not BOOL):
+            for operand in node.operands:
+                visit(operand)
+            return
+        if node not in trace.loaded or not trace.loaded[node][1].is_open:
+            stem = f"{node.buffer.name}_value" if isinstance(node, ir.Load) else "value"
+            trace.loaded[node] = trace.let(name if name and node is expr else stem, node), trace.block
+        named[node] = trace.loaded[node][0]
+
+    visit(expr)
+    return ir.walk.substitute(expr, named)
+
+
+def _is_transparent(node: ir.Expr) -> bool:
+    return (
+        isinstance(node, ir.Op)
+        and node.name in _TRANSPARENT
+        and all(part.dtype in (INT32, INT64, BOOL) for part in (node, *node.operands))
+    )
+
+
+def _stays_inline(expr: ir.Expr) -> bool:
+    """Whether the simplifier can see through the expression, and it is cheap to repeat."""
+    if not expr.operands:
+        return not expr.loads
+    transparent = isinstance(expr, ir.Sum | ir.Atom) or _is_transparent(expr)
+    return transparent and expr.size <= _LARGEST_INLINE and all(map(_stays_inline, expr.operands))
+
+
+def bind(value: Value, name: str) -> Value:
+    """The value as it is now, for `name = value`."""
+    trace, expr = tracer.active(), value.expr
+    if trace and trace.launch:
+        if expr.dtype in (INT32, INT64):
+            expr = without_loads(expr, name)
+        if not _stays_inline(expr):
+            expr = trace.let(name, expr)
+    return Value(expr, value.type, value.origin)

@@ -1,0 +1,231 @@
+"""The state of a trace: the open blocks of statements, the kernel that they belong to, and the user's place."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import difflib
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, Literal, NoReturn
+
+from smalti import ir
+from smalti.errors import CompileError, Span
+
+MOST_STATEMENTS = 20_000
+MOST_STEPS = 100_000  # of compile-time loops and macro calls together
+MOST_DEPTH = 64  # of macros inside macros, and of run-time blocks inside each other
+
+_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_known_positions: dict[int, list[tuple[int | None, ...]]] = {}
+
+BlockKind = Literal["function", "kernel", "branch", "loop", "parallel"]
+
+
+@dataclass(eq=False)
+class Block:
+    """A body that is being traced. Run-time values made in it may be used while it is open."""
+
+    kind: BlockKind
+    parent: Block | None
+    span: Span | None
+    opened: int  # the trace's clock when it began
+    depth: int
+    statements: list[ir.Statement] = field(default_factory=list)
+    late: dict[int, list[ir.Statement]] = field(default_factory=dict)  # to go before the statement at each position
+    is_open: bool = True
+    loop: Any = None  # what the loop that made it wants to remember
+
+    def body(self) -> ir.Body:
+        if not self.late:
+            return tuple(self.statements)
+        merged: list[ir.Statement] = []
+        for position in range(len(self.statements) + 1):
+            merged += self.late.get(position, [])
+            merged += self.statements[position : position + 1]
+        return tuple(merged)
+
+    def outward(self) -> Iterator[Block]:
+        block: Block | None = self
+        while block:
+            yield block
+            block = block.parent
+
+
+@dataclass(eq=False)
+class Launch:
+    """What is known so far of the kernel that is being traced."""
+
+    grid: tuple[ir.Expr, ...]
+    blocks: tuple[ir.Var, ...]
+    threads: tuple[int, int, int]
+    thread: ir.Var
+    cluster: tuple[int, int, int]
+    preludes: list[str]
+    panel: tuple[int, Literal["row", "column"]] | None = None
+    layouts: dict[ir.Buffer, ir.ThreadMap] = field(default_factory=dict)
+    fragments: set[ir.Buffer] = field(default_factory=set)  # those that are used at all
+    tiled: set[ir.Buffer] = field(default_factory=set)  # the roots that a tile operation or parallel loop touches
+    spare: set[ir.Var] = field(default_factory=set)  # bindings that may turn out to have no use
+    generator: Any = None  # the state of T.rng_init
+
+
+class Trace:
+    """One run of a kernel function."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.block = Block("function", None, None, 0, 0)
+        self.launch: Launch | None = None
+        self.parallel: Block | None = None  # the outermost open T.Parallel
+        self.kernels: list[ir.Kernel] = []
+        self.workspaces: list[ir.Buffer] = []
+        self.outputs: list[ir.Buffer] = []
+        self.preludes: list[str] = []
+        self.safe_values: dict[ir.Buffer, ir.Expr] = {}
+        self.padded: set[ir.Buffer] = set()  # the tensors whose safe value a copy has already used
+        self.loaded: dict[ir.Expr, tuple[ir.Var, Block]] = {}  # the loads that have a name, since the last tick
+        self.options: dict[str, Any] = {}
+        self.call: Any = None  # the arguments of an eager-style function
+        self.clock = 0  # ticks whenever memory may have changed
+        self.macros = 0
+        self._statements = 0
+        self._steps = 0
+
+    def tick(self) -> None:
+        self.clock += 1
+        self.loaded.clear()
+
+    def emit(self, *statements: ir.Statement) -> None:
+        """Add statements to the open block. Those with no span get the user's current place."""
+        if self.launch is None and not all(isinstance(statement, ir.Assert) for statement in statements):
+            fail("this runs on the device, but is outside any kernel", "Move it into a `with T.Kernel(...)` block.")
+        self._statements += len(statements)
+        if self._statements > MOST_STATEMENTS:
+            fail(f"the program has more than the limit of {MOST_STATEMENTS} statements", _USE_A_LOOP)
+        if not all(statement.span for statement in statements):
+            statements = ir.walk.located(statements, here())
+        self.block.statements += statements
+        if not all(isinstance(statement, ir.Let) for statement in statements):
+            self.tick()
+
+    def let(self, name: str, value: ir.Expr) -> ir.Var:
+        var = ir.Var.holding(name, value)
+        self.emit(ir.Let(var, value, span=here()))
+        return var
+
+    def step(self) -> None:
+        """Count one step of compile-time work."""
+        self._steps += 1
+        if self._steps > MOST_STEPS:
+            fail(f"compile-time loops and macros took more than the limit of {MOST_STEPS} steps", _USE_A_LOOP)
+
+    def open(self, kind: BlockKind, span: Span | None = None) -> Block:
+        if self.block.depth >= MOST_DEPTH:
+            fail(f"run-time branches and loops are nested past the limit of {MOST_DEPTH}", "Flatten them.")
+        if kind != "branch":
+            self.tick()
+        self.block = Block(kind, self.block, span or here(), self.clock, self.block.depth + 1)
+        if kind == "parallel":
+            self.parallel = self.parallel or self.block
+        return self.block
+
+    def close(self) -> ir.Body:
+        block = self.block
+        assert block.parent is not None
+        block.is_open, self.block = False, block.parent
+        if block is self.parallel:
+            self.parallel = None
+        return block.body()
+
+    def collect(self, action: Callable[[], Any]) -> tuple[Any, ir.Body]:
+        """The result of an action that may or may not run, and the statements that it made."""
+        self.open("branch")
+        result = action()
+        return result, self.close()
+
+
+_USE_A_LOOP = "Check that the loop or the recursion ends, or use a run-time loop such as T.serial."
+_active: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
+active = _active.get
+
+
+@contextlib.contextmanager
+def tracing(trace: Trace | None) -> Iterator[None]:
+    token = _active.set(trace)
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def current() -> Trace:
+    return active() or fail(
+        "this is only allowed inside a kernel function", "Put it in a function under @T.prim_func or @smalti.jit."
+    )
+
+
+def launch() -> Launch:
+    return current().launch or fail("this is only allowed inside a kernel", "Move it into `with T.Kernel(...)`.")
+
+
+def emit(*statements: ir.Statement) -> None:
+    current().emit(*statements)
+
+
+def run(function: Callable[..., Any], arguments: Iterable[Any]) -> Any:
+    """Call a kernel function. The chain of callers in a span ends here."""
+    return function(*arguments)
+
+
+def here() -> Span | None:
+    """The place in the user's code that is running, with the calls that led there from the kernel function."""
+    frames: list[FrameType] = []
+    inline = False
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code is not run.__code__:
+        code = frame.f_code
+        if not code.co_filename.startswith(_OWN_FOLDER):
+            if not (inline and frames[-1].f_code.co_filename == code.co_filename):
+                frames.append(frame)
+            inline = code.co_name[0] == "<"  # a lambda or a comprehension is part of its caller's line
+            if active() is None:
+                break
+        frame = frame.f_back
+    span = None
+    for frame in reversed(frames):
+        code = frame.f_code
+        line, last_line, column, end = _positions(code)[frame.f_lasti // 2]
+        end = end if last_line == line else 1 << 10
+        span = Span(code.co_filename, line or frame.f_lineno, column or 0, end or 0, span)
+    return span
+
+
+def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
+    """The source position of each instruction. A code object's hash reads all of it, so its id is the key."""
+    if id(code) not in _known_positions:
+        _known_positions[id(code)] = list(code.co_positions())
+        weakref.finalize(code, _known_positions.pop, id(code), None)
+    return _known_positions[id(code)]
+
+
+def fail(problem: str, remedy: str, span: Span | None = None) -> NoReturn:
+    raise CompileError(problem, span or here(), remedy)
+
+
+def nearest(word: str, known: Iterable[str], prefix: str = "") -> str:
+    """A question that offers the known word closest to a misspelt one; empty if none is close."""
+    by_lower_case = {name.lower(): name for name in sorted(known)}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.5)
+    return f"Did you mean {prefix}{by_lower_case[close[0]]}?" if close else ""
+
+
+def choose(what: str, word: object, choices: dict[Any, Any]) -> Any:
+    """What `choices` holds for an option's value."""
+    if not isinstance(word, str | int | None) or word not in choices:
+        fail(f"{word!r} is not a valid {what}", f"Use one of {', '.join(map(repr, choices))}.")
+    return choices[word]
