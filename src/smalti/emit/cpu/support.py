@@ -1,0 +1,51 @@
+"""What the CPU can run: everything but code in which threads or blocks must run at the same time."""
+
+from smalti import ir
+from smalti.errors import CompileError
+from smalti.ir import walk
+
+
+class Unsupported(CompileError):
+    """A right program that needs a GPU's concurrency, so that only a checking target can run it on the CPU."""
+
+    def __init__(self, feature: str, span: ir.Span | None) -> None:
+        super().__init__(f"the CPU back end cannot run {feature}", span, 'Use target="interpret", or a GPU.')
+
+
+def simplify(body: ir.Body) -> ir.Body:
+    """Refuse what cannot run, and drop what orders nothing when a block is one thread and no work is asynchronous."""
+
+    def rule(statement: ir.Statement) -> ir.Body | None:
+        if feature := _concurrent_feature(statement):
+            raise Unsupported(feature, statement.span)
+        if isinstance(statement, ir.Fence) and statement.kind in ("device", "system"):
+            return None
+        idle = isinstance(statement, ir.Barrier | ir.Commit | ir.Wait | ir.Fence | ir.Pin | ir.SetRegisters)
+        return () if idle or (isinstance(statement, ir.Assert) and statement.assumed) else None
+
+    return walk.transform(body, rule)
+
+
+def _concurrent_feature(statement: ir.Statement) -> str:
+    match statement:
+        case ir.Shuffle() | ir.Vote():
+            return "warp shuffles and votes"
+        case ir.Arrive() | ir.Expect() | ir.Await():
+            return "mbarriers"
+        case ir.Role():
+            return "warp roles"
+        case ir.Barrier(among="cluster" | "grid"):
+            return "a barrier among blocks"
+        case ir.Barrier() if statement.name is not None or not statement.wait:
+            return "named barriers"
+        case ir.While() if any(map(_polls, walk.find(statement.body, ir.Atomic))):
+            return "a loop that may wait for another thread"
+    return ""
+
+
+def _polls(atomic: ir.Atomic) -> bool:
+    return atomic.result is not None and (atomic.operation != "add" or not _is_nonzero(atomic.value))
+
+
+def _is_nonzero(value: ir.Expr) -> bool:
+    return isinstance(value, ir.Const) and value.value != 0

@@ -1,0 +1,71 @@
+// total += left @ right. This text is repeated for each SM_NUMBER that a program multiplies in, and is inlined where
+// sizes and strides are constants.
+//
+// A few columns of `right` at a time are packed into a panel that stays in the first-level cache. Each patch of
+// SM_ROWS rows of `total` under that panel is summed in vector registers, SM_VECTORS to a row.
+#ifndef SM_ROWS
+#define SM_ROWS 6
+#if defined(__AVX512F__)
+enum { SM_VECTOR_BYTES = 64, SM_VECTORS = 4, SM_DEPTH = 128 };
+#elif defined(__AVX__)
+enum { SM_VECTOR_BYTES = 32, SM_VECTORS = 2, SM_DEPTH = 256 };
+#elif defined(__aarch64__)
+enum { SM_VECTOR_BYTES = 16, SM_VECTORS = 4, SM_DEPTH = 256 };
+#else
+enum { SM_VECTOR_BYTES = 16, SM_VECTORS = 2, SM_DEPTH = 256 };
+#endif
+#define SM_UNROLLED _Pragma("GCC unroll 8")
+#define SM_LANES ((int)(SM_VECTOR_BYTES / sizeof(SM_NUMBER)))
+#define SM_JOIN(name, type) sm_##name##_##type
+#define SM_NAME(name, type) SM_JOIN(name, type)
+#define SM(name) SM_NAME(name, SM_NUMBER)
+#endif
+
+typedef SM_NUMBER SM(vector) __attribute__((vector_size(SM_VECTOR_BYTES), aligned(sizeof(SM_NUMBER))));
+
+// A matrix's first element, and the distances to the next row and the next column.
+typedef struct {
+  SM_NUMBER* at;
+  sm_i64 down, across;
+} SM(matrix);
+
+SM_INLINE void SM(patch)(int m, int n, int k, SM(matrix) left, const SM(vector)* panel, SM(matrix) total, bool clear) {
+  const int vectors = (n + SM_LANES - 1) / SM_LANES;
+  SM(vector) sums[SM_ROWS][SM_VECTORS] = {0};
+  _Pragma("GCC unroll 4") for (int step = 0; step < k; step++, panel += SM_VECTORS, left.at += left.across)
+    SM_UNROLLED for (int i = 0; i < m; i++)
+      SM_UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += left.at[i * left.down] * panel[j];
+  SM_UNROLLED for (int i = 0; i < m; i++)
+    SM_UNROLLED for (int j = 0; j < vectors; j++) {
+      SM_NUMBER* place = total.at + i * total.down + j * SM_LANES;
+      const SM(vector) sum = sums[i][j];
+      if ((j + 1) * SM_LANES <= n) *(SM(vector)*)place = clear ? sum : *(SM(vector)*)place + sum;
+      else for (int lane = 0; lane < n % SM_LANES; lane++) place[lane] = clear ? sum[lane] : place[lane] + sum[lane];
+    }
+}
+
+SM_INLINE void SM(panel)(int m, int n, int k, SM(matrix) left, SM(matrix) right, SM(matrix) total, bool clear) {
+  _Alignas(64) SM_NUMBER panel[SM_DEPTH][SM_VECTORS * SM_LANES];
+  for (int step = 0; step < k; step++) {
+    for (int j = 0; j < n; j++) panel[step][j] = right.at[step * right.down + j * right.across];
+    for (int j = n; j % SM_LANES; j++) panel[step][j] = 0;
+  }
+  for (int i = 0; i < m / SM_ROWS; i++, left.at += SM_ROWS * left.down, total.at += SM_ROWS * total.down)
+    SM(patch)(SM_ROWS, n, k, left, (const SM(vector)*)panel, total, clear);
+  if (m % SM_ROWS) SM(patch)(m % SM_ROWS, n, k, left, (const SM(vector)*)panel, total, clear);
+}
+
+SM_INLINE void SM(slab)(int m, int n, int k, SM(matrix) left, SM(matrix) right, SM(matrix) total, bool clear) {
+  const int width = SM_VECTORS * SM_LANES;
+  for (int j = 0; j < n / width; j++, right.at += width * right.across, total.at += width)
+    SM(panel)(m, width, k, left, right, total, clear);
+  if (n % width) SM(panel)(m, n % width, k, left, right, total, clear);
+}
+
+SM_INLINE void SM(gemm)(int m, int n, int k, SM(matrix) left, SM(matrix) right, SM(matrix) total, bool clear) {
+  for (int part = 0; part < k / SM_DEPTH; part++, clear = false) {
+    SM(slab)(m, n, SM_DEPTH, left, right, total, clear);
+    left.at += SM_DEPTH * left.across, right.at += SM_DEPTH * right.down;
+  }
+  if (k % SM_DEPTH || !k) SM(slab)(m, n, k % SM_DEPTH, left, right, total, clear);
+}

@@ -1,0 +1,91 @@
+"""C to a shared library for this machine, through the system's compiler."""
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from smalti.toolchain.programs import run
+from smalti.toolchain.values import ToolchainError
+
+_NAMES = ("cc", "gcc", "clang")
+_SECONDS = 600
+_FLAGS = "-std=gnu11 -O3 -w -fPIC -fno-strict-aliasing -fno-math-errno -fno-trapping-math -ffp-contract=fast"
+_FOR_MACHINE = {"x86_64": "-march=native -mprefer-vector-width=512", "aarch64": "-mcpu=native"}
+_FOR_GCC = "-fno-tree-loop-distribute-patterns"  # its memcpy is slower than a vector loop on a tile's short rows
+_INSTALL = "Install GCC or Clang, or name one in SMALTI_CC."
+
+
+class NoHostCompiler(ToolchainError):
+    """This machine cannot build C and load it."""
+
+
+@dataclass(frozen=True, slots=True)
+class HostCompiler:
+    """`macros` are those that it predefines. They tell its version, and what it takes this processor to have."""
+
+    command: tuple[str, ...]
+    macros: str
+
+    @property
+    def identity(self) -> str:
+        return f"{shlex.join(self.command)}\n{self.macros}"
+
+    def build(self, source: str) -> bytes:
+        try:
+            with tempfile.TemporaryDirectory(prefix="smalti-") as folder:
+                Path(folder, "kernel.c").write_text(source, encoding="utf-8")
+                strict = "-Wl,-undefined,error" if "__APPLE__" in self.macros else "-Wl,--no-undefined"
+                run([*self.command, "-shared", strict, "kernel.c", "-o", "kernel.so", "-lm"], _SECONDS, folder)
+                return Path(folder, "kernel.so").read_bytes()
+        except OSError as error:
+            raise _no_folder(error) from None
+
+
+def host_compiler() -> HostCompiler:
+    """SMALTI_CC is a command, whose own flags override ours. Without it, the first compiler on PATH that works."""
+    if setting := os.environ.get("SMALTI_CC", "").strip():
+        try:
+            return _examine(*([setting] if os.path.isfile(setting) else shlex.split(setting)))
+        except (ToolchainError, ValueError) as error:
+            raise ToolchainError(f"SMALTI_CC is {setting!r}, but {error}", remedy="Correct it or unset it.") from None
+    problem = "there is no C compiler on PATH"
+    for path in filter(None, map(shutil.which, _NAMES)):
+        try:
+            return _examine(path)
+        except ToolchainError as error:
+            problem = error.problem
+    raise NoHostCompiler(problem, remedy=_INSTALL)
+
+
+@functools.cache
+def _examine(program: str, *own_flags: str) -> HostCompiler:
+    path = os.path.abspath(shutil.which(program) or program)
+    flags = [*_FLAGS.split(), *_FOR_MACHINE.get(platform.machine(), "").split()]
+    macros = run([path, *flags, *own_flags, "-dM", "-E", "-x", "c", os.devnull], _SECONDS)
+    if "__GNUC__" not in macros:
+        raise ToolchainError(f"{path} is neither GCC nor Clang", macros)
+    if "__clang__" not in macros:
+        flags.append(_FOR_GCC)
+    return HostCompiler((path, *flags, *own_flags), "\n".join(sorted(macros.splitlines())))
+
+
+def load_library(binary: bytes) -> ctypes.CDLL:
+    """The library stays loaded for the life of the process, and leaves no file behind."""
+    try:
+        with tempfile.NamedTemporaryFile(prefix="smalti-", suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            return ctypes.CDLL(file.name)
+    except OSError as error:
+        raise _no_folder(error) from None
+
+
+def _no_folder(error: OSError) -> NoHostCompiler:
+    remedy = "Set TMPDIR to a folder that has free space and is not mounted noexec."
+    return NoHostCompiler(f"a compiled kernel cannot be written or loaded: {error}", remedy=remedy)
