@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from smalti.errors import ArgumentError, CompileError, PerformanceWarning, SmaltiError
+from smalti.errors import ArgumentError, CompileError, KernelFault, PerformanceWarning, SmaltiError
 
 if TYPE_CHECKING:
     from smalti.kernel.jit import jit
@@ -20,6 +20,7 @@ __all__ = [
     "CompileError",
     "JITKernel",
     "Kernel",
+    "KernelFault",
     "PassConfigKey",
     "PerformanceWarning",
     "SmaltiError",
