@@ -1,0 +1,127 @@
+"""Atomic operations. Lanes that meet at one element take their turns in order."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from smalti import ir
+from smalti.ir import numeric
+from smalti.simulate.expressions import Expressions, normal
+from smalti.simulate.handoff import join
+from smalti.simulate.lanes import Array
+from smalti.simulate.mbarriers import by_value
+from smalti.simulate.memory import Memory
+from smalti.simulate.moves import require, run_of
+from smalti.simulate.places import InMemory
+from smalti.simulate.races import Actor
+from smalti.simulate.strands import Step, Strand
+
+
+def _turns(elements: Array) -> Iterator[Array]:
+    """The positions of each element's first lane, then of its second, and so on."""
+    order = np.argsort(elements, kind="stable")
+    ordered = elements[order]
+    turn = np.arange(len(order)) - np.searchsorted(ordered, ordered)
+    return (order[turn == number] for number in range(turn.max() + 1))
+
+
+def _apply(statement: ir.Atomic, cells: Array, elements: Array, values: Array, expected: Array) -> Array:
+    """Update the cells, and give what each lane found."""
+    operation, found = statement.operation, cells[elements]
+    if operation == "load":
+        return found
+    if operation in numeric.COMBINERS and statement.result is None:
+        numeric.COMBINERS[operation].at(cells, elements, values)
+        return found
+    for lanes in _turns(elements):
+        found[lanes] = old = cells[elements[lanes]]
+        if operation == "cas":
+            bits = f"u{old.itemsize}"
+            new = np.where(old.view(bits) == expected[lanes].view(bits), values[lanes], old)
+        else:
+            new = numeric.COMBINERS[operation](old, values[lanes]) if operation in numeric.COMBINERS else values[lanes]
+        cells[elements[lanes]] = new
+    return found
+
+
+def _account(
+    place: InMemory, strand: Strand, memory: Memory, offsets: Array, width: int, operation: str, given: Array | None
+) -> Array | None:
+    """Check for races, and follow the poison of the operands. Gives that of what each lane finds."""
+    if memory.shadow:
+        memory.shadow.update(Actor(strand, place.name), memory.shadow.cells(offsets, width), operation != "load")
+    rows = offsets // width
+    marks = place.named(strand, memory.poison(rows, width, place.holder))
+    found = None if marks is None else marks.max(axis=1)
+    if operation == "load":
+        return found
+    kept = [poison for poison in (given, None if operation in ("store", "exchange") else found) if poison is not None]
+    memory.mark(rows, width, place.holder, None)
+    if kept:
+        poison = np.maximum.reduce(kept)
+        if place.buffer.scope == "global":
+            raise strand.refuse_poison(poison, f"the result of this atomic operation on {place.name}")
+        memory.mark(rows[poison != 0], width, place.holder, poison[poison != 0, None])
+    return found
+
+
+def _pass_messages(statement: ir.Atomic, strand: Strand, memory: Memory, offsets: Array) -> None:
+    handoff, first = strand.block.cluster.handoff, strand.block.first
+    operation, order = statement.operation, statement.order
+    for part, offset in by_value(strand, offsets):
+        threads, found = part.lanes.ids + first, memory.messages.get(offset, {})
+        if found and operation != "store":
+            handoff.receive(threads, found, order in ("acquire", "acq_rel", "seq_cst"))
+        if operation != "load":
+            told = handoff.message(threads, order in ("release", "acq_rel", "seq_cst"))
+            if told or found:
+                memory.messages[offset] = told if operation == "store" else join(found, told)
+
+
+def atomic(statement: ir.Atomic, expressions: Expressions) -> Iterator[Step]:
+    place, index = expressions.place(statement.buffer), expressions.element(statement.indices)
+    assert isinstance(place, InMemory), "registers have no atomics"
+    operation, dtype, result = statement.operation, statement.buffer.dtype, statement.result
+    operand = expressions.tracked(statement.value)
+    comparand = expressions.clean(statement.expected or ir.index.lift(0), "this comparison")
+    orders = expressions.launch.orders_by_atomics
+    if result:
+        expressions.define(result, True)
+
+    def step(strand: Strand) -> None:
+        lanes = strand.lanes
+        value, given = operand(strand)
+        values, expected = (lanes.each(numeric.cast(each, dtype)) for each in (value, comparand(strand)))
+        found, poison = np.empty(lanes.count, place.dtype), np.zeros(lanes.count, np.uint8)
+        for part, rows, memory, offsets in place.locate(strand, index(strand), 1, operation != "load"):
+            if orders:
+                _pass_messages(statement, part, memory, offsets)
+            marks = _account(
+                place, part, memory, offsets, place.size, operation, None if given is None else given[rows]
+            )
+            poison[rows] = 0 if marks is None else marks
+            cells = memory.raw.view(place.dtype)
+            found[rows] = _apply(statement, cells, offsets // place.size, values[rows], expected[rows])
+        if result:
+            strand.bind(result, normal(found, result.dtype), poison if poison.any() else None)
+
+    yield step
+
+
+def add_move(statement: ir.AtomicAddMove, expressions: Expressions) -> Iterator[Step]:
+    source, source_start, count = run_of(statement.source, expressions)
+    target, target_start, _ = run_of(statement.target, expressions)
+    width = count * source.size
+    require(width in (2, 4, 8, 16) and statement.target.buffer.scope == "global", statement, "red cannot do this")
+    assert isinstance(target, InMemory)
+
+    def step(strand: Strand) -> None:
+        raw, marks = source.read(strand, source_start(strand), count)
+        if marks is not None:
+            raise strand.refuse_poison(marks, f"what is added to {target.name}")
+        for part, rows, memory, offsets in target.locate(strand, target_start(strand), count, True):
+            _account(target, part, memory, offsets, width, "add", None)
+            elements = offsets[:, None] // target.size + np.arange(count)
+            np.add.at(memory.raw.view(target.dtype), elements, raw[rows].view(target.dtype))
+
+    yield step

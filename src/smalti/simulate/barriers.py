@@ -1,0 +1,254 @@
+"""Barriers, fences, and the groups of asynchronous work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from smalti import ir
+from smalti.errors import KernelFault
+from smalti.ir import walk
+from smalti.simulate.expressions import Expressions
+from smalti.simulate.lanes import Array
+from smalti.simulate.strands import Block, Step, Strand
+from smalti.simulate.warps import all_together, by_group, together
+
+if TYPE_CHECKING:
+    from smalti.simulate.launch import Cluster, Launch
+
+_NAMES = 16
+
+
+class Gate:
+    """A barrier that some threads have reached."""
+
+    def __init__(self, expected: int | None = None) -> None:
+        self.expected = expected  # threads; None is all that have not ended
+        self.count = 0
+        self.arrived: list[tuple[Block, Array, bool]] = []
+
+    def arrive(self, block: Block, threads: Array, count: int, waits: bool) -> None:
+        self.count += count
+        self.arrived.append((block, threads, waits))
+        block.held[threads] = waits
+
+    def open(self) -> None:
+        for block, threads, waits in self.arrived:
+            if waits:
+                block.held[threads] = False
+                block.wake()
+        self.count, self.arrived = 0, []
+
+
+class OrderingGate(Gate):
+    """A barrier within a cluster, whose threads learn what each other did before they arrived."""
+
+    def __init__(self, cluster: Cluster, expected: int | None = None) -> None:
+        super().__init__(expected)
+        self.clocks = cluster.clocks
+        self.clock = self.clocks.blank()
+
+    def arrive(self, block: Block, threads: Array, count: int, waits: bool) -> None:
+        super().arrive(block, threads, count, waits)
+        np.maximum(self.clock, self.clocks.release(threads + block.first), out=self.clock)
+
+    def open(self) -> None:
+        if waiting := [threads + block.first for block, threads, waits in self.arrived if waits]:
+            self.clocks.assign(np.concatenate(waiting), self.clock)
+        self.clock = self.clocks.blank()
+        super().open()
+
+
+def _settle_block(block: Block, name: int) -> None:
+    """The hardware counts whole warps, and leaves out those that have ended."""
+    gate, warp = block.gates[name], block.launch.chip.warp
+    if gate.count >= (gate.expected or warp * np.count_nonzero(by_group(block.alive, warp).any(axis=1))):
+        block.gates.pop(name).open()
+
+
+def _settle_cluster(cluster: Cluster) -> None:
+    if cluster.gate.count and cluster.gate.count >= sum(np.count_nonzero(block.alive) for block in cluster.blocks):
+        cluster.gate.open()
+
+
+def _settle_grid(launch: Launch) -> None:
+    blocks = {block for block, _, _ in launch.gate.arrived}
+    if len(blocks) == launch.block_count and all((block.held == block.alive).all() for block in blocks):
+        launch.time.epoch = launch.time.tick()
+        launch.gate.open()
+
+
+def _until_open(what: str) -> Step:
+    def step(strand: Strand) -> None:
+        strand.hold(strand.block.held[strand.lanes.select], what)
+
+    return step
+
+
+def _block_barrier(statement: ir.Barrier, expressions: Expressions) -> Iterator[Step]:
+    warp, waits = expressions.launch.chip.warp, statement.wait
+    naming = expressions.index(statement.name or ir.index.lift(0), "this barrier's name")
+    expected = None if statement.name is None else statement.threads
+
+    def arrive(strand: Strand, name: int, warps: list[Array]) -> None:
+        block = strand.block
+        if not 0 <= name < _NAMES or (expected or 0) % warp:
+            raise strand.fault("instruction", f"there is no barrier {name} for {expected} threads")
+        while warps:
+            gate = block.gates.setdefault(name, OrderingGate(block.cluster, expected))
+            if gate.expected != expected:
+                counts = " and for ".join(f"{count or 'all'} threads" for count in (expected, gate.expected))
+                raise strand.fault("deadlock", f"barrier {name} is used for {counts} at once")
+            room = len(warps) if expected is None else (expected - gate.count) // warp
+            gate.arrive(block, np.concatenate(warps[:room]), warp * len(warps[:room]), waits)
+            _settle_block(block, name)
+            warps = warps[room:]
+
+    def step(strand: Strand) -> None:
+        names, warps = naming(strand), strand.lanes.groups(warp)
+        if type(names) is int:
+            arrive(strand, names, warps)
+            return
+        for name in np.unique(names).tolist():
+            arrive(strand, name, strand.lanes.where(names == name).groups(warp))
+
+    yield together(warp, "barrier")
+    yield step
+    if waits:
+        yield _until_open(f"{expected} threads at a named barrier" if expected else "the whole block at a barrier")
+
+
+def _join_warps(block: Block, warps: list[Array], learnt: tuple[int, int] | None = None) -> None:
+    clocks = block.cluster.clocks
+    for threads in warps:
+        clock = clocks.release(threads + block.first)
+        if learnt:
+            clock[learnt[0]] = max(clock[learnt[0]], learnt[1])
+        clocks.assign(threads + block.first, clock)
+
+
+def _warp_barrier(warp: int) -> Iterator[Step]:
+    """The lanes may meet from different lines."""
+
+    def step(strand: Strand) -> None:
+        if strand.lanes.fills(warp):
+            _join_warps(strand.block, strand.lanes.groups(warp))
+        else:
+            strand.block.at_warp_barrier[strand.lanes.select] = strand.block.held[strand.lanes.select] = True
+            _settle_warps(strand.block)
+
+    yield step
+    yield _until_open("the rest of its warp at a barrier")
+
+
+def _settle_warps(block: Block) -> None:
+    warp = block.launch.chip.warp
+    here, alive = by_group(block.at_warp_barrier, warp), by_group(block.alive, warp)
+    for index in np.flatnonzero(here.any(axis=1) & (here == alive).all(axis=1)):
+        threads = index * warp + np.flatnonzero(here[index])
+        _join_warps(block, [threads])
+        block.at_warp_barrier[threads] = block.held[threads] = False
+        block.wake()
+
+
+def barrier(statement: ir.Barrier, expressions: Expressions) -> Iterator[Step]:
+    def in_cluster(strand: Strand) -> None:
+        strand.block.cluster.gate.arrive(strand.block, strand.lanes.ids, strand.lanes.count, statement.wait)
+        _settle_cluster(strand.block.cluster)
+
+    def in_grid(strand: Strand) -> None:
+        strand.block.launch.gate.arrive(strand.block, strand.lanes.ids, strand.lanes.count, True)
+        _settle_grid(strand.block.launch)
+
+    if statement.among == "warp":
+        yield from _warp_barrier(expressions.launch.chip.warp)
+    elif statement.among == "cluster":
+        yield from (in_cluster, _until_open("the whole cluster at a barrier"))
+    else:
+        yield from _block_barrier(statement, expressions)
+    if statement.among == "grid":
+        yield from (in_grid, _until_open("the whole grid at a barrier"))
+
+
+def fence(statement: ir.Fence, expressions: Expressions) -> Iterator[Step]:
+    kind, warpgroup = statement.kind, expressions.launch.chip.warpgroup
+
+    def step(strand: Strand) -> None:
+        block, threads = strand.block, strand.lanes.ids + strand.block.first
+        if kind == "gemm":
+            for group in strand.lanes.groups(warpgroup):
+                for root in expressions.multiplied:
+                    block.registers.fence(root, group[0] // warpgroup)
+        elif kind in ("proxy", "barriers"):
+            for mbarrier in block.mbarriers.values():
+                mbarrier.fence(strand, kind)
+            if kind == "proxy":
+                block.cluster.clocks.fence_proxy(threads)
+        else:
+            block.cluster.handoff.fence(threads, block_only=kind == "block")
+
+    if kind == "gemm":
+        yield all_together(warpgroup, "wgmma fence")
+    yield step
+
+
+def commit(statement: ir.Commit, expressions: Expressions) -> Iterator[Step]:
+    waits = walk.find(expressions.launch.kernel.body, ir.Wait)
+    depth = 1 + max((each.pending for each in waits), default=0)
+
+    def step(strand: Strand) -> None:
+        strand.block.cluster.clocks.commit(statement.queue, strand.lanes.ids + strand.block.first, depth)
+
+    if statement.queue == "gemm":
+        yield all_together(expressions.launch.chip.warpgroup, "wgmma commit")
+    yield step
+
+
+def wait(statement: ir.Wait, expressions: Expressions) -> Iterator[Step]:
+    chip, columns, queue = expressions.launch.chip, expressions.launch.columns, statement.queue
+
+    def for_own_queue(strand: Strand) -> None:
+        clocks, threads = strand.block.cluster.clocks, strand.lanes.ids + strand.block.first
+        own = threads + (columns.copy if queue == "copy" else columns.store)
+        clocks.own[own] = np.maximum(clocks.own[own], clocks.committed(queue, threads, statement.pending))
+
+    def for_products(strand: Strand) -> None:
+        """The lanes of a warp take this step together, so it also orders them."""
+        block = strand.block
+        for threads in strand.lanes.groups(chip.warpgroup):
+            group = int(threads[0]) // chip.warpgroup
+            time = int(block.cluster.clocks.committed(queue, threads[:1] + block.first, statement.pending)[0])
+            column = columns.gemm + block.rank * columns.warpgroups + group
+            _join_warps(block, list(threads.reshape(-1, chip.warp)), (column, time))
+            block.registers.release(group, time)
+
+    if queue == "gemm":
+        yield from (all_together(chip.warpgroup, "wgmma wait"), for_products)
+    else:
+        yield for_own_queue
+
+
+def leave(strand: Strand) -> None:
+    """The last step of every thread. No barrier waits for a thread that has ended."""
+    block = strand.block
+    block.strands.remove(strand)
+    block.alive[strand.lanes.select] = False
+    block.wake()
+    if block.strands:
+        _settle_warps(block)
+        for name in list(block.gates):
+            _settle_block(block, name)
+    _settle_cluster(block.cluster)
+
+
+def check_outlived(block: Block) -> None:
+    """A block's shared memory is gone when it ends, so it must have waited for all that others do to it."""
+    if not block.owed:
+        return
+    clock = block.cluster.clocks.clock(block.first + np.arange(len(block.alive)))
+    for column, (time, site, what) in block.owed.items():
+        if clock[column] < time:
+            span, remedy = block.launch.code.spans[site], "The block must wait for it before it ends."
+            raise KernelFault("in flight", f"a block may end before {what}", span, block.index, remedy=remedy)

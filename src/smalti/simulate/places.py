@@ -1,0 +1,255 @@
+"""The kernel's buffers as places to read and write: bounds, alignment, poison, and registers in flight.
+
+An index is an int, or an array with one for each lane. Runs of elements travel as bytes, with a row for each lane, and
+so does their poison, which is None where there is none.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from smalti import ir
+from smalti.ir.numeric import Value, numpy_dtype
+from smalti.simulate.chips import WINDOW
+from smalti.simulate.lanes import Array
+from smalti.simulate.memory import Memory, Tensor
+from smalti.simulate.races import Actor
+from smalti.simulate.registers import FRESH
+
+if TYPE_CHECKING:
+    from smalti.simulate.launch import Launch
+    from smalti.simulate.strands import Strand
+
+GLOBAL_HOLDER = 1
+
+
+def first(flags: Any) -> int:
+    """The position of the first lane that is flagged."""
+    return int(np.argmax(flags))
+
+
+class Place(ABC):
+    def __init__(self, buffer: ir.Buffer) -> None:
+        self.buffer, self.root = buffer, buffer.root
+        self.name = buffer.root.name
+        self.size = buffer.dtype.bytes
+        self.dtype = numpy_dtype(buffer.dtype)
+
+    @abstractmethod
+    def read(self, strand: Strand, index: Value, count: int) -> tuple[Array, Array | None]: ...
+
+    @abstractmethod
+    def write(self, strand: Strand, index: Value, raw: Array, poison: Array | None, queued: bool = False) -> None:
+        """With `queued`, the write joins the thread's open group of copies."""
+
+    def load(self, strand: Strand, index: Value) -> Value:
+        raw, poison = self.read(strand, index, 1)
+        if poison is not None:
+            strand.taint(poison.max(axis=1))
+        return raw.view(self.dtype)[:, 0]
+
+    def store(self, strand: Strand, index: Value, value: Value, poison: Array | None, queued: bool = False) -> None:
+        values = np.empty((strand.lanes.count, 1), self.dtype)
+        values[:, 0] = value
+        marks = None if poison is None else np.repeat(poison[:, None], self.size, axis=1)
+        self.write(strand, index, values.view(np.uint8), marks, queued)
+
+    def named(self, strand: Strand, poison: Array | None) -> Array | None:
+        """Poison that was read here, with the bytes that nothing wrote traced to this read."""
+        if poison is None:
+            return None
+        return np.where(poison == FRESH, strand.block.launch.code.tag(self.name, strand.site), poison)
+
+    def check_alignment(self, strand: Strand, offsets: Value, width: int) -> None:
+        if np.count_nonzero(off := offsets & width - 1):
+            lane = first(off != 0)
+            problem = f"this access to {self.name} must be aligned to {width} bytes, but is {np.ravel(off)[lane]} past"
+            raise strand.fault("alignment", problem, lane)
+
+
+class OnChip(Place):
+    def __init__(self, buffer: ir.Buffer) -> None:
+        super().__init__(buffer)
+        self.count = min(buffer.count, self.root.count * self.root.dtype.bytes // self.size)
+
+    def check_bounds(self, strand: Strand, index: Value, count: int) -> None:
+        outside = (index < 0) | (index > self.count - count)
+        if outside is not False and np.count_nonzero(outside):
+            start = np.ravel(index)[lane := first(outside)]
+            what = f"element {start} is" if count == 1 else f"elements {start} to {start + count - 1} are"
+            raise strand.fault("bounds", f"{what} outside {self.name}, which has {self.count}", lane)
+
+
+class Local(OnChip):
+    def __init__(self, buffer: ir.Buffer, multiplied: bool) -> None:
+        super().__init__(buffer)
+        self.multiplied = multiplied  # whether some wgmma uses these registers
+
+    def _cells(self, strand: Strand, index: Value, count: int) -> tuple[Any, Any]:
+        self.check_bounds(strand, index, count)
+        if type(index) is int:
+            return strand.lanes.select, slice(index * self.size, (index + count) * self.size)
+        return strand.lanes.ids[:, None], index[:, None] * self.size + np.arange(count * self.size)
+
+    def peek(self, strand: Strand, index: Value, count: int) -> tuple[Array, Array | None]:
+        """Read as wgmma does."""
+        view, cells = strand.block.registers[self.buffer], self._cells(strand, index, count)
+        marks = view.marks[cells]
+        return view.raw[cells].copy(), self.named(strand, marks if np.count_nonzero(marks) else None)
+
+    def poke(self, strand: Strand, index: Value, raw: Array, poison: Array | None) -> None:
+        """Write as wgmma does."""
+        view, cells = strand.block.registers[self.buffer], self._cells(strand, index, raw.shape[1] // self.size)
+        view.raw[cells] = raw
+        view.marks[cells] = 0 if poison is None else poison
+
+    def read(self, strand: Strand, index: Value, count: int) -> tuple[Array, Array | None]:
+        result = self.peek(strand, index, count)
+        if self.multiplied:
+            self._touch(strand, index, count, False)
+        return result
+
+    def write(self, strand: Strand, index: Value, raw: Array, poison: Array | None, queued: bool = False) -> None:
+        self.poke(strand, index, raw, poison)
+        if self.multiplied:
+            self._touch(strand, index, raw.shape[1] // self.size, True)
+
+    def load(self, strand: Strand, index: Value) -> Value:
+        view, lanes = strand.block.registers[self.buffer], strand.lanes.select
+        if type(index) is not int or not 0 <= index < self.count or np.count_nonzero(view.value_marks[lanes, index]):
+            return super().load(strand, index)
+        if self.multiplied:
+            self._touch(strand, index, 1, False)
+        return view.values[lanes, index].copy()
+
+    def store(self, strand: Strand, index: Value, value: Value, poison: Array | None, queued: bool = False) -> None:
+        if type(index) is not int or not 0 <= index < self.count or poison is not None:
+            super().store(strand, index, value, poison)
+            return
+        view, lanes = strand.block.registers[self.buffer], strand.lanes.select
+        view.values[lanes, index] = value
+        view.value_marks[lanes, index] = 0
+        if self.multiplied:
+            self._touch(strand, index, 1, True)
+
+    def _touch(self, strand: Strand, index: Value, count: int, writes: bool) -> None:
+        registers, start, width = strand.block.registers, index * self.size, count * self.size
+        touched = registers.touched(self.root)
+        if type(index) is int:
+            for threads in strand.lanes.groups(registers.warpgroup):
+                touched[threads[0] // registers.warpgroup, start : start + width] = True
+        else:
+            touched[strand.lanes.ids[:, None] // registers.warpgroup, start[:, None] + np.arange(width)] = True
+        for claim, (_, site) in registers.claims.get(self.root, {}).items():
+            overlaps = (start < claim.stop) & (claim.start < start + width)
+            if (writes or claim.accumulates) and overlaps is not False:
+                clashes = overlaps & (strand.lanes.ids // registers.warpgroup == claim.group)
+                if clashes.any():
+                    raise self.in_flight(strand, first(clashes), site)
+
+    def in_flight(self, strand: Strand, lane: int, site: int) -> Exception:
+        span, remedy = strand.block.launch.code.spans[site], "Wait for the product first."
+        problem = f"{self.name} is used while a matrix product on it is still in flight"
+        return strand.fault("in flight", problem, lane, span, "the product was issued here", remedy)
+
+
+class InMemory(Place):
+    holder: int
+
+    @abstractmethod
+    def locate(
+        self, strand: Strand, index: Value, count: int, writes: bool
+    ) -> Iterator[tuple[Strand, Any, Memory, Array]]:
+        """Check an access. For each memory that it reaches: the lanes, their positions, and their offsets."""
+
+    def read(self, strand: Strand, index: Value, count: int) -> tuple[Array, Array | None]:
+        width = count * self.size
+        raw, poison = np.empty((strand.lanes.count, width), np.uint8), None
+        for part, rows, memory, offsets in self.locate(strand, index, count, False):
+            if memory.shadow:
+                raw[rows], marks = memory.read(Actor(part, self.name), offsets, width, self.holder)
+            else:
+                raw[rows], marks = memory.peek(offsets, width, self.holder)
+            if marks is not None:
+                poison = np.zeros_like(raw) if poison is None else poison
+                poison[rows] = marks
+        return raw, self.named(strand, poison)
+
+    def write(self, strand: Strand, index: Value, raw: Array, poison: Array | None, queued: bool = False) -> None:
+        if poison is not None and self.buffer.scope == "global":
+            raise strand.refuse_poison(poison, f"what is stored to {self.name}")
+        column = strand.block.launch.columns.copy if queued else 0
+        for part, rows, memory, offsets in self.locate(strand, index, raw.shape[1] // self.size, True):
+            memory.write(Actor(part, self.name, column), offsets, raw[rows], self.holder, poison)
+
+
+class Shared(OnChip, InMemory):
+    def __init__(self, buffer: ir.Buffer, launch: Launch) -> None:
+        super().__init__(buffer)
+        self.offset = launch.kernel.offsets[self.root]
+        self.end = self.offset + self.root.count * self.root.dtype.bytes
+        self.holder = list(launch.kernel.offsets).index(self.root) % 255 + 1
+
+    def window(self, index: Value) -> Value:
+        return WINDOW + self.offset + index * self.size
+
+    def locate(
+        self, strand: Strand, index: Value, count: int, writes: bool
+    ) -> Iterator[tuple[Strand, Any, Memory, Array]]:
+        self.check_bounds(strand, index, count)
+        offsets = strand.lanes.each(self.offset + index * self.size)
+        self.check_alignment(strand, offsets, count * self.size)
+        yield strand, slice(None), strand.block.shared, offsets
+
+
+class Global(InMemory):
+    """A view of one tensor, or with `pointer` of whichever tensors of the call its addresses fall in."""
+
+    holder = GLOBAL_HOLDER
+
+    def __init__(self, buffer: ir.Buffer, launch: Launch, pointer: Callable[[Strand], Value] | None) -> None:
+        super().__init__(buffer)
+        self.pointer = pointer
+        tensors = launch.tensors
+        self.tensors = list(tensors.values()) if pointer else [tensors[self.root]] if self.root in tensors else []
+
+    def address(self, strand: Strand, index: Value) -> Value:
+        start = self.pointer(strand) if self.pointer else self.tensors[0].address if self.tensors else 0
+        return start + index * self.size
+
+    def locate(
+        self, strand: Strand, index: Value, count: int, writes: bool
+    ) -> Iterator[tuple[Strand, Any, Memory, Array]]:
+        addresses, width = strand.lanes.each(self.address(strand, index)), count * self.size
+        left: Any = True
+        for tensor in self.tensors:
+            outside = tensor.outside(addresses, width)
+            if left is True and not np.count_nonzero(outside):
+                yield self._within(strand, slice(None), tensor, addresses, width, writes)
+                return
+            if self.pointer and (inside := left & ~outside).any():
+                yield self._within(strand.only(inside), inside, tensor, addresses[inside], width, writes)
+            left = left & outside if self.pointer and not outside.all() else left
+            if not np.any(left):
+                return
+        lane = first(left if self.pointer or not self.tensors else outside)
+        raise strand.fault("bounds", self._stray(int(strand.lanes.each(index)[lane])), lane)
+
+    def _within(
+        self, strand: Strand, rows: Any, tensor: Tensor, addresses: Array, width: int, writes: bool
+    ) -> tuple[Strand, Any, Memory, Array]:
+        self.check_alignment(strand, addresses, width)
+        if writes and not tensor.array.flags.writeable:
+            raise strand.fault("bounds", f"this writes to {tensor.name}, which is read-only")
+        return strand, rows, tensor.memory, addresses - tensor.origin
+
+    def _stray(self, index: int) -> str:
+        if self.pointer:
+            return f"element {index} of {self.name} lies in no tensor that was passed to this call"
+        if not self.tensors:
+            return f"this touches {self.name}, for which no tensor was passed"
+        return f"the access at element {index} leaves {self.name}, whose shape is {self.tensors[0].array.shape}"

@@ -1,0 +1,158 @@
+"""Running one block.
+
+A strand is the threads of a block that stand at one step, which they take together as one NumPy operation. A branch
+or a wait splits a strand, and strands that meet at a step join. The strand that is furthest behind always goes
+first, so threads come together again after a branch, yet a thread that waits never holds up another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from smalti.errors import KernelFault, Span
+from smalti.ir import Var
+from smalti.ir.numeric import Value
+from smalti.simulate.lanes import Array, Lanes
+from smalti.simulate.registers import Registers
+
+if TYPE_CHECKING:
+    from smalti.simulate.barriers import Gate
+    from smalti.simulate.launch import Cluster
+    from smalti.simulate.mbarriers import MBarrier
+
+Step: TypeAlias = Callable[["Strand"], None]
+
+
+class Strand:
+    __slots__ = ("block", "lanes", "place", "poison", "resting", "stains", "values", "waits_for")
+
+    def __init__(self, block: Block, lanes: Lanes, values: dict[Var, Value], stains: dict[Var, Array]) -> None:
+        self.block = block
+        self.lanes = lanes
+        self.values = values  # of variables: a number, or an array over all the block's threads
+        self.stains = stains  # the poison of those variables that have any
+        self.place = 0  # the next step; while a step runs, the one after it
+        self.poison: Array | None = None  # what the expression that is being evaluated has met, for each lane
+        self.waits_for = ""
+        self.resting = False  # whether it polls memory, and has given way to the other blocks
+
+    @property
+    def site(self) -> int:
+        """The number of the source line that is running."""
+        return self.block.launch.code.sites[self.place - 1]
+
+    def only(self, chosen: Array) -> Strand:
+        """Some of the lanes, to evaluate a part of an expression or a statement."""
+        part = Strand(self.block, self.lanes.where(chosen), self.values, self.stains)
+        part.place = self.place
+        return part
+
+    def bind(self, var: Var, value: Value, poison: Array | None = None) -> None:
+        if type(value) is np.ndarray:
+            value = self.lanes.widen(value) if value.ndim else value[()]
+        self.values[var] = value
+        if poison is not None:
+            self.stains[var] = self.lanes.widen(poison)
+        elif self.stains:
+            self.stains.pop(var, None)
+
+    def taint(self, poison: Array) -> None:
+        self.poison = poison if self.poison is None else np.maximum(self.poison, poison)
+
+    def send(self, chosen: Value, place: int) -> Strand | None:
+        """Make the chosen lanes go on at another step. Gives their strand, if there are any."""
+        count = np.count_nonzero(chosen) if type(chosen) is np.ndarray else int(chosen)
+        if not count:
+            return None
+        part = self
+        if count < self.lanes.count and np.ndim(chosen):
+            part = Strand(self.block, self.lanes.where(chosen), dict(self.values), dict(self.stains))
+            self.lanes = self.lanes.where(~chosen)
+            self.block.strands.append(part)
+            self.block.changed = True
+        part.place = place
+        return part
+
+    def hold(self, chosen: Value, waits_for: str) -> None:
+        """Make the chosen lanes wait, and then try the running step again."""
+        if part := self.send(chosen, self.place - 1):
+            part.waits_for = waits_for
+            self.block.changed = True
+
+    def absorb(self, other: Strand) -> None:
+        mine, theirs = self.lanes.mask, other.values
+        for var, value in self.values.items():
+            given = theirs.get(var, value)
+            if given is not value and (type(given) is np.ndarray or type(value) is np.ndarray or given != value):
+                self.values[var] = np.where(mine, value, given)
+        for var in self.stains.keys() | other.stains.keys():
+            self.stains[var] = np.where(mine, self.stains.get(var, 0), other.stains.get(var, 0))
+        self.lanes |= other.lanes
+        self.waits_for, self.resting = "", self.resting and other.resting
+
+    def fault(
+        self, kind: str, problem: str, lane: int = 0, other: Span | None = None, label: str = "", remedy: str = ""
+    ) -> KernelFault:
+        """A fault of the running step, in the thread at this position among the lanes."""
+        span = self.block.launch.code.spans[self.site]
+        return KernelFault(kind, problem, span, self.block.index, int(self.lanes.ids[lane]), other, label, remedy)
+
+    def refuse_poison(self, poison: Array, use: str) -> KernelFault:
+        """The fault for poison (a row for each lane) that has reached a place where it matters."""
+        lane = int(np.nonzero(poison)[0][0])
+        name, span = self.block.launch.code.origin(int(poison[lane].max()))
+        problem = f"{use} depends on a part of {name} that nothing wrote"
+        remedy = f"Clear or fill {name} before it is read."
+        return self.fault("unwritten", problem, lane, span, f"{name} is read here", remedy)
+
+
+class Block:
+    def __init__(self, cluster: Cluster, rank: int, index: tuple[int, ...]) -> None:
+        self.cluster = cluster
+        self.launch = launch = cluster.launch
+        self.rank = rank  # in the cluster
+        self.index = index
+        threads = launch.kernel.threads
+        self.first = rank * threads  # its first thread, as the cluster's clocks number them
+        self.strands = [Strand(self, launch.lanes, dict(zip(launch.kernel.blocks, index, strict=True)), {})]
+        self.changed = False  # whether the next strand to run must be chosen anew
+        self.alive = np.ones(threads, bool)
+        self.registers = Registers(threads, launch.chip.warpgroup)
+        self.shared = launch.shared_memory()
+        self.gates: dict[int, Gate] = {}  # the named barriers that some threads have reached
+        self.held = np.zeros(threads, bool)  # the threads that wait at a gate
+        self.at_warp_barrier = np.zeros(threads, bool)
+        self.mbarriers: dict[int, MBarrier] = {}  # by address
+        self.owed: dict[int, tuple[int, int, str]] = {}  # what it must outlive: time, site and name, by clock column
+        self.steps = 0
+        self.laps: dict[int, int] = {}  # for each running loop, by site: the steps since it began
+
+    def wake(self) -> None:
+        """Let the waiting threads look again."""
+        self.changed = True
+        for strand in self.strands:
+            strand.waits_for = ""
+
+    def run(self) -> bool:
+        """Run until every thread has ended, waits or rests. Tells whether any step was tried."""
+        steps, ran = self.launch.code.steps, False
+        while ready := self._ready():
+            strand, horizon = ready[0], ready[1].place if len(ready) > 1 else len(steps)
+            self.changed, ran = False, True
+            while strand.place < horizon and not self.changed:
+                strand.place += 1
+                steps[strand.place - 1](strand)
+        return ran
+
+    def _ready(self) -> list[Strand]:
+        """Join the strands that have met, and give those that can run, the furthest behind first."""
+        if len(self.strands) > 1:
+            at: dict[int, Strand] = {}
+            for strand in self.strands:
+                if (first := at.setdefault(strand.place, strand)) is not strand:
+                    first.absorb(strand)
+            self.strands = [at[place] for place in sorted(at)]
+        return [strand for strand in self.strands if not (strand.waits_for or strand.resting)]

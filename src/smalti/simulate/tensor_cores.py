@@ -1,0 +1,240 @@
+"""mma and wgmma.
+
+Both spread a matrix over a warp in the same way. Lane 4 * g + t holds parts of rows g and g + 8 of the left operand and
+of the total, and of column g of the right operand. Along k it holds the 4-byte words t and t + 4; along n, columns 2t
+and 2t + 1 of each 8. Each warp of a warpgroup has 16 rows.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from smalti import ir
+from smalti.ir import numeric
+from smalti.ir.dtypes import FLOAT32, FLOAT64, INT32
+from smalti.simulate.chips import WINDOW
+from smalti.simulate.expressions import Evaluator, Expressions
+from smalti.simulate.lanes import Array
+from smalti.simulate.moves import require, run_of
+from smalti.simulate.places import Local, Shared
+from smalti.simulate.races import Engine
+from smalti.simulate.registers import Claim
+from smalti.simulate.strands import Step, Strand
+from smalti.simulate.tma import PIECE, swizzled
+from smalti.simulate.warps import all_together
+
+_DEPTH = 32  # the bytes along k
+_SWIZZLES = (0, 128, 64, 32)  # by the top two bits of a descriptor
+
+
+def _left_rows(raw: Array, size: int) -> Array:
+    """Registers as bytes [warp, 16 rows, k]."""
+    words = raw.reshape(-1, 8, 4, 2, 2, 4) if size < 8 else raw.reshape(-1, 8, 4, 1, 2, 8)
+    return words.transpose(0, 4, 1, 3, 2, 5).reshape(-1, 16, _DEPTH)
+
+
+def _right_columns(raw: Array, size: int) -> Array:
+    """Registers as bytes [warp, 8 columns, k]."""
+    words = raw.reshape(-1, 8, 4, 2, 4) if size < 8 else raw.reshape(-1, 8, 4, 1, 8)
+    return words.transpose(0, 1, 3, 2, 4).reshape(-1, 8, _DEPTH)
+
+
+def _to_fragments(matrices: Array) -> Array:
+    """[warp, 16 rows, n] as [thread, element of the total]."""
+    columns = matrices.shape[2]
+    return matrices.reshape(-1, 2, 8, columns // 8, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(-1, columns // 2)
+
+
+def _numbers(raw: Array, dtype: ir.DType) -> Array:
+    """float32 holds every operand but float64, and every sum of 32 products of 8-bit integers, exactly."""
+    values = np.ascontiguousarray(raw).view(numeric.numpy_dtype(dtype))
+    if dtype is FLOAT64:
+        return values
+    return numeric.tf32(values) if dtype is FLOAT32 else values.astype(np.float32)  # type: ignore[no-any-return]
+
+
+class _Operand:
+    """The bytes [warp or 1, rows or columns, k] of one side of a product, and their poison."""
+
+    def __init__(self, raw: Array, poison: Array | None, dtype: ir.DType) -> None:
+        self.values = _numbers(raw, dtype)
+        self.poison = np.zeros(raw.shape[:2], np.uint8) if poison is None else poison.max(axis=2)
+        self.clean = poison is None
+
+
+def _multiply(
+    left: _Operand, right: _Operand, total: tuple[Array, Array | None] | None, dtype: ir.DType
+) -> tuple[Array, Array | None]:
+    """The bytes of left @ right + total for each thread, and their poison."""
+    result = _to_fragments(left.values @ right.values.swapaxes(1, 2))
+    result = result.astype(np.int32) if dtype is INT32 else result
+    poison = None
+    if not (left.clean and right.clean):
+        poison = _to_fragments(np.maximum(left.poison[:, :, None], right.poison[:, None, :]))
+    if total:
+        result = result + total[0].view(numeric.numpy_dtype(dtype))
+        if total[1] is not None:
+            kept = total[1].reshape(len(result), -1, dtype.bytes).max(axis=2)
+            poison = kept if poison is None else np.maximum(poison, kept)
+    raw = np.ascontiguousarray(numeric.cast(result, dtype)).view(np.uint8)
+    return raw, None if poison is None else np.repeat(poison, dtype.bytes, axis=1)
+
+
+def _check_dtypes(statement: ir.Mma | ir.Wgmma) -> None:
+    left, right, total = (side.buffer.dtype for side in (statement.left, statement.right, statement.total))
+    if left.is_integer:
+        fits = left.bits == right.bits == 8 and right.is_integer and total is INT32
+    else:
+        halves = ("float16",) if left.name == "float16" or left.bits == 8 else ()
+        totals = ("float64",) if left is FLOAT64 else ("float32", *halves)
+        fits = (left is right or (left.bits == right.bits == 8 and right.is_float)) and total.name in totals
+    require(fits, statement, "the tensor cores do not take these dtypes")
+
+
+def mma(statement: ir.Mma, expressions: Expressions) -> Iterator[Step]:
+    left, left_start, left_count = run_of(statement.left, expressions)
+    right, right_start, right_count = run_of(statement.right, expressions)
+    total, total_start, count = run_of(statement.total, expressions)
+    _check_dtypes(statement)
+    sizes = left_count * left.size, right_count * right.size, count
+    require(sizes == (16, 8, 4), statement, "mma does not take runs of these lengths")
+
+    def step(strand: Strand) -> None:
+        sides = []
+        for place, start, length, arrange in (
+            (left, left_start, left_count, _left_rows),
+            (right, right_start, right_count, _right_columns),
+        ):
+            raw, poison = place.read(strand, start(strand), length)
+            poison = None if poison is None else arrange(poison, place.size)
+            sides.append(_Operand(arrange(raw, place.size), poison, place.buffer.dtype))
+        at = total_start(strand)
+        total.write(strand, at, *_multiply(sides[0], sides[1], total.read(strand, at, count), total.buffer.dtype))
+
+    yield all_together(32, "mma")
+    yield step
+
+
+@functools.lru_cache(maxsize=512)
+def _pieces(low: int, high: int, extent: int, transposed: bool) -> Array:
+    """Where a descriptor's 16-byte pieces lie in shared memory: [row, half of k], or if transposed [8 rows, k]."""
+    start, leading, stride = ((bits & 0x3FFF) << 4 for bits in (low, low >> 16, high))
+    span = _SWIZZLES[high >> 30 & 3]
+    if transposed:
+        band, k = np.ogrid[: extent // 8, :16]
+        if span:
+            along = span // PIECE
+            offsets = band % along * PIECE + band // along * leading + k % 8 * span + k // 8 * stride
+        else:
+            offsets = band * stride + k % 8 * PIECE + k // 8 * leading
+    else:
+        row, half = np.ogrid[:extent, :2]
+        offsets = row % 8 * (span or PIECE) + row // 8 * stride + half * (PIECE if span else leading)
+    return swizzled(start + offsets.ravel(), span) - WINDOW
+
+
+def _uniform(strand: Strand, function: Evaluator, what: str) -> int:
+    value = function(strand)
+    if type(value) is np.ndarray and np.count_nonzero(differs := value != value.flat[0]):
+        raise strand.fault("instruction", f"{what} of a wgmma differs among its threads", int(differs.argmax()))
+    return int(np.ravel(value)[0])
+
+
+class _Described:
+    """An operand of wgmma in shared memory."""
+
+    def __init__(self, descriptor: ir.Descriptor, extent: int, expressions: Expressions) -> None:
+        place = expressions.place(descriptor.buffer)
+        assert isinstance(place, Shared)
+        self.place, self.descriptor, self.extent = place, descriptor, extent
+        self.low = expressions.index(descriptor.low)
+
+    def read(self, strand: Strand, column: int, clock: Array) -> _Operand:
+        place, descriptor, memory = self.place, self.descriptor, strand.block.shared
+        offsets = _pieces(
+            _uniform(strand, self.low, "a descriptor"), descriptor.high, self.extent, descriptor.transposed
+        )
+        if offsets.min() < 0 or offsets.max() + PIECE > strand.block.launch.kernel.shared_bytes:
+            raise strand.fault("bounds", f"a wgmma's descriptor of {place.name} leads outside shared memory")
+        # Rows that only pad the operand may lie in other buffers. They read as poison, and race with nothing.
+        inside = offsets[(offsets >= place.offset) & (offsets < place.end)]
+        assert memory.shadow
+        memory.shadow.read(Engine(strand, place.name, column, clock, 0), memory.shadow.cells(inside, PIECE))
+        raw, poison = memory.peek(offsets, PIECE, place.holder)
+        poison = place.named(strand, poison)
+        return _Operand(self._arrange(raw), None if poison is None else self._arrange(poison), descriptor.buffer.dtype)
+
+    def _arrange(self, pieces: Array) -> Array:
+        if self.descriptor.transposed:
+            pieces = np.ascontiguousarray(pieces.view(np.uint16).reshape(-1, 16, 8).swapaxes(1, 2)).view(np.uint8)
+        return pieces.reshape(1, self.extent, _DEPTH)
+
+
+class _Claimed:
+    """A run of registers that wgmma owns from its issue until a wait covers it."""
+
+    def __init__(self, region: ir.Region, accumulates: bool, expressions: Expressions) -> None:
+        place, self.start, self.count = run_of(region, expressions)
+        assert isinstance(place, Local)
+        self.place, self.accumulates = place, accumulates
+
+    def claim(self, strand: Strand, group: int) -> int:
+        place, registers = self.place, strand.block.registers
+        index = _uniform(strand, self.start, "a register")
+        place.check_bounds(strand, index, self.count)
+        claim = Claim(group, index * place.size, (index + self.count) * place.size, self.accumulates)
+        claims = registers.claims.setdefault(place.root, {})
+        for other, (_, site) in claims.items():
+            overlaps = other.group == group and other.start < claim.stop and claim.start < other.stop
+            if overlaps and other != claim and (other.accumulates or claim.accumulates):
+                raise place.in_flight(strand, 0, site)
+        if registers.touched(place.root)[group, claim.start : claim.stop].any():
+            raise strand.fault("fence", f"no wgmma fence lies between the last use of {place.name} and this product")
+        claims[claim] = strand.block.launch.time.now, strand.site
+        return index
+
+
+def wgmma(statement: ir.Wgmma, expressions: Expressions) -> Iterator[Step]:
+    chip, columns = expressions.launch.chip, expressions.launch.columns
+    total, given = _Claimed(statement.total, True, expressions), statement.left
+    left = _Claimed(given, False, expressions) if isinstance(given, ir.Region) else _Described(given, 64, expressions)
+    right = _Described(statement.right, 2 * total.count, expressions)
+    accumulate = expressions.clean(statement.accumulate, "whether this product accumulates")
+    _check_wgmma(statement, right.extent)
+
+    def issue(strand: Strand) -> None:
+        block, group = strand.block, int(strand.lanes.ids[0]) // chip.warpgroup
+        column = columns.gemm + block.rank * columns.warpgroups + group
+        clock = block.cluster.clocks.common(strand.lanes.ids.reshape(4, -1) + block.first)
+        if isinstance(left, _Described):
+            rows = left.read(strand, column, clock)
+        else:
+            raw, poison = left.place.peek(strand, left.claim(strand, group), left.count)
+            poison = None if poison is None else _left_rows(poison, left.place.size)
+            rows = _Operand(_left_rows(raw, left.place.size), poison, given.buffer.dtype)
+        rows.values, rows.poison = rows.values.reshape(4, 16, -1), rows.poison.reshape(4, 16)
+        index = total.claim(strand, group)
+        kept = total.place.peek(strand, index, total.count) if _uniform(strand, accumulate, "the scale") else None
+        result = _multiply(rows, right.read(strand, column, clock), kept, statement.total.buffer.dtype)
+        total.place.poke(strand, index, *result)
+
+    def step(strand: Strand) -> None:
+        for threads in strand.lanes.groups(chip.warpgroup):
+            issue(strand.only(strand.lanes.ids // chip.warpgroup == threads[0] // chip.warpgroup))
+
+    yield all_together(chip.warpgroup, "wgmma")
+    yield step
+
+
+def _check_wgmma(statement: ir.Wgmma, width: int) -> None:
+    _check_dtypes(statement)
+    dtype = statement.right.buffer.dtype
+    step = 16 if dtype.is_integer and width > 32 else 8
+    require(dtype is not FLOAT64 and 8 <= width <= 256 and width % step == 0, statement, "wgmma has no such shape")
+    for side in (statement.left, statement.right):
+        if isinstance(side, ir.Region):
+            require(side.extents[0] * dtype.bytes == 16, statement, "wgmma's left operand takes four registers")
+        else:
+            require(dtype.bits == 16 or not side.transposed, statement, "wgmma transposes only 16-bit operands")
+            require(not side.high >> 17 & 7, statement, "a descriptor's base offset is not simulated")

@@ -1,0 +1,148 @@
+"""TMA: copies of boxes between global and shared memory.
+
+The bytes move when the copy is issued. That they may really move at any time until it is awaited is left to the race
+checks, in which the copy is an agent of its own.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from smalti import ir
+from smalti.simulate.chips import WINDOW
+from smalti.simulate.expressions import Expressions
+from smalti.simulate.lanes import Array
+from smalti.simulate.mbarriers import Reference, peer
+from smalti.simulate.memory import Tensor
+from smalti.simulate.moves import require
+from smalti.simulate.places import GLOBAL_HOLDER, Global, Shared
+from smalti.simulate.races import Engine
+from smalti.simulate.strands import Step, Strand
+
+PIECE = 16
+"""The bytes that a swizzle keeps together."""
+
+_TILE_ALIGNMENT = 128
+
+
+def swizzled(addresses: Array, span: int) -> Array:
+    """A piece's place in its row of `span` bytes is XORed with the address's bits from 7 up."""
+    return addresses ^ (addresses >> 7 & span // PIECE - 1) * PIECE if span else addresses
+
+
+class _Box:
+    """The two sides of a TMA copy."""
+
+    def __init__(self, statement: ir.TensorLoad | ir.TensorStore, expressions: Expressions) -> None:
+        self.map = described = statement.map
+        tile, tensor = expressions.place(statement.tile.buffer), expressions.place(described.tensor)
+        assert isinstance(tile, Shared) and isinstance(tensor, Global)
+        self.tile, self.tensor, self.size = tile, tensor, described.dtype.bytes
+        self.start = expressions.element(statement.tile.start)
+        self.corner = [expressions.index(position) for position in statement.corner]
+        self.shape = [int(expressions.constant(extent)) for extent in described.shape]
+        self.strides = [self.size, *(int(expressions.constant(stride)) for stride in described.strides)]
+        self.bytes, row = math.prod(described.box) * self.size, described.box[0] * self.size
+        fits = len(described.box) <= 5 and all(0 < extent <= 256 for extent in described.box) and row % PIECE == 0
+        require(fits and described.swizzle in (0, row), statement, "TMA cannot take this box")
+
+    def in_shared(self, strand: Strand) -> Array:
+        """The offsets of the box's pieces, in order."""
+        tile, index = self.tile, int(np.ravel(self.start(strand))[0])
+        tile.check_bounds(strand, index, self.bytes // tile.size)
+        tile.check_alignment(strand, tile.window(index), _TILE_ALIGNMENT)
+        return swizzled(tile.window(index) + np.arange(0, self.bytes, PIECE), self.map.swizzle) - WINDOW
+
+    def in_global(self, strand: Strand) -> tuple[Tensor, Array, Array]:
+        """The tensor, which of the box's elements lie in it, and the offsets of those."""
+        name, address = self.tensor.name, int(np.ravel(self.tensor.address(strand, 0))[0])
+        corner = [int(np.ravel(position(strand))[0]) for position in self.corner]
+        if any(value % PIECE for value in (address, corner[0] * self.size, *self.strides[1:])):
+            problem = (
+                f"TMA needs the address and strides of {name}, and the start of a box, to be multiples of 16 bytes"
+            )
+            raise strand.fault("alignment", problem)
+        if min(self.shape) < 1 or not all(-(1 << 31) <= position < 1 << 31 for position in corner):
+            raise strand.fault("bounds", f"TMA cannot reach {corner} in {name}, whose extents are {self.shape}")
+        addresses, inside = np.array(address), np.array(True)
+        for start, count, extent, stride in [*zip(corner, self.map.box, self.shape, self.strides, strict=True)][::-1]:
+            positions = start + np.arange(count)
+            addresses = addresses[..., None] + positions * stride
+            inside = inside[..., None] & (positions >= 0) & (positions < extent)
+        addresses = addresses[inside]
+        for tensor in self.tensor.tensors:
+            if not tensor.outside(addresses, self.size).any():
+                return tensor, inside.ravel(), addresses - tensor.origin
+        raise strand.fault("bounds", f"the tensor map of {name} leads outside it")
+
+
+def _issuers(strand: Strand) -> Iterator[tuple[Strand, Array]]:
+    """Each lane makes its own copy. Gives the lane, and what it knows."""
+    count, block = strand.lanes.count, strand.block
+    for lane in range(count):
+        one = strand if count == 1 else strand.only(np.arange(count) == lane)
+        yield one, block.cluster.clocks.clock(one.lanes.ids + block.first)
+
+
+def load(statement: ir.TensorLoad, expressions: Expressions) -> Iterator[Step]:
+    box, reference = _Box(statement, expressions), Reference(statement.barrier, expressions)
+    ranks = [rank for rank in range(statement.blocks.bit_length()) if statement.blocks >> rank & 1]
+
+    def issue(strand: Strand, clock: Array) -> None:
+        ((_, index),) = reference.positions(strand)
+        blocks = [peer(strand, rank) for rank in ranks] or [strand.block]
+        mbarriers = [reference.find(strand, index, block, by_tma=True) for block in blocks]
+        tensor, inside, offsets = box.in_global(strand)
+        reader = Engine(strand, box.tensor.name, mbarriers[0].column, clock, 0)
+        found, marks = tensor.memory.read(reader, offsets, box.size, GLOBAL_HOLDER)
+        raw, poison = _fill(found, inside), None
+        if marks is not None:
+            poison = box.tensor.named(strand, _fill(marks, inside))
+        pieces = box.in_shared(strand)
+        for block, mbarrier in zip(blocks, mbarriers, strict=True):
+            writer = Engine(strand, box.tile.name, mbarrier.column, clock, 0)
+            block.shared.write(writer, pieces, raw, box.tile.holder, poison)
+            block.owed[mbarrier.column] = block.launch.time.now, strand.site, f"this TMA load fills its {box.tile.name}"
+            mbarrier.add_bytes(strand, -box.bytes)
+
+    def step(strand: Strand) -> None:
+        for one, clock in _issuers(strand):
+            issue(one, clock)
+
+    yield step
+
+
+def _fill(elements: Array, inside: Array) -> Array:
+    """The box in pieces, with zeros outside the tensor."""
+    if len(elements) == len(inside):
+        return elements.reshape(-1, PIECE)
+    whole = np.zeros((len(inside), elements.shape[1]), np.uint8)
+    whole[inside] = elements
+    return whole.reshape(-1, PIECE)
+
+
+def store(statement: ir.TensorStore, expressions: Expressions) -> Iterator[Step]:
+    box, columns = _Box(statement, expressions), expressions.launch.columns
+
+    def issue(strand: Strand, clock: Array) -> None:
+        block, name = strand.block, box.tile.name
+        column = columns.store + block.first + int(strand.lanes.ids[0])
+        reader = Engine(strand, name, column, clock, 0)
+        raw, poison = block.shared.read(reader, box.in_shared(strand), PIECE, box.tile.holder)
+        block.owed[column] = block.launch.time.now, strand.site, f"this TMA store has read its {name}"
+        tensor, inside, offsets = box.in_global(strand)
+        if (poison := box.tile.named(strand, poison)) is not None:
+            stored = poison.reshape(-1, box.size)[inside]
+            if stored.any():
+                raise strand.refuse_poison(stored.reshape(1, -1), f"what is stored to {tensor.name}")
+        if not tensor.array.flags.writeable:
+            raise strand.fault("bounds", f"this writes to {tensor.name}, which is read-only")
+        writer = Engine(strand, tensor.name, columns.never, clock, 0)
+        tensor.memory.write(writer, offsets, raw.reshape(-1, box.size)[inside], GLOBAL_HOLDER, None)
+
+    def step(strand: Strand) -> None:
+        for one, clock in _issuers(strand):
+            issue(one, clock)
+
+    yield step

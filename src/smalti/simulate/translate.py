@@ -1,0 +1,272 @@
+"""From a kernel's statements to steps. Control flow is here; the instructions have their own modules."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from smalti import ir
+from smalti.errors import CompileError, KernelFault, Span
+from smalti.ir import checking, walk
+from smalti.ir.dtypes import INT64
+from smalti.simulate import atomics, barriers, mbarriers, moves, tensor_cores, tma, warps
+from smalti.simulate.code import Code
+from smalti.simulate.expressions import Expressions, Known, normal
+from smalti.simulate.places import first
+from smalti.simulate.strands import Step, Strand
+
+
+def _let(statement: ir.Let, expressions: Expressions) -> Iterator[Step]:
+    var, function = statement.var, expressions.build(statement.value)
+    promised = not var.dtype.is_float and (var.low, var.high) != var.dtype.limits
+    if isinstance(function, Known) and not (promised and np.any(_breaks_promise(var, function.value))):
+        expressions.known[var] = normal(function.value, var.dtype)
+        return
+    evaluate = expressions.tracked(statement.value)
+    expressions.define(var, expressions.is_suspect(statement.value))
+
+    def step(strand: Strand) -> None:
+        value, poison = evaluate(strand)
+        value = normal(value, var.dtype)
+        if promised and (broken := _breaks_promise(var, value)) is not False:
+            broken = broken if poison is None else broken & (poison == 0)
+            if np.count_nonzero(broken):
+                shown = strand.lanes.each(value)[lane := first(broken)]
+                problem = f"{var} is {shown}, but was taken to lie in {var.low} to {var.high}"
+                raise strand.fault("assertion", problem, lane)
+        strand.bind(var, value, poison)
+
+    yield step
+
+
+def _breaks_promise(var: ir.Var, value: Any) -> Any:
+    return (value < var.low) | (value > var.high)
+
+
+def _assert(statement: ir.Assert, expressions: Expressions) -> Iterator[Step]:
+    condition = expressions.clean(statement.condition, "this condition")
+    failed = "an assumption does not hold" if statement.assumed else "an assertion failed"
+    kind, problem = "assertion", f"{failed}: {statement.message}" if statement.message else failed
+    if statement.assumed and "out of bounds" in statement.message:  # the lowering's, on one dimension of a tile
+        kind, problem = "bounds", statement.message
+
+    def step(strand: Strand) -> None:
+        if not np.all(holds := condition(strand)):
+            raise strand.fault(kind, problem, first(~holds))
+
+    yield step
+
+
+def _print(statement: ir.Print, expressions: Expressions) -> Iterator[Step]:
+    parts = [part if isinstance(part, str) else (expressions.tracked(part), part.dtype) for part in statement.parts]
+
+    def step(strand: Strand) -> None:
+        columns = []
+        for part in parts:
+            if isinstance(part, str):
+                columns.append([part] * strand.lanes.count)
+                continue
+            (value, poison), dtype = part[0](strand), part[1]
+            texts = [checking.printed(each, dtype) for each in strand.lanes.each(value)]
+            columns.append(texts if poison is None else np.where(poison, "unwritten", texts).tolist())
+        for lane in range(strand.lanes.count):
+            print("".join(column[lane] for column in columns))
+
+    yield step
+
+
+def _extern(statement: ir.Extern, expressions: Expressions) -> Iterator[Step]:
+    problem = f"the simulator cannot run the C function {statement.function}"
+    raise CompileError(problem, statement.span, "Run this kernel on a GPU, or write the function in the language.")
+
+
+def _nothing(statement: ir.Statement, expressions: Expressions) -> Iterator[Step]:
+    return iter(())
+
+
+_MODELS: dict[type, Callable[[Any, Expressions], Iterable[Step]]] = {
+    ir.Let: _let,
+    ir.Assert: _assert,
+    ir.Print: _print,
+    ir.Extern: _extern,
+    ir.Pin: _nothing,
+    ir.PrefetchMap: _nothing,
+    ir.Store: moves.store,
+    ir.Move: moves.move,
+    ir.AsyncMove: moves.async_move,
+    ir.MatrixMove: moves.matrix_move,
+    ir.Atomic: atomics.atomic,
+    ir.AtomicAddMove: atomics.add_move,
+    ir.Shuffle: warps.shuffle,
+    ir.Vote: warps.vote,
+    ir.SetRegisters: warps.set_registers,
+    ir.Barrier: barriers.barrier,
+    ir.Fence: barriers.fence,
+    ir.Commit: barriers.commit,
+    ir.Wait: barriers.wait,
+    ir.InitBarrier: mbarriers.initialise,
+    ir.Arrive: mbarriers.arrive,
+    ir.Expect: mbarriers.expect,
+    ir.Await: mbarriers.await_phase,
+    ir.Mma: tensor_cores.mma,
+    ir.Wgmma: tensor_cores.wgmma,
+    ir.TensorLoad: tma.load,
+    ir.TensorStore: tma.store,
+}
+
+
+@dataclass(slots=True)
+class _Label:
+    place: int = 0
+
+
+@dataclass(slots=True)
+class _Loop:
+    top: _Label = field(default_factory=_Label)
+    next: _Label = field(default_factory=_Label)
+    end: _Label = field(default_factory=_Label)
+
+
+def _jump(label: _Label) -> Step:
+    def step(strand: Strand) -> None:
+        strand.place = label.place
+
+    return step
+
+
+def _polls(loop: ir.For | ir.While) -> bool:
+    """Whether a loop may be waiting for another thread to change memory, and so must give way after each step."""
+    if any(atomic.result for atomic in walk.find(loop.body, ir.Atomic)):
+        return True
+    reads = walk.effects(loop).reads if isinstance(loop, ir.While) else ()
+    return any(region.buffer.scope != "local" for region in reads)
+
+
+class _Translator:
+    def __init__(self, expressions: Expressions, code: Code) -> None:
+        self.expressions, self.code = expressions, code
+        self.loops: list[_Loop] = []
+        self.end = _Label()
+
+    def mark(self, label: _Label) -> None:
+        label.place = len(self.code.steps)
+
+    def body(self, body: ir.Body, outer: Span | None) -> None:
+        chip = self.expressions.launch.chip
+        for statement in body:
+            span = statement.span or outer
+            if not chip.has(statement):
+                raise CompileError(f"{chip.name} has no instruction for {ir.show(statement)}", span)
+            match statement:
+                case ir.If():
+                    self.branch(statement, span)
+                case ir.For():
+                    self.counted(statement, span)
+                case ir.While():
+                    self.conditional(statement, span)
+                case ir.Jump(kind="return"):
+                    self.code.add(_jump(self.end), span)
+                case ir.Jump():
+                    self.code.add(_jump(self.loops[-1].end if statement.kind == "break" else self.loops[-1].next), span)
+                case _:
+                    for step in _MODELS[type(statement)](statement, self.expressions):
+                        self.code.add(step, span)
+
+    def unless(self, condition: ir.Expr, label: _Label, span: Span | None) -> None:
+        test = self.expressions.clean(condition, "this branch")
+
+        def step(strand: Strand) -> None:
+            strand.send(~test(strand), label.place)
+
+        self.code.add(step, span)
+
+    def branch(self, statement: ir.If, span: Span | None) -> None:
+        otherwise, end = _Label(), _Label()
+        self.unless(statement.condition, otherwise, span)
+        self.body(statement.body, span)
+        if statement.otherwise:
+            self.code.add(_jump(end), span)
+        self.mark(otherwise)
+        self.body(statement.otherwise, span)
+        self.mark(end)
+
+    def counted(self, statement: ir.For, span: Span | None) -> None:
+        var, limit, loop = statement.var, ir.Var("stop", INT64), _Loop()
+        start, stop = (
+            self.expressions.index(bound, "this loop's bound") for bound in (statement.start, statement.stop)
+        )
+        self.expressions.define(var, False)
+
+        def enter(strand: Strand) -> None:
+            begin, end = start(strand), stop(strand)
+            strand.bind(var, begin)
+            strand.bind(limit, end)
+            strand.send(begin >= end, loop.end.place)
+
+        def advance(strand: Strand) -> None:
+            values = strand.values
+            values[var] = counter = values[var] + 1
+            more = counter < values[limit]
+            if more is True:
+                strand.place = loop.top.place
+            elif more is not False:
+                strand.send(more[strand.lanes.select], loop.top.place)
+
+        self.code.add(enter, span)
+        self.repeat(statement, loop, span)
+        self.code.add(advance, span)
+        self.mark(loop.end)
+
+    def conditional(self, statement: ir.While, span: Span | None) -> None:
+        loop = _Loop()
+        self.repeat(statement, loop, span)
+        self.code.add(_jump(loop.top), span)
+        self.mark(loop.end)
+
+    def repeat(self, statement: ir.For | ir.While, loop: _Loop, span: Span | None) -> None:
+        """A loop from its top to the end of a step."""
+        counts = isinstance(statement, ir.While) or statement.kind not in ("unrolled", "vector")
+        anew = isinstance(statement, ir.For) and statement.kind == "blocks"  # each step stands for a block
+        site, polls, limit = self.code.site(span), _polls(statement), self.expressions.launch.step_limit
+
+        def begin(strand: Strand) -> None:
+            strand.block.laps[site] = 0
+
+        def lap(strand: Strand) -> None:
+            block = strand.block
+            if anew:
+                block.steps, block.laps[site] = 0, 0
+            block.steps += 1
+            block.laps[site] += 1
+            if block.steps > limit:
+                raise _endless(strand, limit)
+            if polls:
+                strand.resting = block.changed = True
+
+        if counts:
+            self.code.add(begin, span)
+        self.mark(loop.top)
+        if isinstance(statement, ir.While):
+            self.unless(statement.condition, loop.end, span)
+        self.loops.append(loop)
+        self.body(statement.body, span)
+        self.loops.pop()
+        self.mark(loop.next)
+        if counts:
+            self.code.add(lap, span)
+
+
+def _endless(strand: Strand, limit: int) -> KernelFault:
+    block = strand.block
+    span = block.launch.code.spans[max(block.laps, key=block.laps.__getitem__)]
+    problem = f"this loop has not ended after the block took {limit:,} loop steps"
+    remedy = "If it does end, raise SMALTI_STEP_LIMIT."
+    return KernelFault("steps", problem, span, block.index, int(strand.lanes.ids[0]), remedy=remedy)
+
+
+def translate(kernel: ir.Kernel, expressions: Expressions, code: Code) -> None:
+    translator = _Translator(expressions, code)
+    translator.body(kernel.body, kernel.span)
+    translator.mark(translator.end)
+    code.add(barriers.leave, kernel.span)

@@ -1,0 +1,121 @@
+"""What the lanes of a warp do together: shuffles and votes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from smalti import ir
+from smalti.errors import CompileError
+from smalti.ir import numeric
+from smalti.simulate.expressions import Evaluator, Expressions, normal
+from smalti.simulate.lanes import Array
+from smalti.simulate.places import first
+from smalti.simulate.strands import Step, Strand
+
+
+def by_group(flags: Array, size: int) -> Array:
+    """A value for each thread of the block, with a row for each warp or warpgroup."""
+    return np.concatenate((flags, np.zeros(-len(flags) % size, flags.dtype))).reshape(-1, size)
+
+
+def _named(strand: Strand, mask: Evaluator | None, size: int) -> Array:
+    """For each lane of the strand, which lanes of its warp its mask names."""
+    bits = strand.lanes.each(-1 if mask is None else mask(strand))
+    return (bits[:, None] >> np.arange(size) % 64 & 1).astype(bool)  # type: ignore[no-any-return]
+
+
+def together(size: int, name: str, mask: Evaluator | None = None) -> Step:
+    """A step that waits for the other threads of the warp or warpgroup, or those in `mask`, unless they have ended."""
+
+    def step(strand: Strand) -> None:
+        lanes = strand.lanes
+        if mask is None and lanes.fills(size):
+            return
+        named = _named(strand, mask, size)
+        if not (own := named[np.arange(lanes.count), lanes.ids % size]).all():
+            raise strand.fault("instruction", f"the mask of this {name} leaves out a lane that runs it", first(~own))
+        missing = by_group(strand.block.alive & ~lanes.mask, size)[lanes.ids // size] & named
+        strand.hold(missing.any(axis=1), f"the rest of its {size} threads to reach this {name}")
+
+    return step
+
+
+def all_together(size: int, name: str) -> Step:
+    """As `together`, for an instruction that needs every one of the threads."""
+    wait = together(size, name)
+
+    def step(strand: Strand) -> None:
+        if strand.lanes.count % size or not strand.lanes.fills(size):
+            wait(strand)
+            if not strand.waits_for and strand.lanes.count != size * len(strand.lanes.groups(size)):
+                raise strand.fault("instruction", f"this {name} needs all of {size} threads, but some are missing")
+
+    return step
+
+
+def shuffle(statement: ir.Shuffle, expressions: Expressions) -> Iterator[Step]:
+    warp, width, dtype = expressions.launch.chip.warp, statement.width, statement.result.dtype
+    evaluate, operand = expressions.tracked(statement.value), expressions.tracked(statement.lane)
+    mask = None if statement.mask is None else expressions.index(statement.mask, "this mask")
+    expressions.define(statement.result, True)
+
+    def step(strand: Strand) -> None:
+        lanes = strand.lanes
+        (value, poison), (amount, amount_poison) = evaluate(strand), operand(strand)
+        lane = lanes.ids % warp
+        source = _source_lane(statement.kind, lane, numeric.exact(amount) & warp - 1, width)
+        thread = np.minimum(lanes.ids - lane + source, len(lanes.mask) - 1)
+        absent = ~lanes.mask[thread] | (thread % warp != source)
+        if mask:
+            absent |= mask(strand) >> source & 1 == 0
+        if poison is not None:
+            poison = lanes.widen(poison)[thread]
+        if absent.any():
+            tag = strand.block.launch.code.tag("a lane that is not in the shuffle", strand.site)
+            poison = np.where(absent, np.uint8(tag), np.uint8(0) if poison is None else poison)
+        if amount_poison is not None:
+            poison = amount_poison if poison is None else np.maximum(poison, amount_poison)
+        strand.bind(statement.result, normal(lanes.widen(lanes.each(value))[thread], dtype), poison)
+
+    yield together(warp, "shuffle", mask)
+    yield step
+
+
+def _source_lane(kind: str, lane: Array, amount: numeric.Value, width: int) -> Array:
+    start = lane & -width
+    if kind == "index":
+        return start | amount & width - 1  # type: ignore[no-any-return]
+    if kind == "up":
+        return np.where(lane - amount >= start, lane - amount, lane)
+    source = lane + amount if kind == "down" else lane ^ amount
+    return np.where(source < start + width, source, lane)
+
+
+def vote(statement: ir.Vote, expressions: Expressions) -> Iterator[Step]:
+    warp, evaluate = expressions.launch.chip.warp, expressions.tracked(statement.condition)
+    mask = None if statement.mask is None else expressions.index(statement.mask, "this mask")
+    expressions.define(statement.result, True)
+
+    def step(strand: Strand) -> None:
+        lanes = strand.lanes
+
+        def seen(values: Array) -> Array:
+            return by_group(lanes.widen(values), warp)[lanes.ids // warp] * _named(strand, mask, warp)  # type: ignore[no-any-return]
+
+        holds, poison = evaluate(strand)
+        holds = lanes.each(holds)
+        if statement.kind == "ballot":
+            result = (seen(holds).astype(np.uint64) << np.arange(warp, dtype=np.uint64)).sum(axis=1)
+        else:
+            result = seen(holds).any(axis=1) if statement.kind == "any" else ~seen(~holds).any(axis=1)
+        poison = None if poison is None else seen(poison).max(axis=1)
+        strand.bind(statement.result, normal(result, statement.result.dtype), poison)
+
+    yield together(warp, "vote", mask)
+    yield step
+
+
+def set_registers(statement: ir.SetRegisters, expressions: Expressions) -> Iterator[Step]:
+    if statement.count % 8 or not 24 <= statement.count <= 256:
+        raise CompileError(f"a warpgroup cannot have {statement.count} registers for each thread", statement.span)
+    yield all_together(expressions.launch.chip.warpgroup, "change of registers")
