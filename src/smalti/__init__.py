@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from smalti.compat import modules as _modules
 from smalti.errors import ArgumentError, CompileError, KernelFault, PerformanceWarning, SmaltiError
 
 if TYPE_CHECKING:
@@ -29,6 +30,15 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DataType": "language:dtype",
+    "Fragment": "language:Fragment",
+    "Layout": "language:Layout",
+    "cdiv": "compat.helpers:cdiv",
+    "disable_cache": "compat.helpers:disable_cache",
+    "enable_cache": "compat.helpers:enable_cache",
+    "next_power_of_2": "compat.helpers:next_power_of_2",
+    "par_compile": "compat.helpers:par_compile",
+    "set_log_level": "compat.helpers:set_log_level",
     "JITKernel": "kernel.kernel:Kernel",
     "Kernel": "kernel.kernel:Kernel",
     "PassConfigKey": "kernel.pass_configs:PassConfigKey",
@@ -44,8 +54,11 @@ def __getattr__(name: str) -> Any:
         return globals().setdefault(name, getattr(importlib.import_module(f"{__name__}.{module}"), attribute))
     if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"{__name__}.{name}"):
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise _modules.no_such_name(__name__, name, [*__all__, *_HOMES])
 
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+_modules.serve(__name__)

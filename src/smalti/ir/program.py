@@ -59,3 +59,4 @@ class Program:
     workspaces: tuple[Buffer, ...] = ()  # global tensors that are no parameters, and live for one call
     pointers: tuple[Var, ...] = ()  # the uint64 parameters that take a tensor or an address
     span: Span | None = None
+    options: Mapping[str, object] = field(default_factory=dict)  # the `pass_configs` and `compile_flags` of its body

@@ -1,17 +1,18 @@
 """The functions of numbers."""
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
 
 from smalti import ir
 from smalti.ir import index, values
-from smalti.ir.dtypes import FLOAT32, INT32
-from smalti.language import dtypes, scalars, tracer
+from smalti.ir.dtypes import BOOL, FLOAT32, INT32
+from smalti.language import buffers, dtypes, narrow, scalars, tracer
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
 
@@ -93,12 +94,31 @@ def if_then_else(cond: Number, t: Number, f: Number) -> Value:
     return scalars.select(cond, t, f)
 
 
-def all_of(*conditions: Number) -> Value:
-    return Value(values.all_of([scalars.condition(condition) for condition in conditions]))
+def _conditions(given: Sequence[Any]) -> Iterator[ir.Expr]:
+    """Each number, and each element of a buffer or a slice, as a condition."""
+    for item in given:
+        if isinstance(item, buffers.Tile | buffers.Slice):
+            part = buffers.part_of(item, "a condition")
+            extents = [scalars.static(extent, "the extent of a row of conditions") for extent in part.shape]
+            yield from (scalars.condition(part[point]) for point in itertools.product(*map(range, extents)))
+        else:
+            yield scalars.condition(item)
 
 
-def any_of(*conditions: Number) -> Value:
-    return Value(values.any_of([scalars.condition(condition) for condition in conditions]))
+def _balanced(join: Callable[[Sequence[ir.Expr]], ir.Expr], conditions: Sequence[ir.Expr]) -> ir.Expr:
+    """A tree of conditions, in their order, that stays shallow however many they are."""
+    if len(conditions) <= 8:
+        return join(conditions)
+    half = len(conditions) // 2
+    return join([_balanced(join, conditions[:half]), _balanced(join, conditions[half:])])
+
+
+def all_of(*conditions: Any) -> Value:
+    return Value(_balanced(values.all_of, list(_conditions(conditions))))
+
+
+def any_of(*conditions: Any) -> Value:
+    return Value(_balanced(values.any_of, list(_conditions(conditions))))
 
 
 def Not(a: Number) -> Value:
@@ -137,10 +157,12 @@ def infinity(dtype: Any) -> Value:
 
 
 def _limits(dtype: Any) -> tuple[Value, Value]:
-    kind = dtypes.element_type(dtype)
-    largest = float(ml_dtypes.finfo(kind.name).max) if kind.is_float else 0
-    low, high = (-largest, largest) if kind.is_float else kind.limits
-    return Value(values.const(low, kind)), Value(values.const(high, kind))
+    name = dtypes.dtype(dtype)
+    kind = narrow.FORMATS[name].holder if name in narrow.FORMATS else dtypes.element_type(name)
+    if kind is BOOL:
+        return scalars.lift(False), scalars.lift(True)
+    facts: Any = (ml_dtypes.finfo if kind.is_float else ml_dtypes.iinfo)(name if name in narrow.FORMATS else kind.name)
+    return Value(values.const(facts.min, kind)), Value(values.const(facts.max, kind))
 
 
 def min_value(dtype: Any) -> Value:
@@ -178,6 +200,15 @@ def ieee_fmaf(x: Number, y: Number, z: Number, rounding_mode: str = "rn") -> Val
 
 def ieee_frcp(x: Number, rounding_mode: str = "rn") -> Value:
     return exactly_rounded("ieee_div")(1, x, rounding_mode)
+
+
+def hypot(x: Number, y: Number) -> Value:
+    wide = [scalars.cast(side, "float64") for side in (x, y)]
+    return scalars.cast(of_floats("sqrt")(sum(side * side for side in wide)), of_floats("atan2", 2)(x, y).type)
+
+
+def likely(cond: Number) -> Number:
+    return cond
 
 
 def fast_rcp(x: Number) -> Value:

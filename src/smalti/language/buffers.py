@@ -18,13 +18,22 @@ UNNAMED = "buffer"
 class Tile:
     """A buffer in any scope. Indexing it gives an element or a slice."""
 
+    as_a_number = "Index it, as in `x[i, j]`, inside `for i, j in T.Parallel(...)`."
+    narrow = ""  # its dtype, if the IR lacks that
+
     def __init__(self, buffer: ir.Buffer) -> None:
         self.buffer = buffer
+
+    @property
+    def memory(self) -> ir.Buffer:
+        """The buffer that the program holds."""
+        return self.buffer
 
     def take_name(self, name: str) -> None:
         """A buffer is called after the first variable that holds it."""
         if self.buffer.name == UNNAMED:
-            object.__setattr__(self.buffer, "name", name)
+            for buffer in self.buffer, self.memory:
+                object.__setattr__(buffer, "name", name)
 
     @property
     def name(self) -> str:
@@ -40,7 +49,7 @@ class Tile:
 
     @property
     def dtype(self) -> dtypes.dtype:
-        return dtypes.dtype(self.buffer.dtype.name)
+        return dtypes.dtype(self.narrow or self.buffer.dtype.name)
 
     @property
     def data(self) -> Value:
@@ -56,20 +65,17 @@ class Tile:
     def __iter__(self) -> Iterator[Any]:
         fail(f"Python cannot loop over {self}", "Loop over its indices with T.Parallel or T.serial.")
 
-    def as_value(self) -> Value:
-        fail(f"a number is needed here, not {self}", "Index it, as in `x[i, j]`, inside `for i, j in T.Parallel(...)`.")
-
     def whole(self) -> Slice:
         return Slice(self, (0,) * len(self.buffer.shape), self.shape, is_whole=True)
 
     def __getitem__(self, key: Any) -> Any:
-        part = self._part(key)
+        part = self.part(key)
         return part.load() if part.is_element else part
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._part(key).store(value)
+        self.part(key).store(value)
 
-    def _part(self, key: Any) -> Slice:
+    def part(self, key: Any) -> Slice:
         keys = list(key) if isinstance(key, tuple | list) else [key]
         rank = len(self.buffer.shape)
         for position, item in enumerate(keys):
@@ -86,21 +92,38 @@ class Tile:
         sides = [_side(item, size) for item, size in zip(keys, self.buffer.shape, strict=True)]
         return Slice(self, tuple(start for start, _ in sides), tuple(extent for _, extent in sides))
 
+    def convert(self, value: Number) -> ir.Expr:
+        """A number on its way into this buffer."""
+        return scalars.convert(value, self.buffer.dtype)
+
+    def loaded(self, indices: tuple[ir.Expr, ...]) -> ir.Expr:
+        return ir.Load(self.buffer, indices)
+
+    def stored(self, indices: tuple[ir.Expr, ...], value: ir.Expr, asynchronous: bool = False) -> ir.Body:
+        return (
+            ir.Store(self.buffer, indices, values.cast(value, self.buffer.dtype), asynchronous, span=tracer.here()),
+        )
+
     def read(self, indices: tuple[ir.Expr, ...]) -> ir.Expr:
         self.touch()
-        return ir.Load(self.buffer, indices)
+        return self.loaded(indices)
 
     def write(self, indices: tuple[ir.Expr, ...], value: Number) -> None:
         self.touch()
-        tracer.emit(ir.Store(self.buffer, indices, scalars.convert(value, self.buffer.dtype), span=tracer.here()))
+        tracer.emit(*self.stored(indices, self.convert(value)))
 
     def touch(self, together: bool = False) -> None:
         """Note a use, by each thread alone or by all together."""
-        if self.buffer.scope == "fragment":
-            launch = tracer.launch()
-            launch.fragments.add(self.buffer.root)
-            if together or tracer.current().parallel:
-                launch.tiled.add(self.buffer.root)
+        trace, launch, root = tracer.current(), tracer.launch(), self.buffer.root
+        if root.scope != "global" and trace.homes.setdefault(root, launch) is not launch:
+            fail(
+                f"{self.name} belongs to an earlier kernel, and a {root.scope} buffer ends with its kernel",
+                "Pass data between kernels in a tensor or in T.alloc_global.",
+            )
+        if root.scope == "fragment":
+            launch.fragments.add(root)
+            if together or trace.parallel:
+                launch.tiled.add(root)
 
 
 def _side(key: Any, size: ir.Expr) -> tuple[Number, Number | None]:
@@ -114,7 +137,7 @@ def _side(key: Any, size: ir.Expr) -> tuple[Number, Number | None]:
     # As in Python, negative bounds count from the end; but [-1:3] can only mean a window over the edge.
     if stop.high < 0 or (start.high < 0 and key.stop is None):
         start, stop = (bound + size if bound.high < 0 else bound for bound in (start, stop))
-    return Value(start), scalars.from_index(index.maximum(stop - start, 0) if (stop - start).high < 0 else stop - start)
+    return Value(start), 0 if (stop - start).high < 0 else scalars.from_index(stop - start)
 
 
 def _position(key: Number, size: ir.Expr) -> ir.Expr:
@@ -125,6 +148,8 @@ def _position(key: Number, size: ir.Expr) -> ir.Expr:
 @dataclass(frozen=True, eq=False)
 class Slice:
     """Part of a buffer. A dimension that was given one index has None for its extent."""
+
+    as_a_number = "Index single elements, inside a T.Parallel or T.vectorized loop."
 
     tile: Tile
     starts: tuple[Number, ...]
@@ -154,9 +179,6 @@ class Slice:
     def __repr__(self) -> str:
         return f"a slice of {self.tile.name}"
 
-    def as_value(self) -> Value:
-        fail(f"a number is needed here, not {self}", "Index single elements, inside a T.Parallel or T.vectorized loop.")
-
     def region(self) -> ir.Region:
         """The box as it is now: what its bounds read from memory is read here."""
         starts, extents = self.indices, [scalars.as_index(extent) for extent in self.shape]
@@ -184,7 +206,7 @@ class Slice:
         self._shifted(key).store(value)
 
     def load(self) -> Value:
-        return Value(self.tile.read(self.indices), self.tile.buffer.dtype if self.is_element else None, self)
+        return Value(self.tile.read(self.indices), self.tile.buffer.dtype, self)
 
     def store(self, value: Any) -> None:
         if self.is_element:
@@ -196,6 +218,8 @@ class Slice:
 
     def address(self) -> Value:
         self.tile.touch()
+        if self.tile.narrow:
+            fail(f"an element of {self.dtype} has no address", "Hold the bits in uint8.")
         return Value(ir.Address(self.tile.buffer, self.indices, False), origin=self)
 
 
@@ -220,11 +244,10 @@ def part_of(operand: Any, what: str) -> Slice:
         return operand.whole()
     if isinstance(operand, Slice):
         return operand
-    if isinstance(operand, Value) and operand.origin:
-        if (launch := tracer.current().launch) is not None:
-            launch.spare.update(operand._expr.vars)
-        return operand.origin
-    fail(f"{what} must be a buffer or part of one, not {scalars.describe(operand)}", "Pass a buffer, or index one.")
+    if not (isinstance(operand, Value) and operand.origin):
+        fail(f"{what} must be a buffer or part of one, not {scalars.describe(operand)}", "Pass a buffer, or index one.")
+    tracer.launch().spare.update(operand.names)
+    return operand.origin
 
 
 def element_of(operand: Any, what: str) -> Slice:
@@ -233,6 +256,13 @@ def element_of(operand: Any, what: str) -> Slice:
     if any(index.constant(scalars.as_index(extent)) != 1 for extent in part.shape):
         fail(f"{what} must be one element, not {operand}", "Index it.")
     return Slice(part.tile, part.starts, (None,) * len(part.starts))
+
+
+def along(indices: tuple[ir.Expr, ...], offset: ir.Index) -> tuple[ir.Expr, ...]:
+    """The indices of the element that is `offset` further along the last dimension."""
+    if not indices:
+        fail("a run of elements is needed here, not a variable", "Use a buffer from T.alloc_local.")
+    return (*indices[:-1], indices[-1] + offset)
 
 
 def temporary(name: str, kind: ir.DType) -> Slice:

@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 from smalti import ir
 from smalti.ir import index, values
-from smalti.language import buffers, layouts, loops, scalars, tracer
+from smalti.language import buffers, layouts, loops, narrow, scalars, tracer
 from smalti.language.buffers import Slice, Tile, show_shape
 from smalti.language.scalars import Number
 from smalti.language.tracer import fail
 
 Point = tuple[ir.Expr, ...]
+Write = Callable[[Point, ir.Expr], ir.Body]
 Via = Literal["any", "threads", "async", "tma"]
 _ONE = index.lift(1)
 
@@ -22,12 +23,13 @@ _ONE = index.lift(1)
 class Side:
     """A region, and the dimensions of it that a loop runs over."""
 
+    tile: Tile
     region: ir.Region
     dims: tuple[int, ...]
 
     @staticmethod
-    def squeezed(region: ir.Region) -> Side:
-        return Side(region, tuple(dim for dim, extent in enumerate(region.extent) if extent is not _ONE))
+    def squeezed(tile: Tile, region: ir.Region) -> Side:
+        return Side(tile, region, tuple(dim for dim, extent in enumerate(region.extent) if extent is not _ONE))
 
     @property
     def buffer(self) -> ir.Buffer:
@@ -43,7 +45,7 @@ class Side:
     def resized(self, extents: Iterable[ir.Expr]) -> Side:
         new = dict(zip(self.dims, extents, strict=True))
         extent = tuple(new.get(dim, old) for dim, old in enumerate(self.region.extent))
-        return Side(ir.Region(self.buffer, self.region.start, extent), self.dims)
+        return Side(self.tile, ir.Region(self.buffer, self.region.start, extent), self.dims)
 
     def reaching(self, other: Side) -> Side:
         """A global slice that only the tensor's edge cuts short is as good as one of full length."""
@@ -78,7 +80,7 @@ def pair(source: Slice, target: Slice, what: str = "copy") -> tuple[Side, Side]:
         first = _borrow(first, second)
     elif target.is_element:
         second = _borrow(second, first)
-    left, right = Side.squeezed(first), Side.squeezed(second)
+    left, right = Side.squeezed(source.tile, first), Side.squeezed(target.tile, second)
     if len(left.dims) != len(right.dims):  # a slice may be one element long by chance
         rank = max(len(left.dims), len(right.dims))
         left, right = _widened(left, source, rank), _widened(right, target, rank)
@@ -99,7 +101,7 @@ def _widened(side: Side, part: Slice, rank: int) -> Side:
     missing = rank - len(side.dims)
     if not missing or part.is_whole or len(sliced) != missing:
         return side
-    return Side(side.region, tuple(sorted((*side.dims, *sliced))))
+    return Side(side.tile, side.region, tuple(sorted((*side.dims, *sliced))))
 
 
 def _clashes(given: ir.Expr, room: ir.Expr, source: Slice, target: Slice) -> bool:
@@ -135,48 +137,69 @@ def _inside(point: Point, side: Side) -> ir.Expr:
     return values.all_of(map(values.less, point, side.extents))
 
 
-def each_pair(
-    left: Side,
-    right: Side,
-    step: Callable[[ir.Expr, Point], ir.Statement],
-    alone: bool,
-    fills: bool = False,
-    layout: Any = None,
-) -> None:
+def each_pair(left: Side, right: Side, write: Write, alone: bool, fills: bool = False, layout: Any = None) -> None:
     """Loop over what both sides hold. If it `fills`, the rest of the right side gets the left one's safe value."""
 
     def body(point: Point) -> ir.Body:
-        value, present = ir.Load(left.buffer, left.at(point)), _inside(point, left)
+        value, present = left.tile.loaded(left.at(point)), _inside(point, left)
         if fills and present is not ir.TRUE:
             value, present = values.select(present, value, buffers.safe_value(left.buffer)), ir.TRUE
-        statement = step(values.cast(value, right.buffer.dtype), right.at(point))
-        return ir.build.when(values.all_of((present, _inside(point, right))), [statement])
+        return ir.build.when(values.all_of((present, _inside(point, right))), write(right.at(point), value))
 
     extents = _span_of_both(left, right, fills)
     loops.spread(extents, body, alone, layouts.thread_map(layout, extents))
 
 
-def move(source: Slice, target: Slice, via: Via, barrier: ir.Region | None = None, layout: Any = None) -> bool:
-    """Copy, and say whether it could be done as one operation on whole tiles."""
+def each_element(part: Slice, value: Number, write: Write, alone: bool) -> None:
+    """Loop over a slice with one value."""
+    side, item = Side.squeezed(part.tile, part.region()), part.tile.convert(value)
+    if item.loads:
+        item = tracer.current().let("value", item)
+    part.tile.touch(not alone)
+    extents = _span_of_both(side, side, fills=True)
+    loops.spread(extents, lambda point: ir.build.when(_inside(point, side), write(side.at(point), item)), alone)
+
+
+def move(
+    source: Slice, target: Slice, via: Via, barrier: ir.Region | None = None, layout: Any = None, multicast: int = 1
+) -> bool:
+    """Copy, and say whether that is one operation on whole tiles."""
     left, right = pair(source, target)
-    scopes = {left.buffer.scope, right.buffer.scope}
-    alone = "local" in scopes or (source.is_element and target.is_element)
+    alone = "local" in (left.buffer.scope, right.buffer.scope) or (source.is_element and target.is_element)
     source.tile.touch(not alone)
     target.tile.touch(not alone)
     fills = left.buffer.scope == "global" != right.buffer.scope
     extents = _span_of_both(left, right, fills)
-    exact = all(
-        index.proves_ordered(extent, limit)
+    is_box = all(
+        isinstance(extent, ir.Const) and extent.value > 0 and index.proves_ordered(extent, limit)
         for side in (left, right)
         for extent, limit in zip(extents, side.extents, strict=True)
     )
-    static = all(isinstance(extent, ir.Const) and extent.value > 0 for extent in extents)
-    if exact and static and not alone and not tracer.current().parallel:
+    is_plain = right.tile.narrow in ("", left.tile.narrow) and all(s.tile.memory is s.buffer for s in (left, right))
+    if is_box and is_plain and not alone and not tracer.current().parallel:
         regions = left.resized(extents).region, right.resized(extents).region
-        tracer.emit(ir.Copy(*regions, via, barrier, layout=layouts.thread_map(layout, extents), span=tracer.here()))
+        thread_map = layouts.thread_map(layout, extents)
+        tracer.emit(ir.Copy(*regions, via, barrier, multicast, layout=thread_map, span=tracer.here()))
         return True
-    each_pair(left, right, lambda value, at: ir.Store(right.buffer, at, value, via == "async"), alone, fills, layout)
+    if not (is_box and _packed(left, right, extents, alone)):
+        each_pair(left, right, lambda at, value: right.tile.stored(at, value, via == "async"), alone, fills, layout)
     return False
+
+
+def _packed(left: Side, right: Side, extents: Point, alone: bool) -> bool:
+    """Copy into 4-bit elements a byte at a time, if the box is made of whole bytes."""
+    tile, start = right.tile, right.region.start
+    if not (isinstance(tile, narrow.Encoded) and tile.per_byte == 2 and right.dims[-1:] == (len(start) - 1,)):
+        return False
+    if not (index.is_multiple(start[-1], 2) and index.is_multiple(extents[-1], 2)):
+        return False
+
+    def step(point: Point) -> ir.Body:
+        even, odd = ((*point[:-1], point[-1] * 2 + half) for half in (0, 1))
+        return tile.stored_together(right.at(even), [left.tile.loaded(left.at(each)) for each in (even, odd)])
+
+    loops.spread((*extents[:-1], extents[-1] // 2), step, alone)
+    return True
 
 
 def copy(
@@ -198,32 +221,19 @@ def copy(
 def assign(target: Slice, value: Any) -> None:
     """`target[a:b] = value`, which each thread does alone."""
     if not isinstance(value, Slice | Tile):
-        _fill(target, value, alone=True)
+        each_element(target, value, target.tile.stored, alone=True)
         return
     source = buffers.part_of(value, "the value")
     left, right = pair(source, target)
     source.tile.touch()
     target.tile.touch()
-    each_pair(left, right, lambda value, at: ir.Store(right.buffer, at, value), alone=True)
-
-
-def _fill(part: Slice, value: Number, alone: bool) -> None:
-    side = Side.squeezed(part.region())
-    filler = scalars.convert(value, side.buffer.dtype)
-    if filler.loads:
-        filler = tracer.current().let("filler", filler)
-    part.tile.touch(not alone)
-
-    def step(point: Point) -> ir.Body:
-        return ir.build.when(_inside(point, side), [ir.Store(side.buffer, side.at(point), filler)])
-
-    loops.spread(_span_of_both(side, side, fills=True), step, alone)
+    each_pair(left, right, right.tile.stored, alone=True)
 
 
 def fill(buffer: Any, value: Number, annotations: Any = None) -> None:
     """Set every element of a buffer or a slice."""
     part = buffers.part_of(buffer, "what T.fill or T.clear sets")
-    _fill(part, value, alone=part.tile.buffer.scope == "local")
+    each_element(part, value, part.tile.stored, alone=part.tile.buffer.scope == "local")
 
 
 def clear(buffer: Any, annotations: Any = None) -> None:
@@ -233,7 +243,7 @@ def clear(buffer: Any, annotations: Any = None) -> None:
 def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
     """dst[j, i] = src[i, j]."""
     source, target = buffers.part_of(src, "the source"), buffers.part_of(dst, "the target")
-    left, right = Side.squeezed(source.region()), Side.squeezed(target.region())
+    left, right = (Side.squeezed(part.tile, part.region()) for part in (source, target))
     if len(left.dims) > 2 or left.extents != right.extents[::-1]:
         fail(
             f"shape {show_shape(right.extents)} is not the transpose of {show_shape(left.extents)}",
@@ -241,8 +251,7 @@ def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
         )
     source.tile.touch(together=True)
     target.tile.touch(together=True)
-    swapped = Side(left.region, left.dims[::-1])
-    each_pair(swapped, right, lambda value, at: ir.Store(right.buffer, at, value), alone=False)
+    each_pair(Side(left.tile, left.region, left.dims[::-1]), right, right.tile.stored, alone=False)
 
 
 def im2col(
@@ -259,7 +268,7 @@ def im2col(
 ) -> None:
     """Load one tile of an NHWC image's patch matrix, whose rows are (n, oh, ow) and whose columns are (kh, kw, c)."""
     image, target = buffers.part_of(img, "the image").tile.buffer, buffers.part_of(col, "the tile")
-    side = Side(region := target.region(), tuple(range(len(region.start)))[-2:])
+    side = Side(target.tile, region := target.region(), tuple(range(len(region.start)))[-2:])
     if len(image.shape) != 4 or image.scope != "global" or len(side.dims) != 2:
         fail("T.im2col takes a global image of shape (N, H, W, C) and a matrix", "Check the first two arguments.")
     steps = [scalars.without_loads(scalars.as_index(number)) for number in (nhw_step, c_step)]
@@ -276,7 +285,7 @@ def im2col(
         y, x = (at * hop + offset * gap - border for at, offset in zip(place, tap, strict=True))
         present = values.less(column, size * size * channels)
         value = values.select(present, ir.Load(image, (item, y, x, channel)), values.const(0, image.dtype))
-        return (ir.build.store(side.buffer, side.at(point), value),)
+        return side.tile.stored(side.at(point), value)
 
     target.tile.touch(together=True)
     loops.spread(side.extents, step, alone=False)

@@ -23,19 +23,14 @@ _SPELLINGS = {
     "float4_e2m1fn_x2": "float4_e2m1fn",
 }
 _HELD_AS = {"tfloat32": dtypes.FLOAT32, "handle": dtypes.UINT64, **dtypes.DTYPES}
-# These can be named and compared, as programs do to pick a variant, but no value has such a type.
-_BITS_OF_OTHERS = {
-    "int4": 4,
-    "uint4": 4,
-    "float4_e2m1fn": 4,
-    "float8_e8m0fnu": 8,
-    "float8_e4m3fnuz": 8,
-    "float8_e5m2fnuz": 8,
-}
+NARROW = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "float8_e8m0fnu": 8}
+"""The bits of the types that `narrow` builds on others."""
+# The last two can be named and compared, as programs do to pick a variant, but no value has such a type.
+_BITS_OF_OTHERS = NARROW | {"float8_e4m3fnuz": 8, "float8_e5m2fnuz": 8}
 NAMES = (*_HELD_AS, *_BITS_OF_OTHERS, *_SPELLINGS)
 
 
-class dtype(str):  # noqa: N801  (the language's spelling)
+class dtype(str):
     """An element type: a string that knows its width, and casts when it is called."""
 
     __slots__ = ()
@@ -43,7 +38,9 @@ class dtype(str):  # noqa: N801  (the language's spelling)
     def __new__(cls, kind: Any) -> dtype:
         if isinstance(kind, dtype):
             return kind
-        if isinstance(kind, type):
+        if isinstance(kind, dtypes.DType):
+            name = kind.name
+        elif isinstance(kind, type):
             name = np.dtype(kind).name if issubclass(kind, np.generic) else kind.__name__
         else:
             name = str(kind).removeprefix("torch.")
@@ -54,7 +51,7 @@ class dtype(str):  # noqa: N801  (the language's spelling)
     def __call__(self, value: Any = None) -> Any:
         from smalti.language.scalars import cast
 
-        return self if value is None else cast(value, self)
+        return self if value is None or (self == "handle" and isinstance(value, str)) else cast(value, self)
 
     @property
     def bits(self) -> int:
@@ -80,5 +77,5 @@ def element_type(kind: Any) -> dtypes.DType:
         return kind
     name = dtype(kind)
     if name not in _HELD_AS:
-        tracer.fail(f"smalti has no values of type {name}", "Hold the bits in uint8, and convert them by arithmetic.")
+        tracer.fail(f"{name} cannot be used here", "Hold the bits in uint8, and convert them by arithmetic.")
     return _HELD_AS[name]

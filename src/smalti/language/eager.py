@@ -42,19 +42,14 @@ class Call:
     def __init__(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
         self.function, self.arguments = function, arguments
         self.text = source.outline(function)
-        self.made: dict[str, ir.Buffer | ir.Var] = {}
-        self.pointers: list[ir.Var] = []
+        self.made: dict[str, parameters.Parameter] = {}
 
-    def declare(self, name: str, annotation: Any, current: Any) -> Any:
+    def declare(self, name: str, annotation: Any) -> Any:
         """The parameter `name`, now that its type is known."""
         if annotation in (parameters.Tensor, parameters.StridedTensor):
             annotation = self._like_argument(name)
-        if name in self.made and name not in self.text.declared:
-            return current
-        made = self.made[name] = parameters.make(name, annotation, tracer.here() or source.span_of(self.function))
-        if isinstance(made, ir.Var) and annotation == parameters.ptr:
-            self.pointers.append(made)
-        return functions.handle(made)
+        self.made[name] = parameters.make(name, annotation, tracer.here() or source.span_of(self.function))
+        return self.made[name].handle
 
     def _like_argument(self, name: str) -> parameters.Tensor:
         given = self.arguments.get(name)
@@ -113,13 +108,11 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, Any]) -> ir.Prog
     for name in inspect.signature(function).parameters:
         if name in names and name not in call.text.declared:
             with tracer.tracing(None):
-                given.append(call.declare(name, functions.annotation(function, name), None))
+                given.append(call.declare(name, functions.annotation(function, name)))
         else:
             given.append(arguments.get(name))
     result = functions.run(function, state, given)
     span = source.span_of(function)
-    for name in names:
-        if name not in call.made:  # its annotation is on a compile-time path that was not taken
-            call.made[name] = ir.Var(name, ir.dtypes.UINT64)
-            call.pointers.append(call.made[name])  # type: ignore[arg-type]
-    return functions.program(state, [call.made[name] for name in names], call.pointers, result, span)
+    # A parameter whose annotation is on a compile-time path that was not taken accepts anything.
+    declared = [call.made.get(name) or parameters.make(name, parameters.ptr, span) for name in names]
+    return functions.program(state, declared, result, span)

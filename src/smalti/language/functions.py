@@ -14,7 +14,6 @@ from smalti import ir
 from smalti.errors import CompileError
 from smalti.language import dtypes, parameters, scalars, source, tracer
 from smalti.language.buffers import Tile
-from smalti.language.scalars import Value
 from smalti.language.scope import Scope
 from smalti.language.tracer import MOST_DEPTH, Trace, fail
 
@@ -46,10 +45,6 @@ def annotation(function: FunctionType, name: str) -> Any:
         raise CompileError(f"in the annotation of {name}, {error}", ir.Span(code.co_filename, line), remedy) from None
 
 
-def handle(parameter: ir.Buffer | ir.Var) -> Tile | Value:
-    return Tile(parameter) if isinstance(parameter, ir.Buffer) else Value(parameter)
-
-
 def run(function: FunctionType, trace: Trace, arguments: Iterable[Any]) -> Any:
     """Trace a kernel function, given one argument for each parameter."""
     with tracer.tracing(trace):
@@ -60,21 +55,20 @@ def prim_func(function: Callable[..., Any]) -> ir.Program:
     """Trace a function whose parameters are annotated tensors and scalars."""
     function = plain_function(function, "@T.prim_func")
     span = source.span_of(function)
-    types = {name: annotation(function, name) for name in inspect.signature(function).parameters}
-    given = [parameters.make(name, kind, span) for name, kind in types.items()]
-    pointers = [each for each in given if isinstance(each, ir.Var) and types[each.name] == parameters.ptr]
+    names = inspect.signature(function).parameters
+    given = [parameters.make(name, annotation(function, name), span) for name in names]
     trace = Trace(function.__name__)
-    with tracer.tracing(None):
-        handles = list(map(handle, given))
-    return program(trace, given, pointers, run(function, trace, handles), span)
+    return program(trace, given, run(function, trace, [parameter.handle for parameter in given]), span)
 
 
-def program(
-    trace: Trace, given: Sequence[ir.Buffer | ir.Var], pointers: Sequence[ir.Var], result: Any, span: ir.Span
-) -> ir.Program:
+def program(trace: Trace, declared: Sequence[parameters.Parameter], result: Any, span: ir.Span) -> ir.Program:
     """The program of a finished trace, whose function returned `result`."""
+    given = [trace.matched.get(node, node) if isinstance(node, ir.Var) else node for _, node, _ in declared]
+    pointers = [
+        node for node, each in zip(given, declared, strict=True) if each.is_pointer and isinstance(node, ir.Var)
+    ]
     returned = [] if result is None else list(result) if isinstance(result, tuple | list) else [result]
-    outputs = tuple(item.buffer for item in returned if isinstance(item, Tile) and item.buffer in trace.outputs)
+    outputs = tuple(item.memory for item in returned if isinstance(item, Tile) and item.memory in trace.outputs)
     if len(outputs) != len(returned):
         fail("a kernel function can only return tensors from T.empty", "Write other results into a parameter.", span)
     for buffer in trace.outputs:
@@ -94,6 +88,7 @@ def program(
         tuple(trace.workspaces),
         tuple(pointers),
         span,
+        trace.options,
     )
 
 

@@ -1,6 +1,6 @@
 """Annotations. Apart from safe values, none changes a result."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from smalti.language import buffers, layouts, scalars, tracer
@@ -35,6 +35,16 @@ def annotate_safe_value(safe_value_map: Mapping[Any, Number]) -> None:
         if buffer in trace.padded and value is not buffers.safe_value(buffer):
             fail(f"a copy has already used another safe value of {buffer.name}", "Move this above the copy.")
         trace.safe_values[buffer] = value
+
+
+def annotate_pass_configs(configs: Mapping[Any, Any]) -> None:
+    """Settings as `pass_configs=` takes them. Those given to `jit` or `compile` win."""
+    tracer.current().options.setdefault("pass_configs", {}).update({str(key): item for key, item in configs.items()})
+
+
+def annotate_compile_flags(flags: Sequence[str] | str) -> None:
+    options = tracer.current().options
+    options["compile_flags"] = (*options.get("compile_flags", ()), *([flags] if isinstance(flags, str) else flags))
 
 
 def ignored(*arguments: Any, **keywords: Any) -> None:

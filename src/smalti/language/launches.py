@@ -101,12 +101,17 @@ def _finish(trace: Trace, launch: Launch) -> ir.Kernel:
 
 
 def _without_unused(body: ir.Body, spare: set[ir.Var], used: set[ir.Var]) -> ir.Body:
-    """Drop the loads that were bound to a name which then only stood for their place."""
+    """Drop the results that nothing uses, and the loads whose names only stood for their places."""
     kept = []
     for statement in reversed(body):
-        if not (isinstance(statement, ir.Let) and statement.var in spare and statement.var not in used):
-            kept.append(ir.walk.with_bodies(statement, lambda inner: _without_unused(inner, spare, used)))
-            used |= ir.walk.uses(statement)
+        if any(var in spare and var not in used for var in ir.walk.bound(statement)):
+            if isinstance(statement, ir.Let):
+                spare.update(statement.value.vars)
+                continue
+            if isinstance(statement, ir.Atomic | ir.Extern):
+                statement = dataclasses.replace(statement, result=None)
+        kept.append(ir.walk.with_bodies(statement, lambda inner: _without_unused(inner, spare, used)))
+        used.update(ir.walk.uses(statement))
     return tuple(reversed(kept))
 
 

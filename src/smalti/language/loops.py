@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from smalti import ir
-from smalti.ir import index, values
+from smalti.ir import LoopKind, index, values
 from smalti.language import layouts, scalars, tracer
 from smalti.language.branches import decide
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
-
-LoopKind = Literal["serial", "unrolled", "rolled", "vector"]
 
 
 class Step:
@@ -301,12 +299,6 @@ def spread(
     trace = tracer.current()
     if any(extent.high <= 0 for extent in extents):
         return
-    if not alone and not trace.parallel:
-        if extents:
-            trace.emit(ir.build.parallel(extents, step, layout))
-        else:
-            trace.emit(ir.build.parallel((1,), lambda _: step(())))
-        return
 
     def nest(point: tuple[ir.Expr, ...]) -> Iterable[ir.Statement]:
         if len(point) == len(extents):
@@ -316,4 +308,10 @@ def spread(
         short = isinstance(extent, ir.Const) and extent.value <= 256
         return ir.build.repeat("k", extent, lambda var: nest((*point, var)), kind if short else "serial")
 
-    trace.emit(*nest(()))
+    trace.is_building = True
+    if alone or trace.parallel:
+        body = tuple(nest(()))
+    else:
+        body = (ir.build.parallel(extents or (1,), lambda point: step(point[: len(extents)]), layout),)
+    trace.is_building = False
+    trace.emit(*body)

@@ -7,7 +7,7 @@ from smalti import ir
 from smalti.ir import index
 from smalti.ir.dtypes import UINT64
 from smalti.ir.expr import Scope
-from smalti.language import buffers, dtypes, scalars, tracer
+from smalti.language import buffers, dtypes, narrow, scalars, tracer
 from smalti.language.buffers import UNNAMED, Tile, Variable
 from smalti.language.scalars import Number
 from smalti.language.tracer import fail
@@ -26,7 +26,7 @@ def extents_of(shape: Shape, what: str = "an extent") -> tuple[ir.Expr, ...]:
     return extents
 
 
-def on_chip(shape: Shape, dtype: Any, scope: Scope) -> ir.Buffer:
+def on_chip(shape: Shape, dtype: Any, scope: Scope) -> Tile:
     tracer.current()
     extents = extents_of(shape)
     if not all(isinstance(extent, ir.Const) for extent in extents):
@@ -36,12 +36,12 @@ def on_chip(shape: Shape, dtype: Any, scope: Scope) -> ir.Buffer:
         )
     if index.static(index.product(extents)) > _MOST_ELEMENTS:
         fail(f"a {scope} buffer of shape {buffers.show_shape(extents)} fits on no chip", "Use a smaller tile.")
-    return ir.Buffer(UNNAMED, dtypes.element_type(dtype), extents, scope, tracer.here())
+    return narrow.tile(lambda kind: ir.Buffer(UNNAMED, kind, extents, scope, tracer.here()), dtype)
 
 
 def alloc_shared(shape: Shape, dtype: Any, scope: str = "shared.dyn") -> Tile:
     """A buffer that the threads of a block share."""
-    return Tile(on_chip(shape, dtype, tracer.choose("scope", scope, _SCOPES)))
+    return on_chip(shape, dtype, tracer.choose("scope", scope, _SCOPES))
 
 
 def alloc_fragment(shape: Shape, dtype: Any, scope: str = "local.fragment") -> Tile:
@@ -67,8 +67,9 @@ def global_tensor(shape: Shape, dtype: Any, home: list[ir.Buffer]) -> Tile:
     launch = tracer.current().launch
     if any(extent.loads or (launch and extent.vars & {launch.thread, *launch.blocks}) for extent in extents):
         fail("the shape of a global tensor must be known before the launch", "Use constants and T.dynamic sizes.")
-    home.append(ir.Buffer(UNNAMED, dtypes.element_type(dtype), extents, "global", tracer.here()))
-    return Tile(home[-1])
+    tile = narrow.tile(lambda kind: ir.Buffer(UNNAMED, kind, extents, "global", tracer.here()), dtype)
+    home.append(tile.memory)
+    return tile
 
 
 def alloc_global(shape: Shape, dtype: Any, scope: str = "global") -> Tile:
@@ -84,21 +85,21 @@ def view(src: Tile, shape: Shape | None = None, dtype: Any = None) -> Tile:
     """The same bytes in row-major order, with another shape or dtype."""
     if not isinstance(src, Tile):
         fail(f"only a whole buffer can be viewed, not {scalars.describe(src)}", "View the buffer, then slice the view.")
-    old = src.buffer
-    kind = old.dtype if dtype is None else dtypes.element_type(dtype)
-    extents = old.shape if shape is None else extents_of(shape)
+    old, name = src.memory, src.dtype if dtype is None else dtypes.dtype(dtype)
+    extents = src.buffer.shape if shape is None else extents_of(shape)
     if old.strides:
         fail(f"{old.name} has strides, so it cannot be viewed", "Declare it with T.Tensor, or index it as it is.")
-    surplus = index.product(extents) * kind.bits - index.product(old.shape) * old.dtype.bits
+    if old.scope != "global" and name != src.dtype and {name, src.dtype} & set(dtypes.NARROW):
+        fail(f"a {old.scope} buffer of {src.dtype} cannot be viewed as {name}", "View the global tensor instead.")
+    surplus = index.product(extents) * name.bits - index.product(src.buffer.shape) * src.dtype.bits
     if index.constant(surplus) not in (0, None):
         fail(
-            f"{kind}{buffers.show_shape(extents)} and {old.name}, which is {old.dtype}{buffers.show_shape(old.shape)}, "
-            "differ in size",
+            f"{name}{buffers.show_shape(extents)} differs in size from {old.name}, "
+            f"which is {src.dtype}{buffers.show_shape(src.buffer.shape)}",
             "A view must have as many bits as its buffer.",
         )
-    if old.address is not None:
-        return Tile(ir.Buffer(UNNAMED, kind, extents, "global", tracer.here(), address=old.address))
-    return Tile(ir.Buffer(UNNAMED, kind, extents, old.scope, tracer.here(), base=old.root))
+    base, span = old.root if old.address is None else None, tracer.here()
+    return narrow.tile(lambda kind: ir.Buffer(UNNAMED, kind, extents, old.scope, span, None, base, old.address), name)
 
 
 def reshape(src: Tile, shape: Shape) -> Tile:
@@ -114,7 +115,9 @@ def make_tensor(ptr: Number, shape: Shape, dtype: Any = "float32", strides: Shap
     extents = tuple(map(scalars.without_loads, extents_of(shape)))
     steps = strides_of(strides, extents)
     steps = steps and tuple(map(scalars.without_loads, steps))
-    return Tile(ir.Buffer(UNNAMED, dtypes.element_type(dtype), extents, "global", tracer.here(), steps, None, address))
+    return narrow.tile(
+        lambda kind: ir.Buffer(UNNAMED, kind, extents, "global", tracer.here(), steps, None, address), dtype
+    )
 
 
 def strides_of(strides: Shape | None, extents: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...] | None:

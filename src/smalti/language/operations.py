@@ -44,6 +44,8 @@ def _tile(part: Slice, operation: str) -> ir.Region:
             f"and {region.buffer.name} has {show_shape(region.extent)}",
             "Use a whole tile, and mask the elements that should not count.",
         )
+    if part.tile.memory is not region.buffer:
+        fail(f"{operation} cannot work on {part.dtype} in global memory", "Copy it to a shared buffer or a fragment.")
     part.tile.touch(together=True)
     return region
 
@@ -80,7 +82,7 @@ def product(
     first, second, sums = left.buffer.dtype, right.buffer.dtype, total.buffer.dtype
     if first is not second and not (first.bits == second.bits == 8 and first.is_float == second.is_float):
         fail(
-            f"T.gemm needs one dtype for A and B, and {left.buffer.name} is {first} while {right.buffer.name} is {second}",
+            f"T.gemm needs one dtype for A and B, but {left.buffer.name} is {first} and {right.buffer.name} {second}",
             "Copy one of them into a buffer of the other's dtype.",
         )
     if first.is_float and not sums.is_float:
@@ -138,8 +140,9 @@ def reduce(
     alone = [part.tile.buffer.scope == "local" for part in parts]
     source, target = (part.region() if alone[0] else _tile(part, name) for part in parts)
     axis = _axis(parts[0], dim)
-    kept = copies.Side.squeezed(ir.Region(source.buffer, source.start, _with_one(source.extent, axis)))
-    if kept.extents != copies.Side.squeezed(target).extents:
+    kept = copies.Side.squeezed(parts[0].tile, ir.Region(source.buffer, source.start, _with_one(source.extent, axis)))
+    results = copies.Side.squeezed(parts[1].tile, target)
+    if kept.extents != results.extents:
         fail(
             f"{name} of shape {show_shape(source.extent)} along dim {dim} does not give "
             f"shape {show_shape(target.extent)} of {target.buffer.name}",
@@ -151,7 +154,7 @@ def reduce(
         fail(f"{name} cannot mix a local buffer with one that the block shares", "Use T.alloc_fragment for both.")
     operation = ir.Reduce(source, target, combiner, axis, bool(clear), reduce_type.startswith("abs"), nan_propagate)
     if alone[0]:
-        _reduce_alone(operation, kept)
+        _reduce_alone(operation, kept, results)
     else:
         tracer.emit(operation)
 
@@ -160,8 +163,8 @@ def _with_one(extents: tuple[ir.Expr, ...], axis: int) -> tuple[ir.Expr, ...]:
     return (*extents[:axis], index.lift(1), *extents[axis + 1 :])
 
 
-def _reduce_alone(operation: ir.Reduce, kept: copies.Side) -> None:
-    source, target, kind = operation.source, copies.Side.squeezed(operation.target), operation.target.buffer.dtype
+def _reduce_alone(operation: ir.Reduce, kept: copies.Side, target: copies.Side) -> None:
+    source, kind = operation.source, target.buffer.dtype
 
     def row(point: copies.Point) -> ir.Body:
         place = target.at(point)

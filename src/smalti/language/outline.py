@@ -1,6 +1,7 @@
 """What a function's text says of its parameters, before it runs."""
 
 import ast
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from smalti.language.rewrite import own_nodes, parameters
@@ -33,11 +34,20 @@ def read(function: ast.FunctionDef) -> Outline:
         {name: ast.unparse(text) for name, text in annotations.items() if text},
         {name: given.lineno for name, given in signature.items()},
         frozenset(name for name, _ in declarations),
-        _places(declarations, {_word(node.targets[0]): node.value for node in assignments}),
+        _places(
+            declarations + list(_matches(assignments)), {_word(node.targets[0]): node.value for node in assignments}
+        ),
         {node.value.lineno: [_word(item) for item in _items(node.targets[0])] for node in assignments},
         any(_word(node.context_expr).endswith("Kernel") for node in own if isinstance(node, ast.withitem)),
         any(_word(decorator) == "prim_func" for decorator in decorators),
     )
+
+
+def _matches(assignments: list[ast.Assign]) -> Iterator[tuple[str, ast.expr]]:
+    """`T.match_buffer(A, shape)`, as if it were an annotation of A."""
+    for call in (assignment.value for assignment in assignments):
+        if isinstance(call, ast.Call) and _word(call) == "match_buffer" and call.args:
+            yield _word(call.args[0]), ast.Call(call.func, call.args[1:2], call.keywords)
 
 
 def _word(node: ast.expr) -> str:

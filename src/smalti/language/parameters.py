@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from smalti import ir
-from smalti.errors import Span
-from smalti.ir.dtypes import INT32, INT64
-from smalti.language import dtypes, memory, tracer
+from smalti.errors import CompileError, Span
+from smalti.ir.dtypes import INT32, INT64, UINT64
+from smalti.language import dtypes, memory, narrow, tracer
+from smalti.language.buffers import Tile
 from smalti.language.memory import Shape
 from smalti.language.scalars import Value
 from smalti.language.tracer import fail
@@ -17,6 +18,12 @@ from smalti.language.tracer import fail
 ptr = dtypes.dtype("handle")
 SIZES: set[ir.Var] = set()
 """Every dynamic size, so that a program can tell them from its other variables."""
+
+
+class Parameter(NamedTuple):
+    handle: Tile | Value  # what the function's body gets
+    node: ir.Buffer | ir.Var
+    is_pointer: bool = False
 
 
 class _Subscriptable(type):
@@ -32,13 +39,13 @@ class Tensor(metaclass=_Subscriptable):
         self.shape, self.dtype, self.strides = shape, dtypes.dtype(dtype), strides
         self.span = tracer.here()
 
-    def buffer(self, name: str) -> ir.Buffer:
+    def tile(self, name: str) -> Tile:
         try:
             extents = memory.extents_of(self.shape)
             steps = memory.strides_of(self.strides, extents)
-            return ir.Buffer(name, dtypes.element_type(self.dtype), extents, "global", self.span, steps)
-        except tracer.CompileError as error:
-            fail(error.problem, error.remedy, self.span)
+            return narrow.tile(lambda kind: ir.Buffer(name, kind, extents, "global", self.span, steps), self.dtype)
+        except CompileError as error:
+            raise CompileError(error.problem, self.span, error.remedy) from None
 
 
 class StridedTensor(Tensor):
@@ -79,14 +86,24 @@ def dynamic(name: str, dtype: Any = "int32") -> Any:
     return sizes if len(sizes) > 1 else sizes[0]
 
 
-def make(name: str, annotation: Any, span: Span) -> ir.Buffer | ir.Var:
+def match_buffer(param: Any, shape: Shape, dtype: Any = "float32", strides: Shape | None = None) -> Tile:
+    """Make a T.ptr parameter a tensor."""
+    pointer = param.expr if isinstance(param, Value) else None
+    if not isinstance(pointer, ir.Var) or pointer.dtype is not UINT64 or tracer.current().launch:
+        fail("T.match_buffer takes a T.ptr parameter, before any kernel", "For other addresses, use T.make_tensor.")
+    tile = Tensor(shape, dtype, strides=strides).tile(pointer.name)
+    tracer.current().matched[pointer] = tile.memory
+    return tile
+
+
+def make(name: str, annotation: Any, span: Span) -> Parameter:
     """The parameter that an annotation describes."""
-    if isinstance(annotation, Tensor):
-        return annotation.buffer(name)
-    if isinstance(annotation, str) or annotation in (int, float, bool):
-        return ir.Var(name, dtypes.element_type(annotation))
-    fail(
-        f"the parameter {name} has no type",
-        f"Write `{name}: T.Tensor(shape, dtype)` for a tensor, or `{name}: T.int32` for a number.",
-        span,
-    )
+    if not (isinstance(annotation, Tensor | str) or annotation in (int, float, bool)):
+        remedy = f"Write `{name}: T.Tensor(shape, dtype)` for a tensor, or `{name}: T.int32` for a number."
+        fail(f"the parameter {name} has no type", remedy, span)
+    with tracer.tracing(None):
+        if isinstance(annotation, Tensor):
+            tile = annotation.tile(name)
+            return Parameter(tile, tile.memory)
+        var = ir.Var(name, dtypes.element_type(annotation))
+        return Parameter(Value(var), var, annotation == ptr)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from smalti import ir
+from smalti.errors import CompileError
 from smalti.ir import index, values
 from smalti.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT64
 from smalti.language import dtypes, tracer
@@ -52,7 +53,7 @@ class Value:
         self.type, self.origin = kind or expr.dtype, origin
         self._block = None
         if (trace := tracer.active()) is not None:
-            if expr.size > _LARGEST and trace.launch:
+            if expr.size > _LARGEST and trace.launch and not trace.is_building:
                 expr = trace.let("part", expr)
             self._block, self._clock, self._position = trace.block, trace.clock, len(trace.block.statements)
         self._expr = expr
@@ -71,6 +72,11 @@ class Value:
             self._expr = ir.Var.holding("earlier", expr)
             block.late.setdefault(self._position, []).append(ir.Let(self._expr, expr, span=tracer.here()))
         return self._expr
+
+    @property
+    def names(self) -> frozenset[ir.Var]:
+        """The variables that it uses."""
+        return self._expr.vars
 
     @property
     def dtype(self) -> dtypes.dtype:
@@ -177,9 +183,8 @@ def lift(number: Number) -> Value:
         return Value(index.lift(whole) if whole <= INT64.limits[1] else values.const(whole, UINT64))
     if isinstance(number, numbers.Real):
         return Value(values.const(float(number), FLOAT32))
-    if hasattr(number, "as_value"):
-        return lift(number.as_value())
-    fail(f"a number is needed here, not {describe(number)}", "Pass a Python number or a run-time value.")
+    remedy = getattr(number, "as_a_number", "Pass a Python number or a run-time value.")
+    raise CompileError(f"a number is needed here, not {describe(number)}", tracer.here(), remedy)
 
 
 def describe(thing: object) -> str:
@@ -195,9 +200,13 @@ def convert(number: Number, kind: ir.DType) -> ir.Expr:
 
 def cast(value: Number, dtype: Any) -> Value:
     """The value in another dtype. Floats truncate toward integers."""
-    kind = dtypes.element_type(dtype)
     if isinstance(value, str):  # as in T.float32("-inf")
         value = float(value)
+    if not isinstance(dtype, ir.DType) and dtypes.dtype(dtype) in dtypes.NARROW:
+        from smalti.language.narrow import FORMATS
+
+        return FORMATS[dtypes.dtype(dtype)].rounded(value)
+    kind = dtypes.element_type(dtype)
     if isinstance(value, Value) and value.type is kind:
         return Value(value.expr, kind)
     return Value(convert(value, kind))
@@ -265,7 +274,7 @@ def compare(name: str, left: Number, right: Number) -> Value:
 def power(base: Number, exponent: Number) -> Value:
     """base ** exponent. A small whole exponent becomes products, which are exact for negative bases too."""
     if type(exponent) is int and 0 <= exponent <= 8:
-        factor = bind(lift(base), "base")
+        factor = lift(base)
         return math.prod([factor] * (exponent - 1), start=factor) if exponent else cast(1, factor.type)
     operands, kind = common((base, exponent))
     return Value(values.apply("pow", operands, kind if kind.is_float else FLOAT32))
@@ -316,7 +325,7 @@ def without_loads(expr: ir.Expr, name: str = "") -> ir.Expr:
     def visit(node: ir.Expr) -> None:
         if not node.loads or node in named:
             return
-        if isinstance(node, ir.Sum | ir.Atom) or (_is_transparent(node) and node.dtype is not BOOL):
+        if isinstance(node, ir.Sum | ir.Atom | ir.Address) or (_is_transparent(node) and node.dtype is not BOOL):
             for operand in node.operands:
                 visit(operand)
             return
@@ -349,8 +358,8 @@ def bind(value: Value, name: str) -> Value:
     """The value as it is now, for `name = value`."""
     trace, expr = tracer.active(), value.expr
     if trace and trace.launch:
-        if expr.dtype in (INT32, INT64):
+        if expr.dtype in (INT32, INT64) or isinstance(expr, ir.Address):
             expr = without_loads(expr, name)
-        if not _stays_inline(expr):
+        if not _stays_inline(expr) and not isinstance(expr, ir.Address):  # a name would hide what it points to
             expr = trace.let(name, expr)
     return Value(expr, value.type, value.origin)

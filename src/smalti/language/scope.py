@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from smalti import ir
-from smalti.errors import Span
+from smalti.errors import CompileError, Span
 from smalti.ir import values
 from smalti.ir.dtypes import INT32
 from smalti.language import buffers, loops, scalars, tracer
@@ -23,8 +23,8 @@ _USE_A_VARIABLE = "Make it a variable before the block: `{} = T.alloc_var(dtype,
 @dataclass(slots=True)
 class _Binding:
     value: Any
-    block: Block  # it may be read while this is open
-    span: Span | None = None
+    block: Block
+    span: Span | None = None  # where it was assigned, if it ends with its block
     last_read: int = -1  # by the trace's clock
 
 
@@ -52,7 +52,7 @@ class Scope:
         """`name: annotation` as a statement, which gives an eager-style parameter its type."""
         if self._trace.call is None or self._trace.macros:
             return self[name]
-        return self.assign(name, self._trace.call.declare(name, annotation, self[name]))
+        return self.assign(name, self._trace.call.declare(name, annotation))
 
     def adopt(self, name: str, read: Callable[[], Any]) -> None:
         """Take over a nonlocal name."""
@@ -66,7 +66,7 @@ class Scope:
         return self[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        old = self._names.get(name)
+        old, block = self._names.get(name), self._trace.block
         if isinstance(value, loops.Step):
             value = value.named(name)
         elif isinstance(value, loops.Steps):
@@ -76,16 +76,16 @@ class Scope:
             return
         else:
             value = _named(value, name)
-            if old and old.block is not self._trace.block and not _is_same(old.value, value):
+            if old and _is_same(old.value, value) and (old.block.is_open or not old.span):
+                old.value = value
+                return
+            if old:
                 self._check_carried(name, old)
-        block = self._trace.block
-        if old and old.block.is_open and _is_same(old.value, value):
-            return
-        if not isinstance(value, Value) and not (old and _outlives(old, block)):
-            # The first meaning of a name holds everywhere, unless it is a run-time value.
-            self._names[name] = _Binding(value, block, None)
-        else:
-            self._names[name] = _Binding(value, block, tracer.here() if block.depth > 1 else block.span)
+        if block.kind == "kernel" and block.parent and not isinstance(value, Value):
+            block = block.parent
+        # A name's first meaning holds everywhere, unless it is a run-time value; a second holds only on its path.
+        is_local = isinstance(value, Value) or (old and (old.span or old.block is not block))
+        self._names[name] = _Binding(value, block, tracer.here() if is_local else None)
 
     def _check_carried(self, name: str, old: _Binding) -> None:
         """A loop is traced once, so its next step would not see this assignment."""
@@ -133,7 +133,7 @@ class Scope:
             if block.kind != "kernel":
                 fail(
                     "an early `return` cannot leave a run-time branch or loop",
-                    "Put the rest under `else`, keep a result in T.alloc_var, or end the thread with T.thread_return().",
+                    "Put the rest under `else`, keep a result in T.alloc_var, or use T.thread_return().",
                 )
         return value
 
@@ -175,13 +175,17 @@ class Scope:
         return self.both(holds, lambda: self.chain(right, *rest)) if rest else holds
 
 
-class FailedAssertion(tracer.CompileError, AssertionError):
+class FailedAssertion(CompileError, AssertionError):
     """An `assert` in a kernel that is false at compile time."""
 
 
 _COMPARISONS = {
     **{name: getattr(operator, name.lower()) for name in ("Eq", "Lt", "Gt")},
-    **{"NotEq": operator.ne, "LtE": operator.le, "GtE": operator.ge, "Is": operator.is_, "IsNot": operator.is_not},
+    "NotEq": operator.ne,
+    "LtE": operator.le,
+    "GtE": operator.ge,
+    "Is": operator.is_,
+    "IsNot": operator.is_not,
 }
 
 
@@ -201,11 +205,6 @@ def _is_stored(value: Any) -> bool:
 
 def _is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and isinstance(old, int | float | str) and old == new)
-
-
-def _outlives(old: _Binding, block: Block) -> bool:
-    """Whether a name's old meaning could still be wanted after `block`, on the path that does not assign it."""
-    return old.span is not None if old.block is block else old.block.is_open or old.block.parent is block.parent
 
 
 def _named(value: Any, name: str) -> Any:

@@ -70,7 +70,7 @@ class Launch:
     layouts: dict[ir.Buffer, ir.ThreadMap] = field(default_factory=dict)
     fragments: set[ir.Buffer] = field(default_factory=set)  # those that are used at all
     tiled: set[ir.Buffer] = field(default_factory=set)  # the roots that a tile operation or parallel loop touches
-    spare: set[ir.Var] = field(default_factory=set)  # bindings that may turn out to have no use
+    spare: set[ir.Var] = field(default_factory=set)  # bindings and results that may turn out to have no use
     generator: Any = None  # the state of T.rng_init
 
 
@@ -89,10 +89,13 @@ class Trace:
         self.safe_values: dict[ir.Buffer, ir.Expr] = {}
         self.padded: set[ir.Buffer] = set()  # the tensors whose safe value a copy has already used
         self.loaded: dict[ir.Expr, tuple[ir.Var, Block]] = {}  # the loads that have a name, since the last tick
-        self.options: dict[str, Any] = {}
+        self.homes: dict[ir.Buffer, Launch] = {}  # the kernel that uses each on-chip buffer
+        self.matched: dict[ir.Var, ir.Buffer] = {}  # the pointer parameters that T.match_buffer made tensors
+        self.options: dict[str, Any] = {}  # the keywords of `compile` that the body asks for
         self.call: Any = None  # the arguments of an eager-style function
         self.clock = 0  # ticks whenever memory may have changed
         self.macros = 0
+        self.is_building = False  # while IR is built for a loop that is no open block
         self._statements = 0
         self._steps = 0
 

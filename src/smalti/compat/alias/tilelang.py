@@ -1,0 +1,5 @@
+"""Replaces itself with smalti."""
+
+from smalti.compat import install
+
+install()

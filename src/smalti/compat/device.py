@@ -1,0 +1,54 @@
+"""Facts about the GPU. Without one they are those of the chip that smalti compiles for by default."""
+
+from typing import Any
+
+from smalti.runtime.devices import Device, devices
+from smalti.targets import Chip, get_target
+
+__all__ = [
+    "get_device_name",
+    "get_max_dynamic_shared_size_bytes",
+    "get_num_sms",
+    "get_registers_per_block",
+    "get_target_compute_version",
+    "parse_compute_version",
+]
+
+_DEFAULT_ARCH = "sm_90a"
+
+
+def _device(device_id: int) -> Device | None:
+    found = devices("cuda")
+    return found[device_id] if found else None
+
+
+def _chip(device_id: int) -> Chip:
+    device = _device(device_id)
+    return get_target(device.arch if device else _DEFAULT_ARCH)
+
+
+def get_num_sms(device_id: int = 0) -> int:
+    return (_device(device_id) or _chip(device_id)).processors
+
+
+def get_device_name(device_id: int = 0) -> str:
+    return (_device(device_id) or _chip(device_id)).name
+
+
+def get_max_dynamic_shared_size_bytes(device_id: int = 0, format: str = "bytes") -> int:
+    return _chip(device_id).shared_per_processor >> {"bytes": 0, "kb": 10, "mb": 20}[format]
+
+
+def get_registers_per_block(device_id: int = 0) -> int:
+    return _chip(device_id).processor_registers
+
+
+def get_target_compute_version(target: Any = None) -> str:
+    """The compute capability, as in "9.0"."""
+    digits = _chip(0).name.removeprefix("sm_").rstrip("af")
+    return f"{digits[:-1]}.{digits[-1]}"
+
+
+def parse_compute_version(compute_version: str) -> tuple[int, int]:
+    major, minor = compute_version.split(".")[:2]
+    return int(major), int(minor)

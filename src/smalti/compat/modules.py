@@ -1,0 +1,156 @@
+"""Modules that exist only as a table of where their names live."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from smalti.errors import SmaltiError
+
+_HELPERS = "smalti.compat.helpers"
+_HINTS = "smalti.layout.hints"
+_SUPPLY = {"smalti.profiler": "TensorSupplyType", "smalti.testing": "torch_assert_close"}
+_SWIZZLES = {_HINTS: "make_mma_swizzle_layout"}
+_CALLBACKS = {_HELPERS: "register_cuda_postproc register_cuda_postproc_callback"}
+
+# For each path: the modules that hold its names, with the names that it takes from each. "*" is all of them.
+_MODULES: dict[str, dict[str, str]] = {
+    "": {"smalti": "*"},
+    "autotuner": {"smalti.autotuner": "*"},
+    "autotuner.capture": {"smalti.autotuner": "*"},
+    "autotuner.tuner": {"smalti.autotuner": "*"},
+    "cache": {_HELPERS: "clear_cache"},
+    "carver.arch.driver": {"smalti.compat.device": "*"},
+    "contrib": {},
+    "contrib.nvcc": {"smalti.compat.device": "get_target_compute_version parse_compute_version"},
+    "cuda": {},
+    "cuda.intrinsics": _SWIZZLES,
+    "cuda.intrinsics.layout.mma_layout": _SWIZZLES,
+    "engine": {**_CALLBACKS, "smalti": "lower"},
+    "engine.callback": _CALLBACKS,
+    "intrinsics": _SWIZZLES,
+    "jit": {"smalti": "jit compile par_compile JITKernel"},
+    "jit.kernel": {"smalti": "JITKernel"},
+    "language": {"smalti.language": "*"},
+    "language.dtypes": {"smalti.language": "*"},
+    "language.fp8": {_HELPERS: "determine_fp8_type determine_torch_fp8_type"},
+    "layout": {_HINTS: "*", "smalti.language": "Layout Fragment"},
+    "layout.swizzle": {_HINTS: "*"},
+    "math": {_HELPERS: "cdiv next_power_of_2"},
+    "primitives": {},
+    "primitives.gemm": {},
+    "primitives.gemm.base": {"smalti.language": "GemmWarpPolicy"},
+    "profiler": {"smalti.profiler": "*"},
+    "profiler.bench": {"smalti.profiler": "do_bench"},
+    "testing": {"smalti.testing": "*"},
+    "tileop": {},
+    "tileop.base": {"smalti.language": "GemmWarpPolicy"},
+    "transform": {"smalti": "PassConfigKey", _HELPERS: "simplify_prim_func"},
+    "transform.pass_config": {"smalti": "PassConfigKey"},
+    "tvm": {"smalti": "DataType"},
+    "utils": _SUPPLY,
+    "utils.tensor": {**_SUPPLY, _HELPERS: "map_torch_type"},
+}
+# Scripts import these at the top and often never use them, so it is a use that fails, not the import.
+_LEFT_OUT = {
+    "carver": "List the configurations for smalti.autotune yourself.",
+    "cuda.intrinsics": "The compiler picks the tensor core instructions: use T.gemm.",
+    "intrinsics": "The compiler picks the tensor core instructions: use T.gemm.",
+    "tools": "Use `smalti explain` to see a kernel's layouts and costs.",
+    "tvm": "smalti is not built on TVM: use the functions of its language.",
+}
+
+
+class MissingFeature(SmaltiError, AttributeError):
+    """A part of TileLang that smalti does not have."""
+
+
+def _reason(path: str) -> str:
+    return next((why for root, why in _LEFT_OUT.items() if path == root or path.startswith(root + ".")), "")
+
+
+class _Facade(ModuleType):
+    """A module whose names are looked up in others."""
+
+    @property
+    def _path(self) -> str:
+        return "tvm" + self.__name__[3:] if self.__name__.startswith("tvm") else self.__name__.partition(".")[2]
+
+    @property
+    def __all__(self) -> list[str]:
+        sources = _MODULES.get(self._path, {}).items()
+        return [
+            name
+            for home, names in sources
+            for name in (importlib.import_module(home).__all__ if names == "*" else names.split())
+        ]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name.endswith("__") and name != "__version__":
+            raise AttributeError(name)
+        inner = f"{self._path}.{name}".lstrip(".")
+        if inner in _MODULES and inner != "jit":
+            return importlib.import_module(f"{self.__name__}.{name}")
+        for home, names in _MODULES.get(self._path, {}).items():
+            if name in names.split() or (names == "*" and hasattr(importlib.import_module(home), name)):
+                return vars(self).setdefault(name, getattr(importlib.import_module(home), name))
+        if _reason(inner):
+            return importlib.import_module(f"{self.__name__}.{name}")
+        if self._path == "language":
+            getattr(importlib.import_module("smalti.language"), name)
+        raise no_such_name(self.__name__, name, self.__all__)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name == "jit" and isinstance(value, _Facade)):  # importing that module must not hide the decorator
+            super().__setattr__(name, value)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise SmaltiError(f"smalti has no {self.__name__}. {_reason(self._path)}".strip())
+
+
+def no_such_name(module: str, name: str, known: Sequence[str]) -> MissingFeature:
+    import difflib
+
+    close = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
+    return MissingFeature(
+        f"smalti has no {module}.{name}.".replace("no smalti.", "no ") + (f" Did you mean {close[0]}?" if close else "")
+    )
+
+
+class _Finder:
+    """Finds the table's modules under one package, and loads them."""
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        package, _, inner = name.partition(".")
+        if package != self.package or name == "smalti.jit":
+            return None
+        if package == "tvm" or inner in _MODULES or _reason(inner):
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _Facade(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        pass
+
+
+def serve(package: str, first: bool = False) -> None:
+    """Let imports under `package` find the table's modules: before real ones, or where there is none."""
+    if not any(isinstance(finder, _Finder) and finder.package == package for finder in sys.meta_path):
+        sys.meta_path.insert(0 if first else len(sys.meta_path), _Finder(package))
+
+
+def install() -> None:
+    """Make `import tilelang` and its submodules give smalti, in this process."""
+    if not isinstance(sys.modules.get("tilelang"), _Facade):
+        for name in [name for name in sys.modules if name.partition(".")[0] == "tilelang"]:
+            del sys.modules[name]
+    serve("tilelang", first=True)
+    serve("tvm")  # which TileLang's own import provides
+    importlib.import_module("tilelang")

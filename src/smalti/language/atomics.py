@@ -1,0 +1,132 @@
+"""Atomic updates, of one element by each thread or of a region by all together."""
+
+from collections.abc import Callable
+from typing import Any
+
+from smalti import ir
+from smalti.ir import index, values
+from smalti.ir.statements import MemoryOrder
+from smalti.language import buffers, copies, loops, scalars, tracer
+from smalti.language.buffers import Slice, Tile
+from smalti.language.scalars import Number, Value
+from smalti.language.tracer import fail
+
+_ORDERS = {None: "relaxed", "consume": "acquire"} | {
+    name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
+}
+
+
+def _target(dst: Any, name: str) -> Slice:
+    part = buffers.part_of(dst, f"the target of T.atomic_{name}")
+    buffer = part.tile.buffer
+    if buffer.scope not in ("global", "shared") or part.tile.narrow:
+        fail(
+            f"T.atomic_{name} cannot update {buffer.name}, a {buffer.scope} buffer of {part.dtype}",
+            "Use a shared or global buffer of 8 bits or more; for a fragment, use T.alloc_reducer.",
+        )
+    if name in ("and", "or", "xor") and buffer.dtype.is_float:
+        fail(f"T.atomic_{name} takes integers, not {buffer.dtype}", "Use an integer buffer.")
+    return part
+
+
+def _order(memory_order: str | None) -> MemoryOrder:
+    order: MemoryOrder = tracer.choose("memory order", memory_order, _ORDERS)
+    return order
+
+
+def _on_element(name: Any, part: Slice, value: Number, order: MemoryOrder, expected: Number = None) -> Value:
+    buffer = part.tile.buffer
+    result = ir.Var("previous", buffer.dtype)
+    compared = None if expected is None else scalars.convert(expected, buffer.dtype)
+    tracer.emit(ir.Atomic(name, buffer, part.indices, scalars.convert(value, buffer.dtype), result, order, compared))
+    tracer.launch().spare.add(result)
+    return Value(result)
+
+
+def _update(name: Any) -> Callable[..., Any]:
+    def function(
+        dst: Any,
+        value: Any,
+        memory_order: str | None = None,
+        return_prev: bool = False,
+        use_tma: bool = False,
+        annotations: Any = None,
+    ) -> Value | None:
+        target, order = _target(dst, name), _order(memory_order)
+        buffer = target.tile.buffer
+        is_one = all(index.constant(scalars.as_index(extent)) == 1 for extent in target.shape)
+        if is_one and not isinstance(value, Tile | Slice):
+            return _on_element(name, target, value, order)
+        if return_prev:
+            fail("an atomic on a region cannot return what it held", "Update single elements in a T.Parallel loop.")
+
+        def step(at: copies.Point, item: ir.Expr) -> ir.Body:
+            return (ir.Atomic(name, buffer, at, values.cast(item, buffer.dtype), order=order),)
+
+        if isinstance(value, Tile | Slice) or (isinstance(value, Value) and value.origin and value.origin.starts):
+            source = buffers.part_of(value, f"the value of T.atomic_{name}")
+            alone = source.tile.buffer.scope == "local"
+            source.tile.touch(together=not alone)
+            copies.each_pair(*copies.pair(source, target, name), step, alone)
+        else:
+            copies.each_element(target, value, step, alone=False)
+        return None
+
+    function.__name__ = function.__qualname__ = f"atomic_{name}"
+    function.__doc__ = "Update an element and give what it held, or update regions that are matched as T.copy's are."
+    return function
+
+
+atomic_add, atomic_max, atomic_min, atomic_and, atomic_or, atomic_xor = map(
+    _update, ("add", "max", "min", "and", "or", "xor")
+)
+
+
+def _add_run(count: int, dst: Any, value: Any, return_prev: bool) -> None:
+    if return_prev:
+        fail("a vector atomic cannot return what it held", "Use T.atomic_add on each element.")
+    target, source = _target(dst, "add"), buffers.part_of(value, f"the value of T.atomic_addx{count}")
+    buffer, into, out_of = target.tile.buffer, target.region().start, source.region().start
+    source.tile.touch()
+
+    def step(point: copies.Point) -> ir.Body:
+        item = values.cast(source.tile.loaded(buffers.along(out_of, *point)), buffer.dtype)
+        return (ir.Atomic("add", buffer, buffers.along(into, *point), item),)
+
+    loops.spread((index.lift(count),), step, alone=True)
+
+
+def atomic_addx2(dst: Any, value: Any, return_prev: bool = False) -> None:
+    """Add the two elements that start at `value` to the two that start at `dst`."""
+    _add_run(2, dst, value, return_prev)
+
+
+def atomic_addx4(dst: Any, value: Any, return_prev: bool = False) -> None:
+    """Add the four elements that start at `value` to the four that start at `dst`."""
+    _add_run(4, dst, value, return_prev)
+
+
+def _one(operand: Any, name: str) -> Slice:
+    return buffers.element_of(_target(operand, name), f"the target of T.atomic_{name}")
+
+
+def atomic_load(src: Any, memory_order: str = "seq_cst") -> Value:
+    element = _one(src, "load")
+    result = ir.Var("loaded", element.tile.buffer.dtype)
+    unused = values.const(0, result.dtype)
+    tracer.emit(ir.Atomic("load", element.tile.buffer, element.indices, unused, result, _order(memory_order)))
+    return Value(result)
+
+
+def atomic_store(dst: Any, src: Number, memory_order: str = "seq_cst") -> None:
+    _on_element("store", _one(dst, "store"), src, _order(memory_order))
+
+
+def atomic_exchange(dst: Any, value: Number, memory_order: str | None = None) -> Value:
+    """Store the value, and give what the element held."""
+    return _on_element("exchange", _one(dst, "exchange"), value, _order(memory_order))
+
+
+def atomic_cas(dst: Any, expected: Number, value: Number, memory_order: str | None = None) -> Value:
+    """Store the value if the element equals `expected`, and give what it held."""
+    return _on_element("cas", _one(dst, "cas"), value, _order(memory_order), expected)

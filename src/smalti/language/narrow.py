@@ -1,0 +1,147 @@
+"""The types that the IR lacks: 4-bit numbers, and the 8-bit power of two.
+
+A value of such a type is held in a wider one, rounded when it is cast or stored, and so is a buffer of them on the
+chip. Only global memory holds their codes. Two 4-bit codes share a byte, the even element in its low half.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from smalti import ir
+from smalti.ir import index, values
+from smalti.ir.dtypes import FLOAT8_E4M3, FLOAT32, INT8, INT32, UINT8, UINT32
+from smalti.language import scalars
+from smalti.language.buffers import Tile
+from smalti.language.dtypes import dtype, element_type
+from smalti.language.scalars import Number, Value, cast, select
+from smalti.language.tracer import fail
+
+# Where a magnitude starts to round up to the next of 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Ties go to the even code.
+_FLOAT4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
+
+
+def _bits(value: Value) -> Value:
+    return Value(values.reinterpret(scalars.convert(value, FLOAT32), UINT32))
+
+
+def _encode_float4(value: Value) -> Value:
+    size = abs(cast(value, FLOAT32))
+    passed = (~(size < edge) if code % 2 else ~(size <= edge) for code, edge in enumerate(_FLOAT4_MIDPOINTS))
+    return cast(_bits(value) >> 28 & 8, INT32) + sum(cast(step, INT32) for step in passed)
+
+
+def _decode_float4(code: Value) -> Value:
+    size = code & 7
+    magnitude = select(size < 2, size * 0x30, size * 4 + 0x30)
+    return Value(values.reinterpret(scalars.convert(magnitude + (code & 8) * 16, UINT8), FLOAT8_E4M3))
+
+
+def _encode_power(value: Value) -> Value:
+    """Rounds the magnitude up, and saturates."""
+    bits = cast(_bits(value) & 0x7FFFFFFF, INT32)
+    rounded = scalars.binary("min", (scalars.binary("min", bits, 0x7F000000) + 0x7FFFFF) >> 23, 254)
+    return select(bits > 0x7F800000, 255, select(bits <= 0x400000, 0, rounded))
+
+
+def _decode_power(code: Value) -> Value:
+    bits = select(code == 255, 0x7FC00000, select(code == 0, 0x400000, (code & 255) << 23))
+    return Value(values.reinterpret(scalars.convert(bits, INT32), FLOAT32))
+
+
+@dataclass(frozen=True)
+class Format:
+    holder: ir.DType
+    storage: ir.DType
+    encode: Callable[[Value], Value]  # to an int32 code
+    decode: Callable[[Value], Value]
+
+    def rounded(self, value: Number) -> Value:
+        return cast(self.decode(self.encode(scalars.lift(value))), self.holder)
+
+
+FORMATS = {
+    "float4_e2m1fn": Format(FLOAT8_E4M3, UINT8, _encode_float4, _decode_float4),
+    "float8_e8m0fnu": Format(FLOAT32, UINT8, _encode_power, _decode_power),
+    "int4": Format(INT8, INT8, lambda value: cast(value, INT32) & 15, lambda code: (code ^ 8) - 8),
+    "uint4": Format(UINT8, UINT8, lambda value: cast(value, INT32) & 15, lambda code: code),
+}
+
+
+class Rounding(Tile):
+    """An on-chip buffer of a narrow type."""
+
+    def __init__(self, buffer: ir.Buffer, name: str) -> None:
+        super().__init__(buffer)
+        self.narrow, self.format = name, FORMATS[name]
+
+    def stored(self, indices: tuple[ir.Expr, ...], value: ir.Expr, asynchronous: bool = False) -> ir.Body:
+        first = ir.Var.holding("exact", value)
+        code = ir.Var.holding("code", encoded := self.format.encode(Value(first)).expr)
+        rounded = scalars.convert(self.format.decode(Value(code)), self.format.holder)
+        return ir.Let(first, value), ir.Let(code, encoded), *super().stored(indices, rounded)
+
+    def convert(self, value: Number) -> ir.Expr:
+        return scalars.lift(value).expr
+
+
+class Encoded(Rounding):
+    """A global tensor of a narrow type. `buffer` has its logical shape, and `memory` holds the codes."""
+
+    def __init__(self, buffer: ir.Buffer, name: str) -> None:
+        super().__init__(buffer, name)
+        self.per_byte = 8 // dtype(name).bits
+        shape, strides = buffer.shape, buffer.strides
+        if self.per_byte == 2:
+            if not shape or index.constant(shape[-1] % 2) == 1 or (strides and index.constant(strides[-1]) != 1):
+                fail(f"a tensor of {name} needs a last dimension that is even and contiguous", "Pad it.", buffer.span)
+            shape = (*shape[:-1], shape[-1] // 2)
+            strides = strides and (*[stride // 2 for stride in strides[:-1]], strides[-1])
+        declared = (name, buffer.shape, buffer.strides) if name.startswith("float") else None
+        self._memory = dataclasses.replace(
+            buffer, dtype=self.format.storage, shape=shape, strides=strides, declared=declared
+        )
+
+    @property
+    def memory(self) -> ir.Buffer:
+        return self._memory
+
+    def _place(self, indices: tuple[ir.Expr, ...]) -> tuple[tuple[ir.Expr, ...], Value]:
+        """The byte that holds an element, and how far its code is shifted in it."""
+        if self.per_byte == 1:
+            return indices, scalars.lift(0)
+        return (*indices[:-1], indices[-1] // 2), Value(indices[-1] % 2 * 4)
+
+    def loaded(self, indices: tuple[ir.Expr, ...]) -> ir.Expr:
+        byte, shift = self._place(indices)
+        code = cast(Value(ir.Load(self.memory, byte)), INT32) >> shift & (1 << 8 // self.per_byte) - 1
+        return scalars.convert(self.format.decode(code), self.format.holder)
+
+    def stored(self, indices: tuple[ir.Expr, ...], value: ir.Expr, asynchronous: bool = False) -> ir.Body:
+        if self.per_byte == 1:
+            return self.stored_together(indices, [value])
+        (byte, shift), exact = self._place(indices), ir.Var.holding("exact", value)
+        kept, code = ~(15 << shift), self.format.encode(Value(exact)) << shift
+        changes: Any = (("and", kept), ("or", code))  # another thread may be writing the other half
+        updates = [
+            ir.Atomic(name, self.memory, byte, scalars.convert(bits, self.memory.dtype)) for name, bits in changes
+        ]
+        return ir.Let(exact, value), *updates
+
+    def stored_together(self, indices: tuple[ir.Expr, ...], elements: list[ir.Expr]) -> ir.Body:
+        """Write all the elements of the byte that starts at `indices`."""
+        lets = [ir.Let(ir.Var.holding("exact", element), element) for element in elements]
+        byte = sum(self.format.encode(Value(let.var)) << 4 * place for place, let in enumerate(lets))
+        return *lets, ir.Store(self.memory, self._place(indices)[0], scalars.convert(byte, self.memory.dtype))
+
+
+def tile(make: Callable[[ir.DType], ir.Buffer], kind: Any) -> Tile:
+    """The tile for a buffer of any dtype, given how to make it with the IR's."""
+    name = dtype(kind)
+    if name not in FORMATS:
+        return Tile(make(ir.dtypes.INT64 if name == "handle" else element_type(name)))
+    buffer = make(FORMATS[name].holder)
+    return (Encoded if buffer.scope == "global" else Rounding)(buffer, name)
