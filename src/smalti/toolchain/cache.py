@@ -57,7 +57,7 @@ def package_digest() -> str:
     parts: list[str | bytes] = []
     for folder, inner, names in os.walk(os.path.dirname(os.path.dirname(__file__))):
         inner[:] = sorted(set(inner) - {"__pycache__"})
-        for name in sorted(name for name in names if name.endswith((".py", ".pyc", ".c", ".h", ".cuh"))):
+        for name in sorted(name for name in names if not name.endswith((".so", ".pyd"))):
             with contextlib.suppress(OSError), open(os.path.join(folder, name), "rb") as file:
                 parts += name, file.read()
     return _hash(parts)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Callable
 
 from smalti.libraries import LibraryNotFound
@@ -12,7 +13,7 @@ from smalti.toolchain.frontends import find_frontend
 from smalti.toolchain.nvjitlink import NvJitLinkProvider
 from smalti.toolchain.programs import BadOverride
 from smalti.toolchain.provider import Provider, ToolProvider
-from smalti.toolchain.ptxas import PtxasProvider
+from smalti.toolchain.ptxas import PtxasProvider, miscompiles
 from smalti.toolchain.values import ToolchainError
 from smalti.toolchain.wrappers import CompositeProvider, DeferredRelocationProvider
 
@@ -63,7 +64,8 @@ def _compose() -> Provider:
         except BadOverride:
             raise
         except ToolchainError as error:
-            notes.append(f"{name}: {error.problem}. {error.remedy}".strip())
+            details = error.log.splitlines() if name == "ptxas" else []  # a library's places are too many to list
+            notes += (f"{name}: {note}" for note in (*details, f"{error.problem}. {error.remedy}".strip()))
             continue
         notes += (f"{name}: {note}" for note in provider.passed_over)
         if fault := provider.fault or _skew(provider, max([_producer_version(), *(one.version for one in chosen)])):
@@ -74,6 +76,8 @@ def _compose() -> Provider:
     if not chosen and faulty:  # PTX that users bring may well be old enough for it
         chosen.append(max(faulty, key=lambda provider: provider.version))
         notes.append(f"{chosen[0].name}: used all the same, since nothing better is installed")
+        if miscompiles((*chosen[0].version, 99)):  # a library does not tell its patch level
+            warnings.warn(f"{chosen[0].identity} may miscompile for Hopper: {chosen[0].upgrade}", stacklevel=3)
     if not chosen:
         raise ToolchainError(
             "nothing here can assemble PTX", "\n".join(notes), "To fix it: pip install 'smalti[cuda]'."

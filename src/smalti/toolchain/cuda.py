@@ -11,7 +11,7 @@ from smalti.libraries import nvtx_range
 from smalti.toolchain.choice import get_provider
 from smalti.toolchain.flags import Flags, translate
 from smalti.toolchain.frontends import Nvrtc, Output, find_frontend, find_nvcc
-from smalti.toolchain.headers import header_digest
+from smalti.toolchain.headers import header_digest, with_absolute_includes
 from smalti.toolchain.programs import ToolFailed
 from smalti.toolchain.provider import DEFAULTS, Provider, link_in_parallel, map_in_parallel
 from smalti.toolchain.values import (
@@ -114,8 +114,9 @@ def _as_ptx(data: bytes) -> Ptx:
 
 
 def _read_all(link: Iterable[Linked] | Linked | None) -> list[CudaSource | LinkInput]:
-    several = isinstance(link, Iterable) and not isinstance(link, str | bytes)
-    return [_read(item) for item in (link if several and isinstance(link, Iterable) else [link] if link else [])]
+    if isinstance(link, Iterable) and not isinstance(link, str | bytes):
+        return [_read(item) for item in link]
+    return [_read(link)] if link else []
 
 
 def _read(item: object) -> CudaSource | LinkInput:
@@ -136,4 +137,4 @@ def _read(item: object) -> CudaSource | LinkInput:
         return RelocatableModule(data)
     if path.suffix == ".ptx":
         return _as_ptx(data)
-    return CudaSource(f'#include "{path.absolute().as_posix()}"\n')  # so that it finds the headers beside it
+    return CudaSource(with_absolute_includes(data.decode("utf-8-sig", errors="surrogateescape"), path))

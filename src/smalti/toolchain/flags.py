@@ -27,8 +27,6 @@ _WITH_VALUE = {
     " --generate-code -rdc --relocatable-device-code -cudart --cudart -Werror --Werror --default-stream",
 }
 _MEANING = {spelling: meaning for meaning, spellings in _WITH_VALUE.items() for spelling in spellings.split()}
-_SWITCHES = {"-lineinfo": "line_info", "--generate-line-info": "line_info", "-G": "debug_info"}
-_SWITCHES["--device-debug"] = "debug_info"
 _IGNORED = re.compile(
     r"--?(expt-.*|extended-lambda|W.*|g|debug|v|verbose|m64|fPIC|shared|c|dc|device-c|dlto|dlink-time-opt|ptx|cubin"
     r"|res-usage|resource-usage|forward-unknown-to-host-\w+|allow-unsupported-compiler|keep)"
@@ -53,8 +51,10 @@ def translate(flags: Iterable[str] | str | None, options: Options) -> Flags:
     words = _words(flags)
     for word in words:
         name, value = _split(word)
-        if switch := _SWITCHES.get(word):
-            options = replace(options, debug_info=True) if switch == "debug_info" else replace(options, line_info=True)
+        if word in ("-G", "--device-debug"):
+            options = replace(options, debug_info=True)
+        elif word in ("-lineinfo", "--generate-line-info"):
+            options = replace(options, line_info=True)
         elif _IGNORED.fullmatch(word) and word not in ("-Werror", "--Werror"):
             pass
         elif name not in _MEANING:
@@ -89,7 +89,7 @@ def _words(flags: Iterable[str] | str | None) -> Iterator[str]:
 
 def _split(word: str) -> tuple[str, str]:
     name, _, value = word.partition("=")
-    if name not in _MEANING and re.match(r"-([DUIL]|O\d|l(?!ineinfo)|t\d)", word):
+    if name not in _MEANING and re.match(r"-([DUIL]|O\d|l|t\d)", word):
         return word[:2], word[2:]
     return name, value
 

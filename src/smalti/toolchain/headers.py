@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -17,6 +18,16 @@ _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n\0]+)[">]|\w)',
 
 def includes_anything(source: str) -> bool:
     return _INCLUDE.search(source) is not None
+
+
+def with_absolute_includes(source: str, path: Path) -> str:
+    """The text of a file, fit to be compiled elsewhere. Including it instead would not do: NVRTC chokes on a BOM."""
+
+    def absolute(include: re.Match[str]) -> str:
+        header = path.absolute().parent / (include[1] or "")
+        return f'#include "{header.as_posix()}"' if include[0].endswith('"') and os.path.isfile(header) else include[0]
+
+    return f"#line 1 {json.dumps(path.name, ensure_ascii=False)}\n{_INCLUDE.sub(absolute, source)}"
 
 
 @functools.cache

@@ -1,7 +1,10 @@
 """nvJitLink: ptxas and nvlink in one library. It assembles even a lone module as relocatable code."""
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 from smalti.libraries import load
@@ -12,6 +15,43 @@ from smalti.toolchain.values import LinkInput, Options, Ptx, encoded
 
 _INPUT_CUBIN, _INPUT_PTX = 1, 2
 _ELF_RELOCATABLE = b"\x01\x00"
+_SEATS = 64
+
+
+class _Gate:
+    """When nvJitLink (13.0 at least) refuses a cubin, it keeps a recursive mutex, and every other thread hangs in it.
+
+    So a link that has cubins runs alone, on a thread of its own. If it is refused, that thread does all later work.
+    """
+
+    def __init__(self) -> None:
+        self._seats = threading.Semaphore(_SEATS)
+        self._alone = threading.Lock()
+        self._holder: ThreadPoolExecutor | None = None
+
+    def run(self, work: Callable[[], tuple[bytes, str]], has_cubins: bool) -> tuple[bytes, str]:
+        with self._seats:
+            if not (has_cubins or self._holder):
+                return work()
+        with self._alone, contextlib.ExitStack() as stack:
+            for _ in range(_SEATS):
+                stack.enter_context(self._seats)
+            thread = self._holder or ThreadPoolExecutor(1, "smalti-nvjitlink")
+            try:
+                return thread.submit(work).result()
+            except _CubinRefused:
+                self._holder = thread
+                raise
+            finally:
+                if thread is not self._holder:
+                    thread.shutdown()
+
+
+class _CubinRefused(ToolFailed):
+    pass
+
+
+_gate = _Gate()
 
 
 class NvJitLinkProvider(ToolProvider):
@@ -41,16 +81,21 @@ class NvJitLinkProvider(ToolProvider):
         return self._link(arch, [ptx], options, "-r")
 
     def _link(self, arch: str, inputs: Sequence[LinkInput], options: Options, *mode: str) -> tuple[bytes, str]:
+        self._check_origins(arch, inputs, 'nvJitLink would only say "bad input".')
+        has_cubins = any(not isinstance(module, Ptx) for module in inputs)
+        return _gate.run(lambda: self._run(arch, inputs, options, mode), has_cubins)
+
+    def _run(self, arch: str, inputs: Sequence[LinkInput], options: Options, mode: Sequence[str]) -> tuple[bytes, str]:
         flags = [f"-arch={arch}", "-verbose", *mode, *(f"-Xptxas={flag}" for flag in options.ptxas_flags())]
         flags += ["-g"] * options.debug_info + ["-no-cache"] * (self.version >= (12, 6))  # a hit would have no log
         library, handle = self.library, ctypes.c_void_p()
         try:
             self._check(library.nvJitLinkCreate(ctypes.byref(handle), len(flags), string_array(flags)), handle)
             for index, module in enumerate(inputs):
-                is_ptx = isinstance(module, Ptx)
                 data = encoded(module.text, "PTX") + b"\0" if isinstance(module, Ptx) else module.cubin
-                kind, size = _INPUT_PTX if is_ptx else _INPUT_CUBIN, ctypes.c_size_t(len(data))
-                self._check(library.nvJitLinkAddData(handle, kind, data, size, f"input {index}".encode()), handle)
+                kind, size = _INPUT_PTX if isinstance(module, Ptx) else _INPUT_CUBIN, ctypes.c_size_t(len(data))
+                status = library.nvJitLinkAddData(handle, kind, data, size, f"input {index}".encode())
+                self._check(status, handle, ToolFailed if isinstance(module, Ptx) else _CubinRefused)
             self._check(library.nvJitLinkComplete(handle), handle)
             log = fetch_text(library, "nvJitLinkGetInfoLog", handle)
             return fetch_bytes(library, "nvJitLinkGetLinkedCubin", handle), log
@@ -58,7 +103,7 @@ class NvJitLinkProvider(ToolProvider):
             if handle:
                 library.nvJitLinkDestroy(ctypes.byref(handle))
 
-    def _check(self, status: int, handle: ctypes.c_void_p) -> None:
+    def _check(self, status: int, handle: ctypes.c_void_p, kind: type[ToolFailed] = ToolFailed) -> None:
         if status:
             log = fetch_text(self.library, "nvJitLinkGetErrorLog", handle) if handle else ""
-            raise ToolFailed(f"{self.identity} failed with error {status}", log)
+            raise kind(f"{self.identity} failed with error {status}", log)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from smalti.libraries import nvtx_range
-from smalti.libraries.versions import Version
+from smalti.libraries.versions import Version, dotted
 from smalti.toolchain.programs import ToolFailed
-from smalti.toolchain.symbols import check_link_inputs
+from smalti.toolchain.symbols import check_link_inputs, origin
 from smalti.toolchain.values import (
     Assembly,
     LinkInput,
@@ -67,6 +67,10 @@ class ToolProvider(Provider):
     fault: str = ""  # a reason to prefer any other provider
     upgrade: str  # how to get a newer version
 
+    @property
+    def linker_version(self) -> Version:
+        return self.version
+
     def compile(self, arch: str, ptx: Ptx | str, options: Options = DEFAULTS) -> Assembly:
         return Assembly(*self._checked(lambda: self._compile(arch, as_ptx(ptx), options), arch, options))
 
@@ -82,7 +86,11 @@ class ToolProvider(Provider):
         check_link_inputs(modules)
 
         def link() -> tuple[bytes, str]:
-            cubin, log = self._link(arch, modules, options)
+            try:
+                cubin, log = self._link(arch, modules, options)
+            except ToolFailed as failure:
+                self._check_origins(arch, modules, failure.log)
+                raise
             return cubin, "".join(module.log for module in modules if isinstance(module, RelocatableModule)) + log
 
         return Assembly(*self._checked(link, arch, options))
@@ -107,15 +115,24 @@ class ToolProvider(Provider):
             raise ToolchainError(f"{self.identity} reported success, but made no cubin", log)
         return cubin, checked_log(log, options)
 
+    def _check_origins(self, arch: str, modules: Sequence[LinkInput], log: str) -> None:
+        """Refuse a cubin that is too new, or for another chip."""
+        wanted = int(arch.removeprefix("sm_").rstrip("af"))
+        for index, module in enumerate(modules):
+            if isinstance(module, RelocatableModule):
+                release, number = origin(module.cubin)
+                if release > self.linker_version[:2]:
+                    problem = f"input {index} was made by CUDA {dotted(release)}, too new for {self.identity}"
+                    remedy = f"Make the module with an older compiler, or {self.upgrade}."
+                    raise ToolchainError(f"version skew: {problem}", log, remedy)
+                if number > wanted or number // 10 != wanted // 10:
+                    raise ToolchainError(f"input {index} was made for sm_{number}, not {arch}", log)
+
     def _explained(self, failure: ToolFailed, arch: str) -> ToolFailed:
         log, tool = failure.log, self.identity
         if skew := re.search(r"Unsupported \.version ([\d.]+); current version is '([\d.]+)'", log):
             problem = f"version skew: the PTX is version {skew[1]}, and {tool} reads only up to {skew[2]}"
             return ToolFailed(problem, log, f"Make the PTX with an older compiler, or {self.upgrade}.")
-        if skew := re.search(r"newer than toolkit \((\d+)(\d) vs (\d+)(\d)\)", log):
-            problem = "version skew: a module was made by CUDA {}.{}, and the linker is from CUDA {}.{}"
-            remedy = f"Make the module with an older compiler, or {self.upgrade}."
-            return ToolFailed(f"{problem.format(*skew.groups())}: {tool}", log, remedy)
         if missing := re.findall(r"(?:Undefined reference to|Unresolved extern function) '([^']+)'", log):
             names = ", ".join(f"'{name}'" for name in dict.fromkeys(missing))
             return ToolFailed(f"missing symbol {names}", log, 'Link a module that defines it (as extern "C" in C++).')

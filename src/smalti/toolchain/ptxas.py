@@ -10,9 +10,13 @@ from smalti.toolchain.values import LinkInput, Options, Ptx, ToolchainError, enc
 _FIRST_SOUND_RELEASE = (12, 6, 85)  # CUDA 12.6.3; see openxla/xla pull request 19927
 
 
+def miscompiles(release: Version) -> bool:
+    return (12, 0) <= release < _FIRST_SOUND_RELEASE
+
+
 def fault_of(ptxas: Program, producer: Version) -> str:
     """Why this copy should not assemble PTX from a compiler of the producer's version, if there is a reason."""
-    if (12, 0) <= ptxas.version < _FIRST_SOUND_RELEASE:
+    if miscompiles(ptxas.version):
         return f"{ptxas} is known to miscompile for Hopper and later"
     if ptxas.version[:2] < producer[:2]:
         return f"{ptxas} is older than the CUDA {dotted(producer[:2])} compiler that makes the PTX"
@@ -38,6 +42,10 @@ class PtxasProvider(ToolProvider):
     @property
     def identity(self) -> str:
         return " with ".join(str(program) for program in (self.ptxas, self.nvlink) if program)
+
+    @property
+    def linker_version(self) -> Version:
+        return (self.nvlink or self.ptxas).version
 
     def _compile(self, arch: str, ptx: Ptx, options: Options) -> tuple[bytes, str]:
         return self._assemble(arch, ptx, options)

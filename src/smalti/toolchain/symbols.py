@@ -7,6 +7,7 @@ import re
 import struct
 from collections.abc import Iterator, Sequence
 
+from smalti.libraries.versions import Version
 from smalti.toolchain.values import LinkInput, Ptx, RelocatableModule, ToolchainError
 
 _RELOCATABLE = 1
@@ -18,6 +19,7 @@ _COMMON_SECTION = 0xFFF2
 _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
+_RELEASE_NOTE = re.compile(rb"\xe8\x03\0\0NVIDIA Corp\0....(..)", re.DOTALL)  # .note.nv.cuinfo, from CUDA 13 on
 
 _COMMENT_OR_STRING = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _FUNCTION = re.compile(r"\.visible\s+\.(?:entry|func)\s*(?:\([^()]*\))?\s*([\w$%]+)\b[^;{]*\{")
@@ -55,8 +57,17 @@ def _definitions(module: LinkInput, index: int) -> set[str]:
                 remedy="Make it relocatable, with compile_to_relocatable or with nvcc -cubin -rdc=true.",
             )
         return set(_cubin_definitions(cubin))
-    except (struct.error, IndexError, ValueError) as error:
+    except (struct.error, IndexError, ValueError, OverflowError) as error:
         raise ToolchainError(f"input {index} is not a cubin, or is cut short", str(error)) from None
+
+
+def origin(cubin: bytes) -> tuple[Version, int]:
+    """The CUDA release that made a cubin that has passed the checks above, and the number of its architecture."""
+    identification, _, _, release, _, _, _, flags, *_ = _HEADER.unpack_from(cubin)
+    if identification[8] < 8:
+        return divmod(release, 10), flags & 0xFF
+    note = _RELEASE_NOTE.search(cubin)
+    return divmod(int.from_bytes(note[1], "little"), 10) if note else (), flags >> 8 & 0xFF
 
 
 def _cubin_definitions(cubin: bytes) -> Iterator[str]:

@@ -1,0 +1,120 @@
+"""Clocks: each runs a function some number of times and gives the milliseconds of each run."""
+
+import contextlib
+import ctypes
+import importlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from smalti.errors import SmaltiError
+from smalti.libraries import load
+
+Work: TypeAlias = Callable[[], object]
+
+FLUSH_WORD = 0x5EA1F1A5
+"""What the flush writes. It tells the flush from the user's own memsets in a trace."""
+
+_GRAPH_REPLAYS = 10
+
+
+class ProfilerError(SmaltiError, ValueError):
+    """A measurement cannot be made as asked."""
+
+
+def wall_times(work: Work, count: int) -> list[float]:
+    times = []
+    for _ in range(count):
+        start = time.perf_counter()
+        work()
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
+
+
+def _driver(name: str, *arguments: Any) -> None:
+    driver = load("cuda")
+    if status := getattr(driver, name)(*arguments):
+        text = ctypes.c_char_p()
+        driver.cuGetErrorString(status, ctypes.byref(text))
+        raise ProfilerError(f"{name} failed with error {status}: {(text.value or b'').decode()}")
+
+
+def _torch_in_use() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
+@contextlib.contextmanager
+def on_device(index: int | None) -> Iterator[None]:
+    """Make a GPU current: this one, else torch's, else the thread's, else the first."""
+    with contextlib.ExitStack() as stack:
+        _driver("cuInit", 0)
+        context = ctypes.c_void_p()
+        _driver("cuCtxGetCurrent", ctypes.byref(context))
+        if torch := _torch_in_use():
+            index = torch.cuda.current_device() if index is None else index
+            stack.enter_context(torch.cuda.device(index))
+        if index is not None or not context:
+            _driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), index or 0)
+            _driver("cuCtxPushCurrent_v2", context)
+            stack.callback(load("cuda").cuCtxPopCurrent_v2, ctypes.byref(context))
+        yield
+
+
+def synchronize() -> None:
+    _driver("cuCtxSynchronize")
+
+
+def _stream() -> ctypes.c_void_p:
+    torch = _torch_in_use()
+    return ctypes.c_void_p(torch.cuda.current_stream().cuda_stream if torch else 0)
+
+
+@contextlib.contextmanager
+def cache_flusher(size: int) -> Iterator[Work]:
+    """A function that pushes everything out of L2 by writing this many bytes."""
+    words, address = max(1, size // 4), ctypes.c_void_p()
+    _driver("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(4 * words))
+    try:
+        yield lambda: _driver("cuMemsetD32Async", address, FLUSH_WORD, ctypes.c_size_t(words), _stream())
+    finally:
+        load("cuda").cuMemFree_v2(address)
+
+
+def event_times(work: Work, count: int, flush: Work) -> list[float]:
+    """The time between two events around each run, on the current stream."""
+    stream, pairs = _stream(), [(ctypes.c_void_p(), ctypes.c_void_p()) for _ in range(count)]
+    events = [event for pair in pairs for event in pair]
+    try:
+        for event in events:
+            _driver("cuEventCreate", ctypes.byref(event), 0)
+        for start, end in pairs:
+            flush()
+            _driver("cuEventRecord", start, stream)
+            work()
+            _driver("cuEventRecord", end, stream)
+        synchronize()
+        return [_elapsed(start, end) for start, end in pairs]
+    finally:
+        for event in filter(None, events):
+            load("cuda").cuEventDestroy_v2(event)
+
+
+def _elapsed(start: ctypes.c_void_p, end: ctypes.c_void_p) -> float:
+    milliseconds = ctypes.c_float()
+    _driver("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
+    return milliseconds.value
+
+
+def graph_times(work: Work, count: int, flush: Work) -> list[float]:
+    """The mean run in each of a few replays of a CUDA graph. L2 is flushed before a replay, not inside it."""
+    if not _torch_in_use():  # only its own capture lets torch allocate
+        raise ProfilerError('the "cudagraph" backend times PyTorch code on a GPU; use "event" or "cupti" otherwise')
+    cuda = importlib.import_module("torch.cuda")
+    graph = cuda.CUDAGraph()
+    with cuda.graph(graph):
+        for _ in range(count):
+            work()
+    graph.replay()
+    return [total / count for total in event_times(graph.replay, _GRAPH_REPLAYS, flush)]
