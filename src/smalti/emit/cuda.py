@@ -29,7 +29,7 @@ class CudaPrinter(DevicePrinter):
         kernel = self.kernel
         if kernel.cluster != (1, 1, 1):
             self.helper("sm_sync_cluster", "clusters")
-        bounds = call("__launch_bounds__", kernel.threads, *filter(None, [kernel.blocks_per_processor]))
+        bounds = call("__launch_bounds__", kernel.threads, *filter(None, [ptx.resident_blocks(kernel)]))
         return f"{bounds} {call('__cluster_dims__', *kernel.cluster)}" if kernel.cluster != (1, 1, 1) else bounds.text
 
     def map_parameter(self, name: str) -> str:
@@ -190,7 +190,8 @@ def _wrapper(name: str, instruction: ptx.Instruction) -> str:
             result, prologue, epilogue = kind, f"  {kind} {operand.name};\n", f"  return {operand.name};\n"
         else:
             is_pointer = operand.constraint == "l" and operand.name in ("at", "map")
-            parameters.append(f"{'const void*' if is_pointer else kind} {operand.name}")
+            kind = "const void*" if is_pointer else "int" if operand.name.endswith("_start") else kind
+            parameters.append(f"{kind} {operand.name}")
         (outputs if operand.access else inputs).extend(f"{constraint}({register})" for register in registers)
     pieces = textwrap.wrap(instruction.numbered("%"), 110, drop_whitespace=False, break_long_words=False)
     lists = [", ".join(outputs), ", ".join(inputs), *['"memory"'] * instruction.touches_memory]

@@ -25,7 +25,11 @@ SHORT = {
 
 TYPES = {
     **{dtype: f"sm_{short}" for dtype, short in SHORT.items()},
-    **{BOOL: "bool", INT32: "int", UINT32: "unsigned", FLOAT32: "float", FLOAT64: "double"},
+    BOOL: "bool",
+    INT32: "int",
+    UINT32: "unsigned",
+    FLOAT32: "float",
+    FLOAT64: "double",
 }
 
 # How loosely a piece of code binds. Shifts and bit operations count as loosest, so that they always get parentheses.
@@ -137,7 +141,7 @@ class Expressions:
                 return float_literal(node.value, node.dtype)
             return integer_literal(node.low, node.dtype)
         if isinstance(node, Sum):
-            return self._sum(node)
+            return self._sum(node, node.dtype)
         if isinstance(node, Atom):
             return self._atom(node)
         if isinstance(node, Load):
@@ -151,6 +155,11 @@ class Expressions:
         """An integer or a boolean, wrapped into an integer dtype."""
         if isinstance(node, Const):
             return integer_literal(node.low, dtype)
+        if dtype.is_integer and dtype.bits <= node.dtype.bits:
+            if isinstance(node, Sum):
+                return self._sum(node, dtype)
+            if isinstance(node, Op) and node.name == "cast" and node.operands[0].dtype.is_integer:
+                return self.integer(node.operands[0], dtype)
         return convert(self.code(node), node.dtype, dtype)
 
     def widened(self, node: Expr) -> Code:
@@ -176,14 +185,15 @@ class Expressions:
     def library_function(self, name: str, dtype: DType) -> str:
         return name + "f" * (dtype is FLOAT32)
 
-    def _sum(self, node: Sum) -> Code:
+    def _sum(self, node: Sum, dtype: DType) -> Code:
+        """A sum wrapped into `dtype`. Its low 32 bits need no wider arithmetic, however large its parts are."""
         low = high = 0
         bounds = [node.low, node.high, node.offset, -node.offset]
         for term, weight in node.terms:
             ends = term.low * weight, term.high * weight
             low, high = low + min(ends), high + max(ends)
             bounds += (low, high, *ends, -min(ends), abs(weight), term.low, term.high)
-        work = INT32 if fits(INT32, *bounds) else INT64
+        work = INT32 if fits(INT32, *bounds) else UINT32 if dtype.bits <= 32 else INT64
         total: Code | None = None
         for term, weight in node.terms:
             part = self.integer(term, work)
@@ -196,7 +206,7 @@ class Expressions:
         assert total is not None
         if node.offset:
             total = infix(total, "-" if node.offset < 0 else "+", self._factor(abs(node.offset), work))
-        return convert(total, work, node.dtype)
+        return convert(total, work, dtype)
 
     def _factor(self, value: int, dtype: DType) -> Code:
         """A literal beside an operand of `dtype`, to which C converts a small one."""
@@ -249,13 +259,19 @@ class Expressions:
         return self._logic(node) if node.dtype is BOOL else self._integer_operation(node)
 
     def _cast(self, value: Expr, dtype: DType) -> Code:
+        if value.dtype.is_integer and dtype.is_integer:
+            return self.integer(value, dtype)
         source = FLOAT32 if is_narrow_float(value.dtype) else value.dtype
         if is_narrow_float(dtype):
             if isinstance(value, Const) and value.dtype.is_float:
-                return float_literal(floats.rounded(floats.rounded(value.value, value.dtype), FLOAT32), dtype)
+                return float_literal(floats.rounded(value.value, value.dtype), dtype)
+            if source is FLOAT64:
+                return self.narrowed(call("sm_round_to_odd", self.code(value)), dtype)
             return self.narrowed(convert(self.widened(value), source, FLOAT32), dtype)
         if source.is_float and dtype.is_integer and dtype.bits < 32:
-            return convert(convert(self.widened(value), source, INT32), INT32, dtype)
+            low, high = dtype.limits
+            whole = convert(self.widened(value), source, INT32)
+            return convert(call("sm_min_i32", call("sm_max_i32", whole, low), high), INT32, dtype)
         return convert(self.widened(value), source, dtype)
 
     def _reinterpret(self, value: Expr, dtype: DType) -> Code:

@@ -1,7 +1,7 @@
 """The PTX instructions whose text depends on their operands. The CUDA and CuTe DSL printers both wrap these."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from smalti import ir
 from smalti.emit.expressions import SHORT
@@ -9,13 +9,15 @@ from smalti.ir import dtypes
 from smalti.ir.dtypes import DType
 
 
-class Operand(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Operand:
     """One value, or with a `count` that many registers of a run."""
 
     name: str
     constraint: Literal["h", "r", "l", "f", "d"]
     access: Literal["", "=", "+"] = ""
     count: int | None = None
+    braces: bool = True  # whether a run is written as a vector
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +34,18 @@ class Instruction:
         text, first = self.text, 0
         for operand in self.operands:
             numbers = ", ".join(f"{sigil}{first + n}" for n in range(operand.count or 1))
-            text = text.replace(f"${operand.name}", numbers if operand.count is None else f"{{{numbers}}}")
+            text = text.replace(f"${operand.name}", f"{{{numbers}}}" if operand.count and operand.braces else numbers)
             first += operand.count or 1
         return text
 
 
 def capability(arch: str) -> int:
     return int(arch.removeprefix("sm_").rstrip("af"))
+
+
+def resident_blocks(kernel: ir.Kernel) -> int:
+    """The blocks for which a processor must have registers, or 0. Without a number, ptxas ignores setmaxnreg."""
+    return kernel.blocks_per_processor or int(ir.walk.contains(kernel.body, ir.SetRegisters))
 
 
 def _type(dtype: DType) -> str:
@@ -90,10 +97,10 @@ def wgmma(product: ir.Wgmma) -> Instruction:
     types = f"{_type(product.total.buffer.dtype)}.{_factor_type(dtype)}.{_factor_type(right.buffer.dtype)}"
     transposes = [int(side.transposed) for side in (left, right) if isinstance(side, ir.Descriptor)]
     assert dtype.bits == 16 or not any(transposes), "only 16-bit operands can be transposed"
-    flags = [1, 1] * dtype.is_float + transposes * (dtype.bits == 16)
+    flags = "".join(f", {flag}" for flag in [1, 1] * dtype.is_float + transposes * (dtype.bits == 16))
     text = (
         "{ .reg .pred keep; setp.ne.b32 keep, $accumulate, 0; "
-        f"wgmma.mma_async.sync.aligned.{shape}.{types} $total, $left, $right, {', '.join(map(str, ['keep', *flags]))}; }}"
+        f"wgmma.mma_async.sync.aligned.{shape}.{types} $total, $left, $right, keep{flags}; }}"
     )
     first = _run("left", left, as_bits=True) if isinstance(left, ir.Region) else Operand("left", "l")
     operands = _run("total", product.total, "+"), first, Operand("right", "l"), Operand("accumulate", "r")
@@ -130,7 +137,8 @@ def vector_add(move: ir.AtomicAddMove, arch: str) -> Instruction | None:
         return None
     kind = f"{f'v{registers.count}.' * (registers.count != 1)}{_type(dtype)}{'x2' * (dtype.bits == 16)}"
     text = f"red.global.add.{'noftz.' * (dtype.bits == 16)}{kind} [$at], $registers;"
-    return Instruction(f"add_{kind.replace('.', '_')}", text, (Operand("at", "l"), registers))
+    value = replace(registers, braces=registers.count != 1)
+    return Instruction(f"add_{kind.replace('.', '_')}", text, (Operand("at", "l"), value))
 
 
 def atomic(update: ir.Atomic, arch: str) -> Instruction | None:

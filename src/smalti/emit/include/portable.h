@@ -71,6 +71,12 @@ SM_INLINE double sm_sigmoid_f64(double x) { return 1.0 / (1.0 + exp(-x)); }
 
 // Narrow floats, held as their bits.
 
+// A float that rounds to a narrower type as x itself would: the next toward zero, made odd unless it is exact.
+SM_INLINE float sm_round_to_odd(double x) {
+  const float near = (float)x;
+  const unsigned beyond = x < 0 ? near < x : near > x;
+  return sm_f32_of_bits((sm_bits_of_f32(near) - beyond) | (near < x || near > x));
+}
 // The code nearest to |x| in a format with so many bits of fraction and this bias, however far past its range.
 SM_INLINE unsigned sm_round_magnitude(float x, int fraction, int bias) {
   const unsigned size = sm_bits_of_f32(x) & 0x7fffffffu, dropped = 23 - fraction;
