@@ -76,7 +76,7 @@ class Variant:
     configs: Mapping[str, object] = field(default_factory=dict)
 
     def suits(self, case: Case) -> bool:
-        return self.tiles.keys() <= inspect.signature(example(case.program)).parameters.keys()
+        return not _unknown(case.program, self.tiles)
 
     def compile(self, case: Case, dtype: str, target: str) -> Any:
         """The kernel takes its output as a last argument, so that the check can poison it."""
@@ -89,6 +89,10 @@ class Variant:
 
 def example(program: str) -> Any:
     return getattr(importlib.import_module(f"smalti.examples.{PROGRAMS[program][0]}"), program)
+
+
+def _unknown(program: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in inspect.signature(example(program)).parameters]
 
 
 def select(names: Iterable[str], on_gpu: bool) -> list[Case]:
@@ -122,6 +126,8 @@ def parse_case(text: str, suite: str = "") -> Case:
         if not (causal and extra == "causal")
         for name, value in _settings(extra).items()
     }
+    if unknown := _unknown(program, tiles):
+        raise BenchError(f"{program} takes no argument {unknown[0]}")
     return Case(program, tuple(map(int, sizes)), causal, tiles, suite)
 
 

@@ -12,20 +12,24 @@ from typing import Any
 from smalti.bench.cases import Case, Variant
 from smalti.bench.records import Outcome, Settings
 
-_LOADING_SECONDS = 600
+_LOADING_SECONDS = 300
 _STRIKES = 2  # a contender that has brought down this many workers sits out that program's other cases
 
 # Workers are forked from a server that has imported torch and has not touched the GPU, so they start at once.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["smalti.bench.measure", "smalti.bench.session", "smalti.kernel", "smalti.language"])
+_CONTEXT.set_forkserver_preload(
+    ["smalti.bench.measure", "smalti.bench.session", "smalti.kernel.jit", "smalti.language"]
+)
 
 
 def prepare(cases: Sequence[Case], settings: Settings) -> dict[str, str]:
     """Describe the machine, and meanwhile fill the disk caches on all cores. A failed build shows again later."""
     builds = [(variant, case) for case in cases for variant in settings.variants if variant.suits(case)]
     programs = {case.program for case in cases if settings.triton}
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 1 + len(builds) + len(programs)), _CONTEXT) as pool:
-        machine = pool.submit(_in_worker, "describe_machine", settings.device)
+    workers = min(os.cpu_count() or 1, len(builds) + len(programs))
+    # A build that crashes its process breaks its whole pool.
+    with ProcessPoolExecutor(1, _CONTEXT) as apart, ProcessPoolExecutor(workers, _CONTEXT) as pool:
+        machine = apart.submit(_in_worker, "describe_machine", settings.device)
         jobs = [
             pool.submit(_in_worker, "warm_triton", [case for case in cases if case.program == program], settings)
             for program in programs

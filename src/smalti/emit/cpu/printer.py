@@ -77,7 +77,7 @@ def _size(buffer: ir.Buffer) -> int:
 
 class _Printer(Statements):
     target = "cpu"
-    loop_pragmas: ClassVar = {"vector": "SM_INDEPENDENT"}
+    loop_pragmas: ClassVar = {"vector": "SM_INDEPENDENT", "rolled": "#pragma GCC unroll 1"}
 
     def __init__(self, program: ir.Program, kernel: ir.Kernel, helpers: Helpers, reserved: frozenset[str]) -> None:
         self.symbol = signature.symbol(kernel)

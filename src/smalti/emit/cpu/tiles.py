@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from smalti import ir
+from smalti.emit.cpu.fusion import fuse
 from smalti.ir import build, index, values, walk
 from smalti.ir.dtypes import FLOAT32, INT32, INT64
 
@@ -13,7 +14,7 @@ _LANES = 32  # partial results of a reduction along a row: enough to keep severa
 
 
 def expand(body: ir.Body) -> ir.Body:
-    return walk.transform(walk.transform(body, _as_parallel_loops), _as_serial_loops)
+    return walk.transform(fuse(walk.transform(body, _as_parallel_loops)), _as_serial_loops)
 
 
 def _as_parallel_loops(statement: ir.Statement) -> Iterable[ir.Statement] | None:
@@ -161,11 +162,11 @@ def _fold_row(
 ) -> Iterator[ir.Statement]:
     """Leave the result in lanes[0]."""
 
-    def absorb(count: int, new: Callable[[ir.Expr], ir.Expr]) -> ir.Body:
+    def absorb(count: int, new: Callable[[ir.Expr], ir.Expr], kind: ir.LoopKind = "vector") -> ir.Body:
         def step(lane: ir.Expr) -> ir.Body:
             return (build.store(lanes, (lane,), combine(build.load(lanes, lane), new(lane))),)
 
-        return build.repeat("lane", count, step, "vector")
+        return build.repeat("lane", count, step, kind)
 
     def half_away(width: int, lane: ir.Expr) -> ir.Expr:
         return build.load(lanes, lane + width)
@@ -177,7 +178,8 @@ def _fold_row(
     )
     yield from absorb(rest, lambda lane: element(lane + runs * _LANES))
     for halvings in range(1, _LANES.bit_length()):
-        yield from absorb(_LANES >> halvings, partial(half_away, _LANES >> halvings))
+        width = _LANES >> halvings  # GCC would unroll so short a loop before it thinks of vectorising it
+        yield from absorb(width, partial(half_away, width), "rolled" if width > 2 else "serial")
 
 
 def _scan(scan: ir.Scan) -> Iterator[ir.Statement]:

@@ -105,11 +105,12 @@ SM_INLINE float sm_log10_f32(float x) { return sm_logarithm(x, 0.4342945f, 0.300
 SM_INLINE double sm_fraction(double x) { return x - __builtin_rint(x); }
 // sin(x + 2 pi ahead). 1 / (2 pi) is in pieces of 29 bits, so each product with a float is exact, whatever its size.
 SM_INLINE float sm_sine(double x, double ahead) {
-  double turns = sm_fraction(x * 0x1.45f306dp-3) + sm_fraction(x * 0x1.9391054p-32) + sm_fraction(x * 0x1.4fe13abp-61);
-  turns += sm_fraction(x * 0x1.d1f534dp-90) + sm_fraction(x * 0x1.b81b6c5p-119) + sm_fraction(x * 0x1.5993c4p-150);
-  turns += x * 0x1.c820ff2p-177 + ahead;
-  const double halves = __builtin_rint(2 * turns), sign = 1 - 4 * __builtin_fabs(sm_fraction(halves / 2));
-  const double r = (turns - halves / 2) * 6.283185307179586, s = r * r;
+  const double a = sm_fraction(x * 0x1.45f306dp-3), b = sm_fraction(x * 0x1.9391054p-32);
+  const double c = sm_fraction(x * 0x1.4fe13abp-61), d = sm_fraction(x * 0x1.d1f534dp-90);
+  const double e = sm_fraction(x * 0x1.b81b6c5p-119), f = x * 0x1.5993c4p-150 + x * 0x1.c820ff2p-177;
+  const double half = __builtin_rint(2 * (ahead + a + b + c + d + e + f)) / 2;
+  const double r = (ahead - half + a + b + c + d + e + f) * 6.283185307179586;  // in this order it cancels exactly
+  const double s = r * r, sign = 1 - 4 * __builtin_fabs(sm_fraction(half));
   const double tail = 1. / 362880 + s * (-1. / 39916800 + s * (1. / 6227020800));
   return sign * r * (1 + s * (-1. / 6 + s * (1. / 120 + s * (-1. / 5040 + s * tail))));
 }
