@@ -14,6 +14,7 @@ from smalti.kernel.backends import FOLLOWING, Build, Job, find_backend
 from smalti.kernel.options import Keywords, Options
 from smalti.kernel.planning import signature_of
 from smalti.kernel.target import Target, parse_target
+from smalti.prepare.checks import check
 from smalti.runtime.devices import Device, current_device, devices
 from smalti.runtime.launcher import Launcher
 from smalti.runtime.plan import Plan
@@ -31,8 +32,10 @@ class Kernel(Launcher):
     ref_latency: float | None = None
 
     def __init__(self, program: ir.Program, options: Options | None = None) -> None:
-        self.options = options = options or Options()
-        self.program = options.with_outputs(as_program(program))
+        program = as_program(program)
+        check(program)
+        self.options = options = (options or Options()).over(program.options)
+        self.program = options.with_outputs(program)
         self.target = parse_target(options.target) or parse_target(os.environ.get("SMALTI_TARGET"))
         self._builds = builds = _Builds(self.program, signature_of(self.program, options.aliases), self.target, options)
         platform = find_backend(self.target.backend).platform if self.target else None

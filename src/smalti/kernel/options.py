@@ -68,6 +68,14 @@ class Options:
     def aliases(self) -> list[tuple[str, str]]:
         return [(name, other) for name, others in (self.may_alias or {}).items() for other in _as_list(others)]
 
+    def over(self, own: Mapping[str, Any]) -> "Options":
+        """These options on top of the `pass_configs` and `compile_flags` that a program's body asks for."""
+        if not own:
+            return self
+        settings = {**read_pass_configs(own.get("pass_configs")), **self.settings}
+        flags = _as_list(own.get("compile_flags")) + _as_list(self.compile_flags)
+        return dataclasses.replace(self, pass_configs=settings, compile_flags=flags)
+
     def with_outputs(self, program: "Program") -> "Program":
         """The program with the outputs that `out_idx` names."""
         positions = (
