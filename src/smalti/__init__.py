@@ -33,6 +33,8 @@ _HOMES = {
     "DataType": "language:dtype",
     "Fragment": "language:Fragment",
     "Layout": "language:Layout",
+    "Profiler": "profiler:Profiler",
+    "TensorSupplyType": "profiler:TensorSupplyType",
     "cdiv": "compat.helpers:cdiv",
     "disable_cache": "compat.helpers:disable_cache",
     "enable_cache": "compat.helpers:enable_cache",
