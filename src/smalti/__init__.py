@@ -11,10 +11,12 @@ from smalti.compat import modules as _modules
 from smalti.errors import ArgumentError, CompileError, KernelFault, PerformanceWarning, SmaltiError
 
 if TYPE_CHECKING:
+    from smalti.kernel.backends import register_postproc
     from smalti.kernel.jit import jit
     from smalti.kernel.kernel import Kernel, compile
     from smalti.kernel.kernel import Kernel as JITKernel
     from smalti.kernel.pass_configs import PassConfigKey
+    from smalti.kernel.sources import lower
 
 __all__ = [
     "ArgumentError",
@@ -27,6 +29,8 @@ __all__ = [
     "SmaltiError",
     "compile",
     "jit",
+    "lower",
+    "register_postproc",
 ]
 
 _HOMES = {
@@ -46,6 +50,8 @@ _HOMES = {
     "PassConfigKey": "kernel.pass_configs:PassConfigKey",
     "compile": "kernel.kernel:compile",
     "jit": "kernel.jit:jit",
+    "lower": "kernel.sources:lower",
+    "register_postproc": "kernel.backends:register_postproc",
 }
 
 

@@ -1,18 +1,27 @@
-"""The back ends by name, and what each makes of a program. Each imports its part of the compiler when it builds."""
+"""The back ends by name, and what each makes of a program. Each imports its part of the compiler when it is used.
+
+Another package adds one with an entry point in the group "smalti.backends" that names a `Backend`.
+"""
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from smalti import ir
 from smalti.errors import CompileError, PerformanceWarning
 from smalti.kernel.options import Options
 from smalti.kernel.planning import with_launches
-from smalti.kernel.target import Target
+from smalti.kernel.target import Target, parse_target
 from smalti.libraries import nvtx_range
-from smalti.runtime.code import Code, DeviceCode, PythonCode
+from smalti.runtime.code import Code, PythonCode
 from smalti.runtime.plan import Plan
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoints
+
+ENTRY_POINTS = "smalti.backends"
 
 
 @dataclass(frozen=True)
@@ -42,20 +51,47 @@ class Build:
 
 @dataclass(frozen=True)
 class Backend:
-    """`platform` is where its tensors must be, or None for anywhere. `default_arch` serves where there is no device."""
+    """`write` gives the source and the plan that launches it, and needs none of the vendor's tools.
 
+    `platform` is where its tensors must be, or None for anywhere. `default_arch` serves where there is no device.
+    """
+
+    write: Callable[[Job], tuple[str, Plan]]
     build: Callable[[Job], Build]
     platform: str | None = None
     default_arch: str = ""
 
 
-def lower(job: Job) -> tuple[ir.Program, Plan]:
-    """The program in thread IR, and the plan that launches it."""
+class Cliff(NamedTuple):
+    """A `PerformanceWarning` that is yet to be given."""
+
+    message: str
+    file: str
+    line: int
+
+    @staticmethod
+    def at(span: ir.Span | None, program: ir.Program, message: str) -> "Cliff":
+        span = span or program.span
+        return Cliff(message, span.file, span.line) if span else Cliff(message, program.name, 0)
+
+
+def warn(cliffs: Iterable[Cliff]) -> None:
+    for message, file, line in cliffs:
+        warnings.warn_explicit(message, PerformanceWarning, file, line)
+
+
+def lower(job: Job) -> tuple[ir.Program, Plan, list[Cliff]]:
+    """The program in thread IR, the plan that launches it, and what to warn about."""
     from smalti.kernel import pipeline
 
     with nvtx_range(f"smalti: lower {job.program.name}"):
         lowered = pipeline.lower(job.program, job.target.arch, job.options.settings)
-    return lowered.program, with_launches(job.signature, lowered.program)
+    cliffs = [Cliff.at(note.span, job.program, note.text) for note in lowered.warnings]
+    return lowered.program, with_launches(job.signature, lowered.program), cliffs
+
+
+def _write_tiles(job: Job) -> tuple[str, Plan]:
+    return ir.show(job.program), job.signature
 
 
 def _interpret(job: Job) -> Build:
@@ -64,64 +100,104 @@ def _interpret(job: Job) -> Build:
     return Build(job.target, PythonCode(job.signature, functools.partial(run, job.program)), ir.show(job.program))
 
 
+def _write_threads(job: Job) -> tuple[str, Plan]:
+    build = _simulate(job)
+    return build.source, build.plan
+
+
 def _simulate(job: Job) -> Build:
     from smalti.simulate import run
 
-    program, plan = lower(job)
+    program, plan, cliffs = lower(job)
+    warn(cliffs)
     return Build(job.target, PythonCode(plan, lambda values: run(program, values, job.target.arch)), ir.show(program))
 
 
-def _cuda(job: Job) -> Build:
-    from smalti import toolchain
-    from smalti.runtime.bundle_plan import plan_from_json, plan_to_json
+def _cpu() -> Backend:
+    from smalti.kernel import cpu
 
-    flags, link = job.options.flags, job.options.link
-
-    def build() -> dict[str, bytes]:
-        from smalti.emit.cuda import print_program
-
-        program, plan = lower(job)
-        source = print_program(program, job.target.arch)
-        assembly = toolchain.compile_cuda(source, job.target.arch, flags=flags, link=link)
-        texts = {
-            "source": source,
-            "plan": plan_to_json(plan),
-            "log": assembly.log,
-            "headers": toolchain.header_digest(source, flags),
-        }
-        return {"binary": assembly.cubin, **{name: text.encode() for name, text in texts.items()}}
-
-    def is_fresh(parts: Mapping[str, bytes]) -> bool:
-        return parts["headers"].decode() == toolchain.header_digest(parts["source"].decode(), flags)
-
-    key = [ir.show(job.program, lines=True), repr(job.signature), str(job.target), repr(job.options.settings)]
-    parts = toolchain.cached(
-        [*key, toolchain.package_digest(), toolchain.identity(flags=flags, link=link)], build, is_fresh
-    )
-    binary, log = parts["binary"], parts["log"].decode()
-    for function, usage in toolchain.Assembly(binary, log).functions.items():
-        if usage.spill_bytes:
-            message = f"{function} spills {usage.spill_bytes} bytes of registers. Use smaller tiles or more threads."
-            span = job.program.span
-            warnings.warn_explicit(
-                message, PerformanceWarning, span.file if span else job.program.name, span.line if span else 0
-            )
-    return Build(job.target, DeviceCode(plan_from_json(parts["plan"]), binary), parts["source"].decode(), binary, log)
+    return Backend(cpu.write, cpu.build, "cpu")
 
 
-BACKENDS = {
-    "cuda": Backend(_cuda, "cuda", "sm_90a"),
-    "interpret": Backend(_interpret),
-    "simulate": Backend(_simulate, None, "sm_90a"),
+def _gpu(name: str) -> Backend:
+    from smalti.kernel.gpus import BACKENDS
+
+    return BACKENDS[name]
+
+
+_CHECKING = {
+    "interpret": Backend(_write_tiles, _interpret),
+    "simulate": Backend(_write_threads, _simulate, None, "sm_90a"),
 }
+_GPUS = ("cuda", "cutedsl", "hip", "musa", "maca")
 
-FOLLOWING = {"cuda": "cuda", "cpu": "interpret"}
+FOLLOWING = {platform: platform for platform in ("cpu", "cuda", "hip", "musa", "maca")}
 """The back end for each platform's tensors, when a kernel has no target."""
 
 
 def find_backend(name: str) -> Backend:
-    if name not in BACKENDS:
-        raise CompileError(
-            f"smalti has no target named {name!r}", remedy=f"Choose among {', '.join(sorted(BACKENDS))}."
-        )
-    return BACKENDS[name]
+    """smalti's own back ends come first, so no package can replace one."""
+    if name in _GPUS:
+        return _gpu(name)
+    return _cpu() if name == "cpu" else _CHECKING.get(name) or _from_package(name)
+
+
+def backend_names() -> list[str]:
+    return sorted({"cpu", *_GPUS, *_CHECKING, *(entry.name.lower() for entry in _entry_points())})
+
+
+def _entry_points() -> "EntryPoints":
+    from importlib.metadata import entry_points
+
+    return entry_points(group=ENTRY_POINTS)
+
+
+@functools.cache
+def _from_package(name: str) -> Backend:
+    entries = {entry.value: entry for entry in _entry_points() if entry.name.lower() == name}
+    if not entries:
+        raise CompileError(f"smalti has no target named {name!r}", remedy=f"Choose among {', '.join(backend_names())}.")
+    if len(entries) > 1:
+        problem = f"several packages define the target {name!r}: {', '.join(sorted(entries))}"
+        raise CompileError(problem, remedy="Uninstall all but one.")
+    (entry,) = entries.values()
+    try:
+        backend = entry.load()
+    except Exception as error:
+        raise CompileError(f"the target {name!r} cannot be loaded from {entry.value}: {error!r}") from error
+    if not isinstance(backend, Backend):
+        raise CompileError(f"the target {name!r} names {entry.value}, which is not a smalti.backends.Backend")
+    return backend
+
+
+Postproc: TypeAlias = Callable[[str, Target], str]
+
+_postprocs: dict[str, Postproc] = {}
+
+
+def register_postproc(backend: str, function: Postproc | None) -> None:
+    """Have `function(source, target)` return the source to compile instead, in each later build for a back end.
+
+    It replaces the function that the back end had; None removes that. The cache's key follows what it returns.
+    """
+    target = parse_target(backend)
+    if target is None or target.arch or target.backend in _CHECKING:
+        remedy = 'Name one like "cuda" or "hip". The function is told the architecture.'
+        raise CompileError(f"{backend!r} is not a back end that compiles source", remedy=remedy)
+    find_backend(target.backend)
+    if function is None:
+        _postprocs.pop(target.backend, None)
+    elif callable(function):
+        _postprocs[target.backend] = function
+    else:
+        raise TypeError(f"register_postproc takes a function of (source, target), not a {type(function).__name__}")
+
+
+def postprocessed(source: str, target: Target) -> str:
+    function = _postprocs.get(target.backend)
+    result: object = function(source, target) if function else source
+    if not isinstance(result, str):
+        name = getattr(function, "__name__", "the function")
+        problem = f"{name}, which rewrites the source for {target.backend}, returned {result!r:.60}"
+        raise CompileError(problem, remedy="Return the new source as a str.")
+    return result

@@ -7,7 +7,7 @@ from typing import Any
 
 from smalti.emit import cpu
 from smalti.errors import PerformanceWarning, Span
-from smalti.kernel.backends import Build, Job, find_backend
+from smalti.kernel.backends import Build, Job, find_backend, postprocessed
 from smalti.kernel.pass_configs import PassConfigKey
 from smalti.kernel.planning import with_launches
 from smalti.kernel.target import Target
@@ -39,7 +39,7 @@ def build(job: Job) -> Build:
 
 def _compile(job: Job) -> Build:
     source, plan = write(job)
-    compiler = host_compiler()
+    source, compiler = postprocessed(source, job.target), host_compiler()
     binary = cached([source, compiler.identity], lambda: {"binary": compiler.build(source)})["binary"]
     library = load_library(binary)
     if plan.launches:

@@ -1,0 +1,86 @@
+"""The GPU back ends. Each is a printer of thread IR, a compiler of what it prints, and a platform with a driver.
+
+Source and binary are cached apart: the first by the program, the second by the source as the user's function left it.
+"""
+
+import json
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from smalti import ir, toolchain
+from smalti.kernel.backends import Backend, Build, Cliff, Job, lower, postprocessed, warn
+from smalti.runtime.bundle_plan import plan_from_json, plan_to_json
+from smalti.runtime.code import DeviceCode
+from smalti.runtime.plan import Plan
+from smalti.toolchain.compilers import Compiler, Request
+
+_SPILLS = "{} spills {} bytes of registers. Use smaller tiles or more threads."
+
+
+def gpu_backend(
+    print_program: Callable[[ir.Program, str], str],
+    find_compiler: Callable[[], Compiler],
+    platform: str,
+    default_arch: str,
+    version: str = "",
+) -> Backend:
+    """`print_program(program, arch)` prints thread IR. Its source stays cached until `version`, or smalti, changes."""
+    gpu = _Gpu(print_program, find_compiler, platform, version)
+    return Backend(gpu.write, gpu.build, platform, default_arch)
+
+
+@dataclass(frozen=True)
+class _Gpu:
+    print_program: Callable[[ir.Program, str], str]
+    find_compiler: Callable[[], Compiler]
+    platform: str
+    version: str
+
+    def write(self, job: Job) -> tuple[str, Plan]:
+        def written() -> dict[str, bytes]:
+            program, plan, cliffs = lower(job)
+            source = self.print_program(program, job.target.arch)
+            return {"written": json.dumps([source, plan_to_json(plan), cliffs]).encode()}
+
+        key = [ir.show(job.program, lines=True), repr(job.signature), repr(job.options.settings)]
+        source, plan, cliffs = json.loads(toolchain.cached([*key, *self._key(job)], written)["written"])
+        warn(Cliff(*cliff) for cliff in cliffs)
+        return source, plan_from_json(plan)
+
+    def build(self, job: Job) -> Build:
+        compiler, options = self.find_compiler(), job.options
+        source, plan = self.write(job)
+        functions = tuple(launch.function for launch in plan.launches)
+        request = Request(postprocessed(source, job.target), job.target.arch, functions, options.flags, options.link)
+
+        def compiled() -> dict[str, bytes]:
+            result = compiler.compile(request)
+            return {"binary": result.binary, "facts": json.dumps([result.log, result.symbols, result.spills]).encode()}
+
+        parts = toolchain.cached([request.source, compiler.identity(request), *self._key(job)], compiled)
+        log, symbols, spills = json.loads(parts["facts"])
+        warn(Cliff.at(None, job.program, _SPILLS.format(name, size)) for name, size in spills.items() if size)
+        launches = tuple(replace(each, function=symbols.get(each.function, each.function)) for each in plan.launches)
+        code = DeviceCode(replace(plan, launches=launches), parts["binary"], self.platform)
+        return Build(job.target, code, request.source, parts["binary"], log)
+
+    def _key(self, job: Job) -> list[str]:
+        return [str(job.target), self.version, toolchain.package_digest()]
+
+
+def _own(name: str, compiler: str, platform: str, default_arch: str) -> Backend:
+    def later(path: str) -> Callable[..., Any]:
+        return lambda *arguments: pkgutil.resolve_name(f"smalti.{path}")(*arguments)
+
+    return gpu_backend(later(f"emit.{name}:print_program"), later(f"toolchain.{compiler}"), platform, default_arch)
+
+
+BACKENDS = {
+    "cuda": _own("cuda", "compilers:CudaCompiler", "cuda", "sm_90a"),
+    "cutedsl": _own("cutedsl", "cutedsl:CuteCompiler", "cuda", "sm_90a"),
+    "hip": _own("hip", "hip:find_compiler", "hip", "gfx942"),
+    "musa": _own("musa", "kits:find_mcc", "musa", "mp_31"),
+    "maca": _own("maca", "kits:find_mxcc", "maca", "xcore1000"),
+}
