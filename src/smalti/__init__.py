@@ -11,29 +11,46 @@ from smalti.compat import modules as _modules
 from smalti.errors import ArgumentError, CompileError, KernelFault, PerformanceWarning, SmaltiError
 
 if TYPE_CHECKING:
+    from smalti.autotuner import autotune
+    from smalti.bundles import save
     from smalti.kernel.backends import register_postproc
     from smalti.kernel.jit import jit
     from smalti.kernel.kernel import Kernel, compile
     from smalti.kernel.kernel import Kernel as JITKernel
     from smalti.kernel.pass_configs import PassConfigKey
     from smalti.kernel.sources import lower
+    from smalti.profiler import Profiler, TensorSupplyType
+    from smalti.runtime.bundle import load
+    from smalti.runtime.bundle_file import BundleError
 
 __all__ = [
     "ArgumentError",
+    "BundleError",
     "CompileError",
     "JITKernel",
     "Kernel",
     "KernelFault",
     "PassConfigKey",
     "PerformanceWarning",
+    "Profiler",
     "SmaltiError",
+    "TensorSupplyType",
+    "autotune",
     "compile",
     "jit",
+    "load",
     "lower",
     "register_postproc",
+    "save",
 ]
 
 _HOMES = {
+    "BundleError": "runtime.bundle_file:BundleError",
+    "Profiler": "profiler:Profiler",
+    "TensorSupplyType": "profiler:TensorSupplyType",
+    "autotune": "autotuner:autotune",
+    "load": "runtime.bundle:load",
+    "save": "bundles:save",
     "DataType": "language:dtype",
     "Fragment": "language:Fragment",
     "Layout": "language:Layout",

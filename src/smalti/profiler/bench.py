@@ -17,7 +17,7 @@ from smalti.runtime.devices import devices
 
 Backend: TypeAlias = Literal["event", "cupti", "cudagraph", "wall"]
 Summary: TypeAlias = Literal["min", "max", "mean", "median"]
-Timer: TypeAlias = Callable[[Work, int], list[float]]
+Timer: TypeAlias = Callable[[Work, int, Work | None], list[float]]
 
 _GPU_TIMERS = {"event": timers.event_times, "cupti": cupti_times, "cudagraph": timers.graph_times}
 _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
@@ -43,22 +43,30 @@ def do_bench(
     device: Any = None,
     cache_size: int = 256,
     early_stop_baseline: float | None = None,
+    setup: Work | None = None,
 ) -> Any:
     """The milliseconds that a call of `fn` takes; with several `quantiles`, a list.
 
     `warmup` and `rep` are budgets in milliseconds, unless `_n_warmup` and `_n_repeat` give counts. Before each run
     `cache_size` MiB are written, to flush L2. If a few trial runs are slower than `early_stop_baseline`, they are
-    the answer. Without a GPU every backend is the host's clock, "wall". `fast_flush` has no effect.
+    the answer. Without a GPU every backend is the host's clock, "wall". `fast_flush` has no effect. `setup` runs
+    before each call, untimed.
     """
-    _check(backend, return_mode, quantiles)
-    with _timers(fn, backend, device, cache_size) as (trial, timer):
+    check_choices(backend, return_mode, quantiles)
+
+    def untimed() -> None:
+        if setup:
+            setup()
+        fn()
+
+    with _timers(untimed, backend, device, cache_size) as (trial, timer):
         started = time.perf_counter()
-        times = trial(fn, _TRIAL_RUNS)
+        times = trial(fn, _TRIAL_RUNS, setup)
         cost = max((time.perf_counter() - started) * 1e3 / _TRIAL_RUNS, 1e-6)  # flush included: budgets are real time
         if early_stop_baseline is None or min(times) <= early_stop_baseline:
             for _ in range(_n_warmup or min(_MOST_RUNS, int(warmup / cost))):
-                fn()
-            times = timer(fn, max(1, _n_repeat or min(_MOST_RUNS, int(rep / cost))))
+                untimed()
+            times = timer(fn, max(1, _n_repeat or min(_MOST_RUNS, int(rep / cost))), setup)
     if quantiles is None:
         return _SUMMARIES[return_mode](times)
     values = np.quantile(times, quantiles).tolist()
@@ -86,7 +94,7 @@ def _device_index(device: Any) -> int | None:
     return int(named[1]) if named[1] else None
 
 
-def _check(backend: str, return_mode: str, quantiles: Sequence[float] | None) -> None:
+def check_choices(backend: str, return_mode: str = "mean", quantiles: Sequence[float] | None = None) -> None:
     if backend not in (backends := [*_GPU_TIMERS, "wall"]):
         raise ProfilerError(f"backend must be one of {', '.join(backends)}, not {backend!r}")
     if return_mode not in _SUMMARIES:

@@ -39,7 +39,10 @@ def strided_array(shape: tuple[int, ...], byte_strides: tuple[int, ...], dtype: 
 def mismatch(
     actual: Any, expected: Any, rtol: float, atol: float, max_mismatched_ratio: float, equal_nan: bool = True
 ) -> str:
-    """How the two differ beyond `atol + rtol * abs(expected)`, or "" if they do in no more elements than allowed."""
+    """How the two differ beyond `atol + rtol * abs(expected)`, or "" if they do in no more elements than allowed.
+
+    A NaN where a number belongs is never let off: rounding does not make one, and it marks what was never written.
+    """
     if np.shape(actual) != np.shape(expected):
         return f"the shapes differ: {tuple(np.shape(actual))} and {tuple(np.shape(expected))}"
     left, right = _alike(actual, expected)
@@ -53,14 +56,15 @@ def mismatch(
     if equal_nan:
         close |= (wide_left != wide_left) & (wide_right != wide_right)
     wrong, total = int((~close).sum()), len(close)
-    if wrong <= int(total * max_mismatched_ratio):
+    lost = int(((wide_left != wide_left) & ~close).sum())
+    if wrong <= int(total * max_mismatched_ratio) and not lost:
         return ""
     first = int((~close * 1).argmax())
     where = tuple(map(int, np.unravel_index(first, np.shape(actual))))
     return (
         f"{wrong} of {total} elements differ by more than atol={atol}, rtol={rtol}"
-        f" ({max_mismatched_ratio:.2%} may); the first is at {where}: {left[first].item()}, not {right[first].item()};"
-        f" the largest difference is {float(distance[~close].max()):.6g}"
+        f" ({max_mismatched_ratio:.2%} may); the first is at {where}: {left[first].item()}, not {right[first].item()}; "
+        + (f"{lost} are NaN" if lost else f"the largest difference is {float(distance[~close].max()):.6g}")
     )
 
 

@@ -63,8 +63,9 @@ def _clocks() -> tuple[int, int]:
     return stamp.value, time.perf_counter_ns()
 
 
-def cupti_times(work: Work, count: int, flush: Work) -> list[float]:
-    """The summed durations of what each run put on the GPU."""
+def cupti_times(work: Work, count: int, setup: Work | None, flush: Work) -> list[float]:
+    """The summed durations of what each run put on the GPU. A flush starts a run, so `setup` gets one of its own."""
+    steps = [setup, work] if setup else [work]
     with _lock:
         synchronize()
         _cupti("cuptiActivityRegisterCallbacks", _lend_buffer, _take_buffer)
@@ -75,12 +76,12 @@ def cupti_times(work: Work, count: int, flush: Work) -> list[float]:
                 _cupti("cuptiActivityEnable", kind)
                 stack.callback(load("cupti").cuptiActivityDisable, kind)
             first_tick, first_nanosecond = _clocks()
-            for _ in range(count):
+            for step in steps * count:
                 flush()
-                work()
+                step()
             synchronize()
             last_tick, last_nanosecond = _clocks()
-        runs = split_into_runs(_activities)
+        runs = split_into_runs(_activities)[len(steps) - 1 :: len(steps)]
     if len(runs) != count:
         raise ProfilerError(f'CUPTI saw {len(runs)} of {count} runs. If another profiler is attached, use "event".')
     # Once torch.profiler has run, CUPTI counts the processor's ticks instead of nanoseconds.

@@ -51,9 +51,9 @@ def written_among(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
 class Profiler:
     """Checks and times a kernel, on inputs that it makes unless they are passed."""
 
-    def __init__(self, kernel: Profiled, supply_type: TensorSupplyType | None = None) -> None:
+    def __init__(self, kernel: Profiled, tensor_supply_type: TensorSupplyType | None = None) -> None:
         self.func = kernel
-        self.supply_type = supply_type or TensorSupplyType.Auto
+        self.supply_type = tensor_supply_type or TensorSupplyType.Auto
 
     def __call__(self, *arguments: Any) -> Any:
         return self.func(*arguments)

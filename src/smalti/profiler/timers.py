@@ -23,9 +23,11 @@ class ProfilerError(SmaltiError, ValueError):
     """A measurement cannot be made as asked."""
 
 
-def wall_times(work: Work, count: int) -> list[float]:
+def wall_times(work: Work, count: int, setup: Work | None = None) -> list[float]:
     times = []
     for _ in range(count):
+        if setup:
+            setup()
         start = time.perf_counter()
         work()
         times.append((time.perf_counter() - start) * 1e3)
@@ -82,7 +84,7 @@ def cache_flusher(size: int) -> Iterator[Work]:
         load("cuda").cuMemFree_v2(address)
 
 
-def event_times(work: Work, count: int, flush: Work) -> list[float]:
+def event_times(work: Work, count: int, setup: Work | None, flush: Work) -> list[float]:
     """The time between two events around each run, on the current stream."""
     stream, pairs = _stream(), [(ctypes.c_void_p(), ctypes.c_void_p()) for _ in range(count)]
     events = [event for pair in pairs for event in pair]
@@ -90,6 +92,8 @@ def event_times(work: Work, count: int, flush: Work) -> list[float]:
         for event in events:
             _driver("cuEventCreate", ctypes.byref(event), 0)
         for start, end in pairs:
+            if setup:
+                setup()
             flush()
             _driver("cuEventRecord", start, stream)
             work()
@@ -107,14 +111,14 @@ def _elapsed(start: ctypes.c_void_p, end: ctypes.c_void_p) -> float:
     return milliseconds.value
 
 
-def graph_times(work: Work, count: int, flush: Work) -> list[float]:
+def graph_times(work: Work, count: int, setup: Work | None, flush: Work) -> list[float]:
     """The mean run in each of a few replays of a CUDA graph. L2 is flushed before a replay, not inside it."""
     if not _torch_in_use():  # only its own capture lets torch allocate
         raise ProfilerError('the "cudagraph" backend times PyTorch code on a GPU; use "event" or "cupti" otherwise')
     cuda = importlib.import_module("torch.cuda")
     graph = cuda.CUDAGraph()
+    count, replays = (1, count) if setup else (count, _GRAPH_REPLAYS)  # inside the graph, `setup` would be timed
     with cuda.graph(graph):
         for _ in range(count):
             work()
-    graph.replay()
-    return [total / count for total in event_times(graph.replay, _GRAPH_REPLAYS, flush)]
+    return [total / count for total in event_times(graph.replay, 1 + replays, setup, flush)[1:]]

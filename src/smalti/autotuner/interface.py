@@ -1,0 +1,234 @@
+"""`@autotune` and `AutoTuner`, as TileLang has them."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+from smalti.autotuner.records import SWITCHES, Outcome, with_switches
+from smalti.autotuner.search import AutotuneError, Candidate, Config, Settings
+from smalti.autotuner.tuning import Tuning, arguments_of, options_of
+from smalti.kernel.jit import JitFunction
+from smalti.kernel.kernel import Kernel
+from smalti.kernel.options import Options
+from smalti.kernel.pass_configs import OWN_PREFIX
+from smalti.language.eager import runtime_parameters
+
+Space: TypeAlias = Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Any]]
+"""A list of configs, or each argument's values, of which every combination is one."""
+
+Configs: TypeAlias = Space | Callable[..., Space]
+
+MOST_CONFIGS = 100_000
+
+_captured: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("autotune inputs", default=None)
+_SCHEDULING_KEYWORDS = (
+    "use_pipeline",
+    "enable_grouped_compile",
+    "group_compile_size",
+    "benchmark_devices",
+    "benchmark_multi_gpu",
+)
+
+
+@contextlib.contextmanager
+def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
+    """Tune on these inputs, given one by one or as a list, instead of on random ones. They are not changed."""
+    token = _captured.set(list(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else inputs))
+    try:
+        yield
+    finally:
+        _captured.reset(token)
+
+
+def get_autotune_inputs() -> list[Any] | None:
+    return _captured.get()
+
+
+@dataclass(frozen=True)
+class AutotuneResult:
+    """Latencies are in milliseconds. `candidates` has every config, with its latency or its problem."""
+
+    kernel: Kernel
+    config: Config
+    latency: float
+    ref_latency: float | None
+    candidates: list[Candidate]
+
+    @property
+    def libcode(self) -> str:
+        return self.kernel.get_kernel_source()
+
+    @property
+    def func(self) -> Any:
+        return self.kernel.program
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """The function with the winner's switches, the winner's arguments, and the search, unless there was none."""
+
+    function: JitFunction
+    arguments: Config
+    outcome: Outcome | None
+
+
+class TunedFunction:
+    """Called like the @jit function below it, less the tuned arguments. Passing one of those fixes it."""
+
+    def __init__(self, function: Any, configs: Configs, settings: Settings, ignored: Iterable[str] = ()) -> None:
+        self.function = function if isinstance(function, JitFunction) else JitFunction(function, Options())
+        functools.update_wrapper(self, self.function.function)
+        self._configs = configs if callable(configs) else _listed(configs)
+        self._settings = settings
+        self._ignored = frozenset([ignored] if isinstance(ignored, str) else ignored)
+        self._names = [
+            name
+            for name, parameter in self.function.signature.parameters.items()
+            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
+        ]
+        self._choices: dict[Hashable, _Choice] = {}
+        self._lock = threading.RLock()
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        choice = self._choose(arguments, keywords)
+        result = choice.function(*arguments, **choice.arguments, **keywords)
+        return _labelled(result, choice) if self.function.is_lazy else result
+
+    def compile(self, /, *arguments: Any, **keywords: Any) -> Kernel:
+        """The best kernel for these arguments, in either style."""
+        choice = self._choose(arguments, keywords)
+        return _labelled(choice.function.compile(*arguments, **choice.arguments, **keywords), choice)
+
+    def tune(self, /, *arguments: Any, **keywords: Any) -> AutotuneResult:
+        """The best kernel, and what became of every config."""
+        if not (outcome := self._choose(arguments, keywords).outcome):
+            raise AutotuneError("there is nothing to tune: the call gives every argument that the configs have")
+        return AutotuneResult(self.compile(*arguments, **keywords), **vars(outcome))
+
+    @functools.cached_property
+    def _run_time(self) -> frozenset[str]:
+        return frozenset(runtime_parameters(self.function.function) or ())
+
+    def _choose(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Choice:
+        """The key only picks a config. The kernel always comes from the call's own arguments."""
+        passed = dict(zip(self._names, arguments, strict=False)) | keywords
+        key = tuple(
+            (name, None if name in self._ignored else _mark(value, name in self._run_time))
+            for name, value in (*passed.items(), *(("*", extra) for extra in arguments[len(self._names) :]))
+        )
+        if (captured := _captured.get()) is not None and not self._ignored:
+            key += tuple(("input", _mark(value, True)) for value in captured)
+        if key not in self._choices:
+            with self._lock:
+                if key not in self._choices:
+                    self._choices[key] = self._search(arguments, keywords, set(passed))
+        return self._choices[key]
+
+    def _search(self, arguments: tuple[Any, ...], keywords: dict[str, Any], passed: set[str]) -> _Choice:
+        configs = _listed(_call(self._configs, arguments, keywords)) if callable(self._configs) else self._configs
+        tuned = {name for config in configs for name in arguments_of(config)}
+        parameters = self.function.signature.parameters
+        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+        if (unknown := sorted(tuned - parameters.keys())) and not takes_any:
+            raise AutotuneError(
+                f"the configs have {', '.join(unknown)}, and the function takes {', '.join(parameters)}"
+            )
+        if tuned and tuned <= passed and not self._settings.switches and not any(SWITCHES in one for one in configs):
+            return _Choice(self.function, {}, None)
+        rest = ({name: value for name, value in config.items() if name not in passed} for config in configs)
+        distinct = list({repr(sorted(config.items())): config for config in rest}.values())
+        outcome = Tuning(self.function, arguments, keywords, distinct, self._settings, _captured.get()).outcome()
+        function = self.function.with_options(pass_configs=options_of(self.function, outcome.config).pass_configs)
+        return _Choice(function, arguments_of(outcome.config), outcome)
+
+
+def _mark(value: Any, run_time: bool) -> Hashable:
+    if hasattr(value, "__dlpack__"):
+        return value.shape, value.dtype, getattr(value, "device", None) if run_time else None
+    return value is None if run_time else repr(value)
+
+
+def _labelled(kernel: Kernel, choice: _Choice) -> Kernel:
+    if outcome := choice.outcome:
+        kernel.config, kernel.latency, kernel.ref_latency = dict(outcome.config), outcome.latency, outcome.ref_latency
+    return kernel
+
+
+def _call(configs: Callable[..., Space], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Space:
+    return configs(*arguments, **keywords) if inspect.signature(configs).parameters else configs()
+
+
+def _listed(space: Space) -> list[Config]:
+    items: Iterable[Any] = space
+    if isinstance(space, Mapping):
+        choices = [values if isinstance(values, list | tuple | range) else [values] for values in space.values()]
+        items = (dict(zip(space, values, strict=True)) for values in itertools.product(*choices))
+    configs = list(itertools.islice(items, MOST_CONFIGS + 1)) if isinstance(items, Iterable) else []
+    if not configs or not all(isinstance(config, Mapping) for config in configs):
+        raise AutotuneError(
+            "configs must be a list of one or more dicts, a dict of lists, or a function that gives one"
+        )
+    if len(configs) > MOST_CONFIGS:
+        raise AutotuneError(f"there are more than {MOST_CONFIGS} configs")
+    return [_gathered(config) for config in configs]
+
+
+def _gathered(config: Mapping[str, Any]) -> Config:
+    """With keys such as "smalti.NAME" moved under "pass_configs"."""
+    switches = {key: value for key, value in config.items() if str(key).startswith((OWN_PREFIX, "tl."))}
+    rest = {key: value for key, value in config.items() if key not in switches}
+    gathered = with_switches(rest, switches)
+    Options(pass_configs=gathered.get(SWITCHES))  # a misspelt switch is an error, not a candidate to skip
+    return gathered
+
+
+def autotune(
+    func: Any = None, /, *, configs: Configs = ({},), do_not_specialize: Iterable[str] | None = None, **settings: Any
+) -> Any:
+    """Above `@smalti.jit`: measure each config at the first call with new arguments, and use the fastest.
+
+    The other keywords are the fields of `Settings`. A change in an argument in `do_not_specialize` starts no search.
+    """
+    decorate = functools.partial(
+        TunedFunction, configs=configs, settings=Settings(**settings), ignored=do_not_specialize or ()
+    )
+    return decorate if func is None else decorate(func)
+
+
+class AutoTuner:
+    """The long form: `AutoTuner.from_kernel(function, configs).set_compile_args(...).set_profile_args(...).run()`."""
+
+    def __init__(self, kernel: Any, configs: Configs) -> None:
+        self._function = kernel if isinstance(kernel, JitFunction) else JitFunction(kernel, Options())
+        self._configs = configs if callable(configs) else _listed(configs)
+        self._settings = Settings()
+
+    @classmethod
+    def from_kernel(cls, kernel: Any, configs: Configs) -> Self:
+        return cls(kernel, configs)
+
+    def set_compile_args(self, out_idx: int | Sequence[int] | None = None, **keywords: Any) -> Self:
+        """The keywords of `smalti.jit`."""
+        self._function = self._function.with_options(**keywords, **({} if out_idx is None else {"out_idx": out_idx}))
+        return self
+
+    def set_profile_args(self, **settings: Any) -> Self:
+        """The keywords of `autotune`."""
+        self._settings = dataclasses.replace(self._settings, **settings)
+        return self
+
+    def run(
+        self, warmup: float | None = None, rep: float | None = None, timeout: float | None = None, **settings: Any
+    ) -> AutotuneResult:
+        """TileLang's keywords for how to spread the work are accepted, and do nothing."""
+        settings |= {"warmup": warmup, "rep": rep, "timeout": timeout}
+        given = {name: value for name, value in settings.items() if value is not None}
+        changes = {name: value for name, value in given.items() if name not in _SCHEDULING_KEYWORDS}
+        return TunedFunction(self._function, self._configs, dataclasses.replace(self._settings, **changes)).tune()

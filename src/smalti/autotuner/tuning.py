@@ -1,0 +1,156 @@
+"""One call to tune: its candidates, its device, and its winner on disk."""
+
+import contextlib
+import hashlib
+import os
+import platform
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from smalti import ir, toolchain
+from smalti.autotuner import records
+from smalti.autotuner.records import SWITCHES, Outcome, with_switches
+from smalti.autotuner.search import AutotuneError, Candidate, Config, Search, Settings
+from smalti.kernel.backends import find_backend
+from smalti.kernel.jit import JitFunction
+from smalti.kernel.kernel import Kernel
+from smalti.kernel.options import Options
+from smalti.kernel.pass_configs import OWN_PREFIX
+from smalti.kernel.target import parse_target
+from smalti.profiler.kernels import place_of
+from smalti.runtime.devices import Device, current_device, devices
+
+
+def arguments_of(config: Config) -> Config:
+    return {name: value for name, value in config.items() if name != SWITCHES}
+
+
+def options_of(function: JitFunction, config: Config) -> Options:
+    switches = Options(pass_configs=config.get(SWITCHES)).settings
+    return replace(function.options, pass_configs={**function.options.settings, **switches})
+
+
+def layout_text(value: Any) -> str:
+    return f"{value.dtype}{tuple(value.shape)}" if hasattr(value, "shape") and hasattr(value, "dtype") else ""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """`captured` are the inputs of set_autotune_inputs."""
+
+    function: JitFunction
+    arguments: Sequence[Any]
+    keywords: Mapping[str, Any]
+    configs: Sequence[Config]
+    settings: Settings
+    captured: Sequence[Any] | None
+
+    def outcome(self) -> Outcome:
+        """From the disk cache if it is there and the winner's program is unchanged, else from a search."""
+        candidates, device, switches = [Candidate(config) for config in self.configs], self._device(), self._switches()
+
+        def search() -> dict[str, bytes]:
+            name = getattr(self.function, "__name__", "the kernel")
+            searcher = Search(name, self._prepare, self._inputs, device, self.settings)
+            winner, ref_latency = searcher.run(candidates, partial(self._neighbours, switches))
+            outcome = Outcome(winner.config, winner.latency or 0.0, ref_latency, candidates)
+            return {"record": records.encode(outcome, self.configs, self._fingerprint(winner.config))}
+
+        def is_fresh(parts: Mapping[str, bytes]) -> bool:
+            try:
+                outcome, fingerprint = records.decode(parts.get("record", b""), self.configs)
+            except ValueError:
+                return False
+            return fingerprint == self._fingerprint(outcome.config)
+
+        return records.decode(toolchain.cached(self._key(device), search, is_fresh)["record"], self.configs)[0]
+
+    def _switches(self) -> list[str]:
+        """The keys of the schedule switches to search."""
+        if not (wanted := self.settings.switches):
+            return []
+        from smalti import schedule
+
+        known = [OWN_PREFIX + name.removeprefix(OWN_PREFIX) for name in schedule.SWITCHES]
+        names = known if wanted is True else [wanted] if isinstance(wanted, str) else wanted
+        keys = [OWN_PREFIX + name.removeprefix(OWN_PREFIX) for name in names]
+        if unknown := [key for key in keys if key not in known]:
+            raise AutotuneError(f"{unknown[0]!r} is not a schedule switch; they are {', '.join(known)}")
+        return keys
+
+    def _neighbours(self, switches: Sequence[str], config: Config) -> list[Config]:
+        """The config with one more switch forced on or off. One that the user or an earlier round has set stays."""
+        fixed = options_of(self.function, config).settings
+        return [with_switches(config, {key: on}) for key in switches if key not in fixed for on in (False, True)]
+
+    def _trace(self, config: Config) -> ir.Program:
+        return self.function.get_tir(*self.arguments, **{**self.keywords, **arguments_of(config)})
+
+    def _prepare(self, config: Config) -> Callable[[], Kernel]:
+        return partial(Kernel, self._trace(config), options_of(self.function, config))
+
+    def _fingerprint(self, config: Config) -> str:
+        """Empty for a config that cannot be traced."""
+        with contextlib.suppress(Exception):  # the search reports it
+            return hashlib.sha256(ir.show(self._trace(config)).encode(errors="replace")).hexdigest()
+        return ""
+
+    def _key(self, device: Device) -> list[str]:
+        """The first program that traces stands for the function, its arguments and all that it closes over."""
+        options, settings = self.function.options, self.settings
+        checks = [_code_of(settings.ref_prog), _code_of(settings.manual_check_prog), _code_of(settings.supply_prog)]
+        return [
+            f"autotune {records.VERSION}",
+            next(filter(None, map(self._fingerprint, self.configs)), ""),
+            repr([sorted(config.items()) for config in self.configs]),
+            repr([layout_text(value) for value in self._tensors()]),
+            repr((_model(device), device.processors, str(self._target()), options.out_idx, options.settings)),
+            repr((*checks, replace(settings, ref_prog=None, manual_check_prog=None, supply_prog=None))),
+            toolchain.identity(flags=options.flags, link=options.link) if device.platform == "cuda" else "",
+            toolchain.package_digest(),
+        ]
+
+    def _target(self) -> Any:
+        return parse_target(self.function.options.target) or parse_target(os.environ.get("SMALTI_TARGET"))
+
+    def _tensors(self) -> list[Any]:
+        values = (*self.arguments, *self.keywords.values()) if self.captured is None else self.captured
+        return [value for value in values if hasattr(value, "__dlpack__")]
+
+    def _device(self) -> Device:
+        """Where the tensors are, else where the target runs."""
+        target = self._target()
+        vendor = (find_backend(target.backend).platform or "cpu") if target else "cuda" if devices() else "cpu"
+        if vendor != "cpu" and not devices(vendor):
+            raise AutotuneError(f"tuning for {target} needs such a GPU to measure on, and there is none")
+        vendor, _, index = place_of(self._tensors(), current_device(vendor)).partition(":")
+        return Device(vendor, int(index or 0))
+
+    def _inputs(self, kernel: Kernel) -> Sequence[Any] | None:
+        if self.captured is not None or self.function.is_lazy or self.settings.supply_prog:
+            return self.captured
+        signature = self.function.signature
+        known = {name: value for name, value in self.keywords.items() if name in signature.parameters}
+        bound = signature.bind_partial(*self.arguments, **known)
+        bound.apply_defaults()
+        names = [given.name for given in kernel.inputs]
+        return [bound.arguments[name] for name in names] if bound.arguments.keys() >= set(names) else None
+
+
+def _model(device: Device) -> str:
+    """A cluster's nodes may share one cache, and not one kind of processor."""
+    if device.platform != "cpu":
+        return device.name
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as facts:
+        return next((line for line in facts if line.startswith(("model name", "CPU part"))), "")
+    return platform.processor()
+
+
+def _code_of(function: object) -> str:
+    """Enough of a function to tell, in another process, that it has been replaced or edited."""
+    code = getattr(function, "__code__", None)
+    if code is None:
+        return str(getattr(function, "__qualname__", type(function).__qualname__))
+    return repr((code.co_code, code.co_names, [one for one in code.co_consts if isinstance(one, int | float | str)]))
