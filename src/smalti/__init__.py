@@ -46,8 +46,6 @@ __all__ = [
 
 _HOMES = {
     "BundleError": "runtime.bundle_file:BundleError",
-    "Profiler": "profiler:Profiler",
-    "TensorSupplyType": "profiler:TensorSupplyType",
     "autotune": "autotuner:autotune",
     "load": "runtime.bundle:load",
     "save": "bundles:save",

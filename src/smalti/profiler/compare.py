@@ -41,7 +41,7 @@ def mismatch(
 ) -> str:
     """How the two differ beyond `atol + rtol * abs(expected)`, or "" if they do in no more elements than allowed.
 
-    A NaN where a number belongs is never let off: rounding does not make one, and it marks what was never written.
+    A NaN on one side is never let off: rounding does not make one, and it marks what was never written.
     """
     if np.shape(actual) != np.shape(expected):
         return f"the shapes differ: {tuple(np.shape(actual))} and {tuple(np.shape(expected))}"
@@ -56,7 +56,7 @@ def mismatch(
     if equal_nan:
         close |= (wide_left != wide_left) & (wide_right != wide_right)
     wrong, total = int((~close).sum()), len(close)
-    lost = int(((wide_left != wide_left) & ~close).sum())
+    lost = int((((wide_left != wide_left) | (wide_right != wide_right)) & ~close).sum())
     if wrong <= int(total * max_mismatched_ratio) and not lost:
         return ""
     first = int((~close * 1).argmax())
@@ -64,7 +64,7 @@ def mismatch(
     return (
         f"{wrong} of {total} elements differ by more than atol={atol}, rtol={rtol}"
         f" ({max_mismatched_ratio:.2%} may); the first is at {where}: {left[first].item()}, not {right[first].item()}; "
-        + (f"{lost} are NaN" if lost else f"the largest difference is {float(distance[~close].max()):.6g}")
+        + (f"{lost} are NaN on one side" if lost else f"the largest difference is {float(distance[~close].max()):.6g}")
     )
 
 
