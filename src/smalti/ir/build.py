@@ -1,13 +1,12 @@
 """Short ways to write common pieces of IR."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Literal
 
 from smalti.errors import Span
 from smalti.ir import index, values
 from smalti.ir.dtypes import DType
 from smalti.ir.expr import Buffer, Const, Expr, Index, Load, Scope, Var
-from smalti.ir.statements import Body, For, If, Region, Statement, Store
+from smalti.ir.statements import Body, For, If, LoopKind, Region, Statement, Store
 from smalti.ir.tiles import Copy, Layout, Parallel
 
 _INDEX_NAMES = "ijklmn"
@@ -36,7 +35,7 @@ def repeat(
     name: str,
     count: Index,
     step: Callable[[Expr], Iterable[Statement]],
-    kind: Literal["serial", "unrolled", "rolled", "vector"] = "unrolled",
+    kind: LoopKind = "unrolled",
 ) -> Body:
     """A loop over range(count), or its only step."""
     if (known := index.constant(count)) is not None and known <= 1:

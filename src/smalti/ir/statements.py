@@ -78,6 +78,7 @@ def statement(kind: type[_Kind]) -> type[_Kind]:
 
 
 Body: TypeAlias = tuple[Statement, ...]
+LoopKind: TypeAlias = Literal["serial", "unrolled", "rolled", "vector", "blocks"]
 MemoryOrder: TypeAlias = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
 
 
@@ -139,14 +140,15 @@ class If(Statement):
 class For(Statement):
     """var in range(start, stop); the bounds hold no loads. Neither `kind` nor `stages` changes the result.
 
-    The steps of a "vector" loop are independent, so they may run at once; it is unrolled too.
+    The steps of a "vector" loop are independent, so they may run at once; it is unrolled too. Those of a "blocks"
+    loop were the blocks of a grid until the schedule made it persistent, so they share no global memory.
     """
 
     var: Var
     start: Expr
     stop: Expr
     body: Body
-    kind: Literal["serial", "unrolled", "rolled", "vector"] = "serial"
+    kind: LoopKind = "serial"
     stages: int = 0
 
 

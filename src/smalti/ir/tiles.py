@@ -105,7 +105,7 @@ class Gemm(TileOp):
     policy: Literal["square", "rows", "columns"] = "square"
     ieee: bool = False
     wait: bool = True
-    instruction: Literal["wgmma", "mma"] | None = None  # chosen along with the layouts
+    layout: Layout | None = None  # which instruction runs it, and which warp has which part
 
     def effects(self) -> Effects:
         kept = () if self.clear.low else (self.total.region,)

@@ -1,0 +1,97 @@
+"""Who touches what, at the grain of whole buffers and of boxes."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from smalti import ir
+from smalti.ir import Body, Buffer, Region, Statement, index, walk
+
+
+def reads(*body: Statement) -> set[Buffer]:
+    """The root buffers that are read, at any depth."""
+    return {region.buffer.root for region in walk.effects(*body).reads}
+
+
+def writes(*body: Statement) -> set[Buffer]:
+    return {region.buffer.root for region in walk.effects(*body).writes}
+
+
+def touches(*body: Statement) -> set[Buffer]:
+    effects = walk.effects(*body)
+    return {region.buffer.root for region in effects.reads + effects.writes}
+
+
+def commute(first: Iterable[Statement], second: Iterable[Statement]) -> bool:
+    """Whether two runs of statements may swap places."""
+    first, second = tuple(first), tuple(second)
+    if is_ordered(first) or is_ordered(second):
+        return False
+    if walk.free_vars(second) & {var for statement in first for var in walk.bound(statement)}:
+        return False
+    return not (writes(*first) & touches(*second) or reads(*first) & writes(*second))
+
+
+def is_ordered(body: Body) -> bool:
+    """Whether it does something that regions do not describe, and so must keep its place."""
+    return walk.contains(body, ir.Jump, ir.Extern, ir.Print, ir.Barrier, ir.Arrive, ir.Await, ir.Fence, ir.Wait)
+
+
+def is_hand_scheduled(body: Body) -> bool:
+    """Whether the user synchronises threads, or starts asynchronous work, by hand."""
+    return any(
+        isinstance(each, ir.Arrive | ir.Await | ir.Expect | ir.Wait | ir.Commit | ir.SetRegisters)
+        or (isinstance(each, ir.Barrier) and (each.name is not None or each.among in ("cluster", "grid")))
+        for each in walk.statements(body)
+    )
+
+
+def may_overlap(first: Region, second: Region) -> bool:
+    """Whether two regions can share an element, whatever values their variables have in each."""
+    if first.buffer is not second.buffer:
+        return first.buffer.root is second.buffer.root
+    return all(
+        a.low < b.high + m.high and b.low < a.high + n.high
+        for a, n, b, m in zip(first.start, first.extent, second.start, second.extent, strict=True)
+    )
+
+
+def steps(body: Body, threads: int = 0) -> Iterator[tuple[Statement, int]]:
+    """Each statement outside `Parallel` loops, at any depth, with the number of threads of its role."""
+    for statement in body:
+        yield statement, threads
+        if not isinstance(statement, ir.Parallel):
+            for inner in walk.bodies(statement):
+                yield from steps(inner, statement.count if isinstance(statement, ir.Role) else threads)
+
+
+def step_effects(statement: Statement) -> ir.Effects:
+    """The effects of one of `steps`: a tile operation's whole, or else the statement's own."""
+    return walk.effects(statement) if isinstance(statement, ir.Parallel) else walk.own_effects(statement)
+
+
+def users(body: Body, only_writing: bool = False) -> dict[Buffer, list[Statement]]:
+    """For each root buffer, the `steps` that touch it."""
+    result: dict[Buffer, list[Statement]] = defaultdict(list)
+    for statement, _ in steps(body):
+        read, written = step_effects(statement)
+        for root in dict.fromkeys(region.buffer.root for region in (written if only_writing else read + written)):
+            result[root].append(statement)
+    return result
+
+
+def overwritten(statement: Statement) -> set[Buffer]:
+    """The buffers whose earlier contents this statement neither reads nor leaves."""
+    if isinstance(statement, ir.Parallel):
+        stores = [] if walk.contains(statement.body, ir.Jump) else statement.body
+        whole = {store.buffer for store in stores if isinstance(store, ir.Store) and _covers(statement, store)}
+    else:
+        whole = {region.buffer for region in statement.effects().writes if region.is_whole}
+    return {buffer for buffer in whole if not buffer.base} - reads(statement) if whole else whole
+
+
+def _covers(loop: ir.Parallel, store: ir.Store) -> bool:
+    extents: dict[ir.Expr, ir.Expr] = dict(zip(loop.vars, loop.extents, strict=True))
+    return all((index.constant(extent) or 0) > 0 for extent in loop.extents) and all(
+        index.constant(size) == 1 or extents.pop(position, None) is size
+        for position, size in zip(store.indices, store.buffer.shape, strict=True)
+    )

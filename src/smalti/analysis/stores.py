@@ -1,0 +1,66 @@
+"""Which copies to global memory may land at any time before the kernel ends."""
+
+from dataclasses import replace
+
+from smalti import ir
+from smalti.analysis import boxes, effects
+from smalti.ir import Body, Region, Statement, Var, index, walk
+from smalti.layout import FragmentLayout, SharedLayout
+from smalti.targets import Tiling
+
+
+def unordered_stores(body: Body) -> set[Statement]:
+    """The copies whose targets nothing else in the block reads or writes, not even their own other steps."""
+    if walk.contains(body, ir.Extern) or any(each.among == "grid" for each in walk.find(body, ir.Barrier)):
+        return set()
+    if any(each.kind in ("device", "system") for each in walk.find(body, ir.Fence)):
+        return set()
+    if any(each.order != "relaxed" or each.result for each in walk.find(body, ir.Atomic)):
+        return set()  # another block may be told that the elements are ready
+    users = effects.users(body)
+    result: set[Statement] = set()
+
+    def visit(body: Body, loops: list[Var | None]) -> None:
+        for step in body:
+            if isinstance(step, ir.Copy) and step.target.buffer.scope == "global":
+                others = users[step.target.buffer.root]
+                if all(_moves_on(step.target, var) for var in loops) and all(_is_apart(step, each) for each in others):
+                    result.add(step)
+            repeats = isinstance(step, ir.While) or (isinstance(step, ir.For) and step.kind != "blocks")
+            for inner in walk.bodies(step):
+                visit(inner, [*loops, getattr(step, "var", None)] if repeats else loops)
+
+    visit(body, [])
+    return result
+
+
+def _moves_on(region: Region, var: Var | None) -> bool:
+    """Whether each step of a loop has a region of its own."""
+    return var is not None and any(
+        abs(weight := index.linear(start)[0].get(var, 0)) >= extent and var not in (start - var * weight).vars
+        for start, extent in zip(region.start, region.extents, strict=True)
+    )
+
+
+def _is_apart(copy: ir.Copy, other: Statement) -> bool:
+    if other is copy:
+        return copy.source.buffer.root is not copy.target.buffer.root
+    read, written = effects.step_effects(other)
+    return not any(effects.may_overlap(copy.target, region) for region in read + written)
+
+
+def warp_tiling(layout: FragmentLayout) -> Tiling | None:
+    """The tiling whose accumulator has this layout, if there is one with no padding."""
+    if len(layout.shape) != 2:
+        return None
+    warps = layout.thread_count // 32
+    tilings = (Tiling((layout.shape[0], layout.shape[1]), down, warps // down) for down in range(1, warps + 1))
+    return next((each for each in tilings if not each.is_padded and each.total() == layout), None)
+
+
+def relay_boxes(copy: ir.Copy, relay: ir.Buffer, layout: SharedLayout) -> boxes.Boxes | str:
+    """One box of a copy from a fragment, whose relay has the shape (warps, slots, rows, columns)."""
+    sides = dict(zip(copy.target.dims, relay.shape[2:], strict=True))
+    one = index.lift(1)
+    tensor = replace(copy.target, extent=tuple(sides.get(dim, one) for dim in range(len(copy.target.start))))
+    return boxes.cut(tensor, replace(Region.whole(relay), extent=(one, one, *relay.shape[2:])), layout)

@@ -1,0 +1,145 @@
+"""From tile IR to thread IR: the passes, in order."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from smalti import ir
+from smalti.analysis.context import Context, Note
+from smalti.errors import CompileError, Span
+from smalti.lowering.allocation import SharedMemoryError, allocate
+from smalti.lowering.barriers import insert_barriers
+from smalti.lowering.reductions import exchange_between_warps
+from smalti.lowering.threads import assume_bounds, lower_to_threads
+from smalti.lowering.transfers import choose_transfers
+from smalti.prepare.fragments import place_fragments, remove_views
+from smalti.prepare.layouts import assign_layouts
+from smalti.prepare.operands import simplify_operations
+from smalti.prepare.ranges import split_live_ranges
+from smalti.prepare.roles import find_roles
+from smalti.prepare.variants import specialise
+from smalti.schedule import SWITCHES
+from smalti.schedule.epilogue import slice_epilogues
+from smalti.schedule.grid import arrange_blocks
+from smalti.schedule.prefetch import prefetch
+from smalti.schedule.producer import add_producer, share_registers
+from smalti.schedule.rings import open_rings
+from smalti.schedule.rotation import rotate
+from smalti.schedule.splitting import split_steps
+from smalti.schedule.sums import reduce_late
+from smalti.schedule.turns import take_turns
+from smalti.schedule.waits import defer_waits, sink_waits
+from smalti.targets import Chip, get_target
+
+Pass = Callable[[ir.Kernel, Context], ir.Kernel]
+Watch = Callable[[str, ir.Kernel], None]
+
+PASSES: tuple[Pass, ...] = (
+    find_roles,
+    split_live_ranges,
+    place_fragments,
+    simplify_operations,
+    remove_views,
+    assign_layouts,
+    reduce_late,
+    split_steps,
+    slice_epilogues,
+    add_producer,
+    prefetch,
+    rotate,
+    defer_waits,
+    sink_waits,
+    arrange_blocks,
+    take_turns,
+    open_rings,
+    choose_transfers,
+    exchange_between_warps,
+    assume_bounds,
+    allocate,
+    share_registers,
+    insert_barriers,
+    lower_to_threads,
+)
+
+FEATURES = {
+    "wgmma": "use wgmma where the chip has it, rather than mma.sync",
+    "tma": "use TMA where the chip has it",
+    "tensor_cores": "run gemms on the tensor cores",
+    "registers": "reach fragments in registers, rather than through shared memory",
+    "alignment": "compile a second kernel for dynamic sizes that allow wide accesses",
+    "reuse": "let shared buffers with separate lifetimes have the same memory",
+    "barriers": "add the barriers that shared memory needs",
+    "guards": "guard accesses that may be outside a tensor",
+}
+"""What is on unless `pass_configs={"smalti.NAME": False}`."""
+
+_DISABLING = {
+    "tl.disable_wgmma": "wgmma",
+    "tl.disable_warp_specialized": "producer",
+    "tl.disable_tma_lower": "producer",
+    "tl.disable_shared_memory_reuse": "reuse",
+}
+_THRIFT = ((), ("persistence",), ("persistence", "epilogue"), ("persistence", "epilogue", "producer"))
+"""The rewrites to do without, in turn, while shared memory does not suffice."""
+
+
+@dataclass(frozen=True, slots=True)
+class Lowered:
+    program: ir.Program
+    notes: tuple[Note, ...]
+
+    @property
+    def warnings(self) -> tuple[tuple[str, Span | None], ...]:
+        return tuple(dict.fromkeys((note.text, note.span) for note in self.notes if note.kind == "cliff"))
+
+
+def lower(program: ir.Program, arch: str, settings: Mapping[str, object], watch: Watch | None = None) -> Lowered:
+    """`settings` are the `pass_configs`. `watch` is given each pass's name, and the kernel after it."""
+    switches = _switches(settings)
+    context = Context(_chip(arch, switches), switches)
+    fast_math = bool(settings.get("tl.enable_fast_math"))
+    kernels = [
+        replace(_lower_kernel(variant, context, watch), fast_math=fast_math)
+        for kernel in program.kernels
+        for variant in specialise(kernel, context)
+    ]
+    return Lowered(replace(program, kernels=tuple(kernels)), tuple(dict.fromkeys(context.notes)))
+
+
+def _lower_kernel(kernel: ir.Kernel, context: Context, watch: Watch | None) -> ir.Kernel:
+    for spared in _THRIFT:
+        attempt = Context(context.chip, context.switches, spared=frozenset(spared))
+        results = [("trace", kernel)]
+        try:
+            for step in PASSES:
+                results.append((step.__name__, step(results[-1][1], attempt)))
+            break
+        except SharedMemoryError:
+            if spared is _THRIFT[-1] or not context.chip.tma:
+                raise
+    context.notes.extend(attempt.notes)
+    for name, result in results if watch else ():
+        assert watch
+        watch(name, result)
+    return results[-1][1]
+
+
+def _switches(settings: Mapping[str, object]) -> dict[str, bool]:
+    switches = {name: False for key, name in _DISABLING.items() if settings.get(key)}
+    for key, value in settings.items():
+        prefix, _, name = key.partition(".")
+        if prefix != "smalti":
+            continue
+        if name not in SWITCHES and name not in FEATURES:
+            (close,) = difflib.get_close_matches(name, [*SWITCHES, *FEATURES], 1, 0)
+            raise CompileError(f"{key!r} is not a key of pass_configs", remedy=f"Did you mean 'smalti.{close}'?")
+        if not isinstance(value, bool | None):
+            raise CompileError(f"{key!r} cannot be {value!r}", remedy="Use True, False, or None for the default.")
+        if value is not None:
+            switches[name] = value
+    return switches
+
+
+def _chip(arch: str, switches: Mapping[str, bool]) -> Chip:
+    chip = get_target(arch)
+    return replace(chip, wgmma=chip.wgmma and switches.get("wgmma", True), tma=chip.tma and switches.get("tma", True))

@@ -1,0 +1,108 @@
+"""Gemms, as wgmma or mma.sync instructions."""
+
+from collections.abc import Iterator
+
+from smalti import ir
+from smalti.analysis.gemms import tiling_of
+from smalti.ir import Body, Buffer, Expr, Index, Matrix, Region, Statement, Var, build, index, values
+from smalti.layout import FragmentLayout
+from smalti.layout.shared import PERIOD
+from smalti.lowering.loops import lower_parallel
+from smalti.lowering.memory import Memory, Team
+from smalti.targets import tensor_cores
+from smalti.targets.tensor_cores import COLUMNS, GROUP_WARPS, ROWS
+
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+_UNIT = 16  # a descriptor counts in these many bytes
+_WINDOW = 1 << 18  # the addresses that a descriptor can hold; above them lies the block's place in its cluster
+
+
+def lower_gemm(gemm: ir.Gemm, team: Team, memory: Memory) -> Body:
+    tiling = tiling_of(gemm)
+    body = _wgmma(gemm, team, memory) if tiling.instruction == "wgmma" else _mma(gemm, team, memory)
+    return build.when(values.less(team.warp, tiling.warps_m * tiling.warps_n), body)
+
+
+def pins(regions: tuple[Region, ...]) -> Iterator[Statement]:
+    fragments = dict.fromkeys(region.buffer for region in regions if region.buffer.scope == "fragment")
+    return (ir.Pin(Region.whole(buffer)) for buffer in fragments)
+
+
+def _wgmma(gemm: ir.Gemm, team: Team, memory: Memory) -> Iterator[Statement]:
+    tiling, dtype = tiling_of(gemm), gemm.left.buffer.dtype
+    depth, chunk = tensor_cores.depth(dtype), tiling.chunk
+    top = team.warp % tiling.warps_m // GROUP_WARPS * GROUP_WARPS * ROWS
+    edge = team.warp // tiling.warps_m % tiling.warps_n * tiling.columns
+
+    def one(step: Expr, strip: Expr, piece: Expr) -> Body:
+        row, k, column = strip * tiling.warps_m * ROWS, step * depth, piece * chunk
+        left: ir.Descriptor | Region
+        if gemm.left.buffer.scope == "fragment":
+            left = memory.run(gemm.left.buffer, (row, k), depth // 2)
+        else:
+            left = _descriptor(gemm.left, gemm.left.element(top + row, k), 1, memory)
+        right = _descriptor(gemm.right, gemm.right.element(k, edge + column), 0, memory)
+        keep = values.any_of((values.less(0, step), values.negate(gemm.clear)))
+        return (ir.Wgmma(left, right, memory.run(gemm.total.buffer, (row, column), chunk // 2), keep),)
+
+    def layer(step: Expr) -> Body:
+        pieces = tiling.columns // chunk
+        return build.repeat("part", tiling.strips * pieces, lambda part: one(step, part // pieces, part % pieces))
+
+    yield from pins(gemm.effects().reads)
+    yield ir.Fence("gemm")
+    yield from build.repeat("k", gemm.left.shape[1] // depth, layer)
+    yield ir.Commit("gemm")
+    if gemm.wait:
+        yield ir.Wait("gemm")
+        yield from pins(gemm.effects().writes)
+
+
+def _descriptor(operand: Matrix, corner: tuple[Expr, ...], k: int, memory: Memory) -> ir.Descriptor:
+    """The stride field steps over 8 rows. If rows run along k, the leading field steps from panel to panel."""
+    layout, flat = memory.shared(operand.buffer), memory.flat(operand.buffer)
+    transposed = operand.dims[k] != len(layout.shape) - 1
+    leading = layout.shape[-2] * layout.swizzle // _UNIT if transposed else 1
+    base = ir.Address(flat, (index.lift(0),), True) % _WINDOW // _UNIT
+    low = base + layout.offset(corner, swizzled=False) * layout.element_bytes // _UNIT + (leading << 16)
+    return ir.Descriptor(low, PERIOD * layout.swizzle // _UNIT | _SWIZZLE_MODES[layout.swizzle] << 30, flat, transposed)
+
+
+def _mma(gemm: ir.Gemm, team: Team, memory: Memory) -> Iterator[Statement]:
+    tiling, total = tiling_of(gemm), gemm.total.buffer
+    depth, tiles = tensor_cores.depth(gemm.left.buffer.dtype), tiling.columns // COLUMNS
+
+    def layer(step: Expr) -> Iterator[Statement]:
+        left, k = gemm.left.buffer, step * depth
+        if left.scope != "fragment":
+            left, moves = _fetch(gemm.left, 1, k, tiling.left(left.dtype, depth), team, memory)
+            yield from moves
+        right, moves = _fetch(gemm.right, 0, k, tiling.right(gemm.right.buffer.dtype), team, memory)
+        yield from moves
+
+        def one(part: Expr) -> Body:
+            row, column, zero = part // tiles * tiling.warps_m * ROWS, part % tiles * COLUMNS, index.lift(0)
+            a = memory.run(left, (row, k if left is gemm.left.buffer else zero), depth // 2)
+            return (ir.Mma(a, memory.run(right, (zero, column), depth // 4), memory.run(total, (row, column), 4)),)
+
+        yield from build.repeat("part", tiling.strips * tiles, one)
+
+    registers = memory.flat(total)
+    yield from build.when(gemm.clear, build.repeat("r", registers.count, lambda at: [build.store(registers, (at,), 0)]))
+    yield from build.repeat("k", -(-gemm.left.shape[1] // depth), layer)
+
+
+def _fetch(
+    operand: Matrix, k: int, start: Index, layout: FragmentLayout, team: Team, memory: Memory
+) -> tuple[Buffer, Body]:
+    """Load one instruction's depth of a shared operand, whose dimension `k` is padded with zeros."""
+    held = build.allocate(f"{operand.buffer.name}_held", operand.buffer.dtype, layout.shape, "fragment")
+    memory.layouts[held] = layout
+
+    def step(point: tuple[Var, ...]) -> Body:
+        place = [at + (start if dim == k else 0) for dim, at in enumerate(point)]
+        value = build.load(operand.buffer, *operand.element(*place))
+        inside = values.less(place[k], operand.shape[k])
+        return (build.store(held, point, values.select(inside, value, values.const(0, held.dtype))),)
+
+    return held, lower_parallel(build.parallel(layout.shape, step, layout), team, memory)

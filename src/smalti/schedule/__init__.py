@@ -1,0 +1,17 @@
+"""Optional rewrites for speed. Each takes its legality from declared effects, and notes why it declined."""
+
+SWITCHES = {
+    "splitting": "skip a mask in the steps in which it keeps every element",
+    "late_reduction": "keep a running sum per thread until its loop ends",
+    "epilogue": "send an accumulator to global memory in slices, through a small relay",
+    "producer": "have another warp load tiles by TMA, into rings",
+    "prefetch": "load the tiles of later steps by cp.async",
+    "rotation": "move a loop's last gemm behind the next step's first",
+    "deferred_wait": "leave a step's gemms running while the next step starts its own",
+    "sunk_waits": "wait for a gemm only where its operands or its result are needed",
+    "multicast": "pair blocks that load the same tiles",
+    "persistence": "have each block loop over tiles",
+    "turns": "have warpgroups take turns at the tensor cores",
+    "tma_store": "store shared tiles by TMA",
+}
+"""`pass_configs={"smalti.NAME": True}` forces a rewrite wherever it is legal, and False forbids it."""

@@ -1,0 +1,87 @@
+"""Pipelines without TMA: each step starts the loads of a later one, as a group of cp.async."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from smalti import ir
+from smalti.analysis import effects
+from smalti.analysis.context import Context
+from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, values, walk
+from smalti.schedule import slices
+from smalti.schedule.loads import Supply, supplies
+from smalti.schedule.rings import with_work, work
+from smalti.schedule.slots import InSlot, with_slots
+
+
+def prefetch(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    body = work(kernel)
+    found = [supply for supply in supplies(kernel, body) if (supply.stages or 0) > 1]
+    if not found or not context.chip.async_copy:
+        return kernel
+    changed = effects.writes(*kernel.body) | walk.escaped(kernel.body)
+    by_hand = effects.is_hand_scheduled(body)
+
+    def visit(body: Body) -> Iterator[Statement]:
+        nonlocal kernel
+        for step in body:
+            inner = walk.with_bodies(step, visit)
+            chosen = [
+                supply
+                for supply in found
+                if isinstance(step, ir.For) and supply.body is step.body
+                if context.chooses(
+                    "prefetch",
+                    supply.loaders[0].span,
+                    f"{supply.tile.name} is loaded {step.stages - 1} steps ahead",
+                    "the kernel synchronises by hand" if by_hand else _obstacle(supply, inner, changed),
+                )
+            ]
+            if chosen and isinstance(inner, ir.For):
+                kernel, staged = with_slots(kernel, {supply.tile: inner.stages for supply in chosen})
+                yield from walk.located(_pipelined(inner, chosen, staged), step.span)
+            else:
+                yield inner
+
+    body = tuple(visit(body))
+    return with_work(kernel, body)
+
+
+def _obstacle(supply: Supply, loop: Statement, changed: set[Buffer]) -> str:
+    if walk.contains([loop], ir.Jump, ir.Commit):
+        return "the loop has a break, a continue, a return or a pipeline of its own"
+    for step in _needed(supply.body, supply.loaders) - set(supply.loaders):
+        if not isinstance(step, ir.Let) or slices.loaded(step) & changed:
+            return "its place depends on what the loop computes"
+    return ""
+
+
+def _needed(body: Body, loaders: tuple[Statement, ...]) -> set[Statement]:
+    """The statements of the body itself that the loaders need."""
+    return slices.Slicer(body).needed(walk.statements(loaders)).intersection(body)
+
+
+def _pipelined(loop: ir.For, chosen: list[Supply], staged: dict[Buffer, Buffer]) -> Iterator[Statement]:
+    loaders, ahead = tuple(step for supply in chosen for step in supply.loaders), loop.stages - 1
+    loading = walk.transform(slices.only(loop.body, _needed(loop.body, loaders)), _asynchronous)
+
+    def start(number: Expr) -> Body:
+        step = Var.ranging(loop.var.name, loop.stop, loop.start)
+        fresh: dict[Var, Var] = {
+            let.var: Var.holding(let.var.name, let.var) for let in loading if isinstance(let, ir.Let)
+        }
+        body = tuple(replace(each, var=fresh[each.var]) if isinstance(each, ir.Let) else each for each in loading)
+        body = InSlot(staged, number % loop.stages)(walk.substitute(body, {**fresh, loop.var: step}))
+        naming = ir.Let(step, values.cast(loop.start + number, step.dtype))
+        return *build.when(values.less(loop.start + number, loop.stop), (naming, *body)), ir.Commit("copy")
+
+    number = loop.var - loop.start
+    rest = InSlot(staged, number % loop.stages)(tuple(step for step in loop.body if step not in loaders))
+    landed = ir.Wait("copy", ahead - 1, writes=tuple(map(Region.whole, staged.values())))
+    yield from build.repeat("stage", ahead, start)
+    yield replace(loop, body=(landed, *start(number + ahead), *rest), stages=0)
+
+
+def _asynchronous(step: Statement) -> Body | None:
+    if isinstance(step, ir.Copy):
+        return (replace(step, via="async"),)
+    return (replace(step, asynchronous=True),) if isinstance(step, ir.Store) else None

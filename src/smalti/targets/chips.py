@@ -1,0 +1,81 @@
+"""Each chip's limits and instructions."""
+
+from dataclasses import dataclass, replace
+
+from smalti.errors import CompileError
+from smalti.ir.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, UINT8, DType
+
+KIB = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Chip:
+    name: str
+    shared_limit: int  # bytes for one block
+    shared_per_processor: int  # bytes for all resident blocks, each of which also reserves `shared_reserved`
+    shared_reserved: int = KIB
+    warp: int = 32
+    block_threads: int = 1024
+    processor_threads: int = 2048
+    processor_registers: int = 65536
+    thread_registers: int = 255
+    processors: int = 132  # of a typical card: it guides choices, and never results
+    named_barriers: int = 16
+    mma: frozenset[DType] = frozenset()  # the operand types of mma.sync
+    wgmma: bool = False
+    async_copy: bool = False  # cp.async
+    load_matrix: bool = False
+    store_matrix: bool = False
+    mbarriers: bool = False
+    tma: bool = False
+    clusters: bool = False
+    set_registers: bool = False
+    vector_atomics: bool = False
+
+
+_AMPERE = Chip(
+    "sm_80",
+    163 * KIB,
+    164 * KIB,
+    processors=108,
+    mma=frozenset((FLOAT16, BFLOAT16, FLOAT32, INT8, UINT8)),
+    async_copy=True,
+    load_matrix=True,
+    mbarriers=True,
+)
+_SMALL_AMPERE = replace(
+    _AMPERE, name="sm_86", shared_limit=99 * KIB, shared_per_processor=100 * KIB, processor_threads=1536, processors=84
+)
+_ADA = replace(_SMALL_AMPERE, name="sm_89", mma=_AMPERE.mma | {FLOAT8_E4M3, FLOAT8_E5M2}, processors=128)
+_HOPPER = replace(
+    _AMPERE,
+    name="sm_90",
+    shared_limit=227 * KIB,
+    shared_per_processor=228 * KIB,
+    processors=132,
+    mma=_ADA.mma,
+    store_matrix=True,
+    clusters=True,
+    vector_atomics=True,
+)
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        _AMPERE,
+        _SMALL_AMPERE,
+        _ADA,
+        _HOPPER,
+        replace(_HOPPER, name="sm_90a", wgmma=True, tma=True, set_registers=True),
+        replace(_HOPPER, name="sm_100", processors=148),
+        replace(_HOPPER, name="sm_103", processors=148),
+        replace(_ADA, name="sm_120", store_matrix=True, vector_atomics=True, processors=170),
+    )
+}
+
+
+def get_target(arch: str) -> Chip:
+    """The chip of this name. An architecture-specific spelling such as sm_100a means its family's."""
+    if chip := CHIPS.get(arch) or CHIPS.get(arch.rstrip("af")):
+        return chip
+    raise CompileError(f"smalti does not know the architecture {arch!r}", remedy=f"Use one of {', '.join(CHIPS)}.")
