@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from smalti import ir
 from smalti.emit import names
@@ -89,6 +89,7 @@ class DevicePrinter(Statements):
 
     def _parameters(self) -> list[str]:
         changing = self._changing()
+        aliased = cast(tuple[str, ...], self.program.options.get("may_alias", ()))
         parameters = []
         for argument in signature.arguments(self.program, self.kernel):
             if isinstance(argument, ir.TensorMap):
@@ -96,7 +97,7 @@ class DevicePrinter(Statements):
                 parameters.append(self.map_parameter(self.maps[argument]))
             elif isinstance(argument, ir.Var):
                 parameters.append(f"const {TYPES[argument.dtype]} {self.bind(argument)}")
-            elif changing is None or argument in changing:
+            elif changing is None or argument in changing or argument.name in aliased:
                 parameters.append(f"{TYPES[argument.dtype]}* {self.bind(argument)}")
             else:
                 parameters.append(f"const {TYPES[argument.dtype]}* __restrict__ {self.bind(argument)}")

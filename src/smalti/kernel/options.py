@@ -77,7 +77,9 @@ class Options:
         return dataclasses.replace(self, pass_configs=settings, compile_flags=flags)
 
     def with_outputs(self, program: "Program") -> "Program":
-        """The program with the outputs that `out_idx` names."""
+        """The program with the outputs that `out_idx` names. Its options name the tensors of `may_alias`."""
+        if names := {name for pair in self.aliases for name in pair}:
+            program = dataclasses.replace(program, options={**program.options, "may_alias": tuple(sorted(names))})
         positions = (
             self.out_idx if isinstance(self.out_idx, Iterable) else [] if self.out_idx is None else [self.out_idx]
         )
