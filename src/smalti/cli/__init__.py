@@ -5,6 +5,7 @@ import typer
 from smalti.cli import cache, doctor, run
 from smalti.cli.bench import bench
 from smalti.cli.build import build
+from smalti.cli.check import check
 from smalti.cli.demo import demo
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -13,6 +14,7 @@ app.command()(doctor.doctor)
 app.command()(build)
 app.command()(demo)
 app.command(context_settings=run.SETTINGS)(run.run)
+app.command(context_settings=run.SETTINGS)(check)
 app.command()(bench)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from smalti import ir
 from smalti.errors import KernelFault
 from smalti.ir import walk
+from smalti.simulate.chips import LANES
 from smalti.simulate.expressions import Expressions
 from smalti.simulate.lanes import Array
 from smalti.simulate.strands import Block, Step, Strand
@@ -130,10 +131,10 @@ def _join_warps(block: Block, warps: list[Array], learnt: tuple[int, int] | None
 
 
 def _warp_barrier(warp: int) -> Iterator[Step]:
-    """The lanes may meet from different lines."""
+    """The lanes may meet from different lines. It also orders those of a wider warp that come to it together."""
 
     def step(strand: Strand) -> None:
-        if strand.lanes.fills(warp):
+        if strand.lanes.fills(LANES):
             _join_warps(strand.block, strand.lanes.groups(warp))
         else:
             strand.block.at_warp_barrier[strand.lanes.select] = strand.block.held[strand.lanes.select] = True
@@ -144,10 +145,9 @@ def _warp_barrier(warp: int) -> Iterator[Step]:
 
 
 def _settle_warps(block: Block) -> None:
-    warp = block.launch.chip.warp
-    here, alive = by_group(block.at_warp_barrier, warp), by_group(block.alive, warp)
+    here, alive = by_group(block.at_warp_barrier, LANES), by_group(block.alive, LANES)
     for index in np.flatnonzero(here.any(axis=1) & (here == alive).all(axis=1)):
-        threads = index * warp + np.flatnonzero(here[index])
+        threads = index * LANES + np.flatnonzero(here[index])
         _join_warps(block, [threads])
         block.at_warp_barrier[threads] = block.held[threads] = False
         block.wake()

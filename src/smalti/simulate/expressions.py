@@ -177,7 +177,8 @@ class Expressions:
 
     def _sum(self, node: ir.Sum) -> Evaluator:
         """Adds the terms that are known at once, and of the rest the numbers before the arrays."""
-        fixed, terms = node.offset, []
+        fixed: Value = node.offset
+        terms = []
         for term, weight in node.terms:
             function = self.build(term)
             if isinstance(function, Known):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -37,15 +38,18 @@ def run(
     count as unwritten.
     """
     if arch not in ARCHES:
-        raise SmaltiError(f"the simulator has no {arch}; it has {' and '.join(ARCHES)}")
+        raise SmaltiError(f"the simulator has no {arch}; it has {', '.join(ARCHES)}")
     tensors = global_tensors(program, values)
     with np.errstate(all="ignore"):
         scalars: dict[ir.Var, Any] = {ir.PROCESSORS: processors}
         for var in (*program.parameters, *program.sizes):
             if isinstance(var, ir.Var):
                 scalars[var] = normal(tensors[var].address if var in tensors else values[var.name] or 0, var.dtype)
-        for kernel in program.kernels:
-            Launch(kernel, ARCHES[arch], tensors, scalars).run()
+        try:
+            for kernel in program.kernels:
+                Launch(kernel, ARCHES[arch], tensors, scalars).run()
+        except KernelFault as fault:
+            raise fault.with_traceback(None) from None  # the simulator's own frames tell the user nothing
 
 
 class Cluster:
@@ -80,17 +84,21 @@ class Cluster:
             block.gates.clear()
         self.blocks.clear()
 
-    def deadlock(self) -> KernelFault:
+    def deadlock(self, unstarted: int) -> KernelFault:
         code = self.launch.code
-        stuck = [strand for block in self.blocks for strand in block.strands]
         for block in self.blocks:  # look again, to tell the mbarriers' last state
             block.wake()
             block.run()
+        stuck = [strand for block in self.blocks for strand in block.strands]
+        stuck.sort(key=lambda strand: not strand.resting)
         rows = ["deadlock: every thread that has not ended is waiting"]
         for strand in stuck:
             place = ", ".join(map(str, strand.block.index))
             span = code.spans[code.sites[strand.place]]
-            rows.append(f"  block ({place}), {strand.lanes.text}, at {span or 'no line'}: for {strand.waits_for}")
+            awaited = strand.waits_for or "a change in memory that no running thread makes"
+            rows.append(f"  block ({place}), {strand.lanes.text}, at {span or 'no line'}: for {awaited}")
+        if unstarted:
+            rows.append(f"  {unstarted} blocks have not begun, and need not until one of these ends")
         spans = list(dict.fromkeys(code.spans[code.sites[strand.place]] for strand in stuck))
         other, thread = spans[1] if len(spans) > 1 else None, int(stuck[0].lanes.ids[0])
         label = "others wait here" if other else ""
@@ -105,6 +113,7 @@ class Launch:
         self.processors = scalars[ir.PROCESSORS]
         self.step_limit = checking.step_limit()
         self.statements = list(walk.statements(kernel.body))
+        self.registers = chip.registers(kernel.threads * max(1, kernel.blocks_per_processor))
         self.lanes = Lanes.every(kernel.threads)
         self.time, self.gate, self.code = Time(), barriers.Gate(), Code(kernel.span)
         self.beginnings: list[int] = []  # when each cluster began
@@ -145,12 +154,13 @@ class Launch:
         translate(self.kernel, self.expressions, self.code)
         waiting = iter(range(self.block_count // self.cluster_size))
         resident: list[Cluster] = []
-        rounds = 0  # since a cluster began or ended
+        rounds, state = 0, b""  # since a cluster began or ended
         while True:
             ran = sum(cluster.run() for cluster in resident)
             for cluster in [cluster for cluster in resident if cluster.ended]:
                 cluster.finish()
                 resident.remove(cluster)
+                rounds = 0
             rounds += 1
             crowded = len(resident) >= (_CROWD if rounds > _PATIENCE else self.processors)
             room = self.gate.count if not ran and resident else not crowded
@@ -160,8 +170,22 @@ class Launch:
                 ran, rounds = True, 0
             if not resident:
                 return
-            if not ran:
-                raise resident[0].deadlock()
+            # Threads that poll get nowhere if a round changes nothing. That is looked at ever more rarely.
+            before, state = (
+                state,
+                self._state(resident) if rounds > _PATIENCE and (rounds >> 1).bit_count() == 1 else b"",
+            )
+            if not ran or (state and state == before):
+                raise resident[0].deadlock(self.block_count - len(self.beginnings) * self.cluster_size)
+
+    def _state(self, resident: list[Cluster]) -> bytes:
+        digest = hashlib.sha256()
+        for part in (part for cluster in resident for block in cluster.blocks for part in block.state()):
+            digest.update(part)
+        for tensor in self.tensors.values():
+            if tensor.memory.shadow:
+                digest.update(tensor.memory.raw.data)
+        return digest.digest()
 
     def _check_limits(self) -> None:
         kernel, chip = self.kernel, self.chip
@@ -171,7 +195,9 @@ class Launch:
             problem = (
                 f"this kernel's buffers do not fit its {kernel.shared_bytes} bytes of shared memory on {chip.name}"
             )
-        elif self.cluster_size > (16 if chip.hopper else 1) or any(map(int.__mod__, grid, kernel.cluster)):
+        elif self.cluster_size > (16 if "clusters" in chip.features else 1) or any(
+            map(int.__mod__, grid, kernel.cluster)
+        ):
             problem = f"{chip.name} cannot launch a grid of {tuple(grid)} blocks in clusters of {kernel.cluster}"
         elif kernel.threads > 1024 or grid[0] >= 1 << 31 or max(grid[1:]) >= 1 << 16:
             problem = f"{chip.name} cannot launch {tuple(grid)} blocks of {kernel.threads} threads"

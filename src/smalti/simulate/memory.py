@@ -137,7 +137,7 @@ def global_tensors(program: ir.Program, values: Mapping[str, Any]) -> dict[ir.Bu
         # Rounding out to whole rows takes in a few foreign bytes, which the bounds checks keep from being touched.
         origin = group[0][0][0] // WIDEST * WIDEST
         size = -(-(max(high for (_, high), _, _ in group) - origin) // WIDEST) * WIDEST
-        raw = np.frombuffer((ctypes.c_uint8 * size).from_address(origin), np.uint8)
+        raw = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(origin)), np.uint8)
         memory = Memory(raw, np.zeros(size, np.uint8) if all(thing in fresh for _, thing, _ in group) else None)
         for (low, high), thing, array in group:
             address = array.__array_interface__["data"][0]

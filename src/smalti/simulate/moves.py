@@ -9,7 +9,7 @@ from smalti.errors import CompileError
 from smalti.ir import numeric
 from smalti.simulate.expressions import Evaluator, Expressions
 from smalti.simulate.lanes import Array
-from smalti.simulate.places import Place
+from smalti.simulate.places import InMemory, Place
 from smalti.simulate.strands import Step, Strand
 from smalti.simulate.warps import all_together
 
@@ -54,16 +54,17 @@ def async_move(statement: ir.AsyncMove, expressions: Expressions) -> Iterator[St
     valid, width = expressions.clean(statement.valid, "this guard"), count * source.size
     scopes = statement.source.buffer.scope, statement.target.buffer.scope
     require(width in (4, 8, 16) and scopes == ("global", "shared"), statement, "cp.async cannot do this")
+    assert isinstance(source, InMemory)
 
     def step(strand: Strand) -> None:
         reads = valid(strand)
         if np.all(reads):
-            raw, poison = source.read(strand, source_start(strand), count)
+            raw, poison = source.read(strand, source_start(strand), count, queued=True)
         else:
             raw, poison = np.zeros((strand.lanes.count, width), np.uint8), None
             if np.any(reads):
                 part = strand.only(reads)
-                raw[reads], marks = source.read(part, source_start(part), count)
+                raw[reads], marks = source.read(part, source_start(part), count, queued=True)
                 if marks is not None:
                     poison = np.zeros_like(raw)
                     poison[reads] = marks

@@ -166,12 +166,12 @@ class InMemory(Place):
     ) -> Iterator[tuple[Strand, Any, Memory, Array]]:
         """Check an access. For each memory that it reaches: the lanes, their positions, and their offsets."""
 
-    def read(self, strand: Strand, index: Value, count: int) -> tuple[Array, Array | None]:
-        width = count * self.size
+    def read(self, strand: Strand, index: Value, count: int, queued: bool = False) -> tuple[Array, Array | None]:
+        width, column = count * self.size, strand.block.launch.columns.copy if queued else 0
         raw, poison = np.empty((strand.lanes.count, width), np.uint8), None
         for part, rows, memory, offsets in self.locate(strand, index, count, False):
             if memory.shadow:
-                raw[rows], marks = memory.read(Actor(part, self.name), offsets, width, self.holder)
+                raw[rows], marks = memory.read(Actor(part, self.name, column), offsets, width, self.holder)
             else:
                 raw[rows], marks = memory.peek(offsets, width, self.holder)
             if marks is not None:

@@ -33,8 +33,9 @@ class Claim:
 
 
 class Registers(dict[Buffer, View]):
-    def __init__(self, threads: int, warpgroup: int) -> None:
+    def __init__(self, threads: int, warpgroup: int, count: int) -> None:
         self.threads, self.warpgroup = threads, warpgroup
+        self.counts = [count] * -(-threads // warpgroup)  # how many each thread has, by warpgroup
         self.claims: dict[Buffer, dict[Claim, tuple[int, int]]] = {}  # the time and the site of the latest issue
         self._touched: dict[Buffer, Array] = {}
 

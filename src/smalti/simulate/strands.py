@@ -7,7 +7,7 @@ first, so threads come together again after a branch, yet a thread that waits ne
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
@@ -120,7 +120,7 @@ class Block:
         self.strands = [Strand(self, launch.lanes, dict(zip(launch.kernel.blocks, index, strict=True)), {})]
         self.changed = False  # whether the next strand to run must be chosen anew
         self.alive = np.ones(threads, bool)
-        self.registers = Registers(threads, launch.chip.warpgroup)
+        self.registers = Registers(threads, launch.chip.warpgroup, launch.registers)
         self.shared = launch.shared_memory()
         self.gates: dict[int, Gate] = {}  # the named barriers that some threads have reached
         self.held = np.zeros(threads, bool)  # the threads that wait at a gate
@@ -128,7 +128,16 @@ class Block:
         self.mbarriers: dict[int, MBarrier] = {}  # by address
         self.owed: dict[int, tuple[int, int, str]] = {}  # what it must outlive: time, site and name, by clock column
         self.steps = 0
-        self.laps: dict[int, int] = {}  # for each running loop, by site: the steps since it began
+        self.laps: dict[object, int] = {}  # for each loop, the steps since it began
+
+    def state(self) -> Iterator[bytes | memoryview]:
+        """All that decides what it does next, but for global memory."""
+        yield self.shared.raw.data
+        yield from (view.raw.data for view in self.registers.values())
+        yield repr([(each.phase, each.pending, each.bytes) for each in self.mbarriers.values()]).encode()
+        for strand in self.strands:
+            yield b"%d" % strand.place + strand.lanes.mask.tobytes() + self.held.tobytes()
+            yield from (np.asarray(value).tobytes() for value in strand.values.values())
 
     def wake(self) -> None:
         """Let the waiting threads look again."""

@@ -1,12 +1,12 @@
-"""mma and wgmma.
+"""mma, wgmma and AMD's MFMA.
 
-Both spread a matrix over a warp in the same way. Lane 4 * g + t holds parts of rows g and g + 8 of the left operand and
-of the total, and of column g of the right operand. Along k it holds the 4-byte words t and t + 4; along n, columns 2t
-and 2t + 1 of each 8. Each warp of a warpgroup has 16 rows.
+The first two spread a matrix over a warp in the same way. Lane 4 * g + t holds parts of rows g and g + 8 of the left
+operand and of the total, and of column g of the right operand. Along k it holds the 4-byte words t and t + 4; along n,
+columns 2t and 2t + 1 of each 8. Each warp of a warpgroup has 16 rows.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from smalti.simulate.tma import PIECE, swizzled
 from smalti.simulate.warps import all_together
 
 _DEPTH = 32  # the bytes along k
+_MFMA = ("float16", "bfloat16", "float32", "int8")
 _SWIZZLES = (0, 128, 64, 32)  # by the top two bits of a descriptor
 
 
@@ -46,32 +47,46 @@ def _to_fragments(matrices: Array) -> Array:
     return matrices.reshape(-1, 2, 8, columns // 8, 4, 2).transpose(0, 2, 4, 3, 1, 5).reshape(-1, columns // 2)
 
 
-def _numbers(raw: Array, dtype: ir.DType) -> Array:
+def _wave_rows(raw: Array, size: int) -> Array:
+    """An operand of MFMA as bytes [wave, 16 rows or columns, k]. Lane 16 * q + r has quarter q of row r."""
+    return raw.reshape(-1, 4, 16, 8).swapaxes(1, 2).reshape(-1, 16, _DEPTH)
+
+
+def _to_wave_fragments(matrices: Array) -> Array:
+    """[wave, 16 rows, 16 columns] as [thread, element of the total]. Lane 16 * q + r has quarter q of row r."""
+    return matrices.reshape(-1, 16, 4, 4).swapaxes(1, 2).reshape(-1, 4)
+
+
+def _numbers(raw: Array, dtype: ir.DType, exact: bool) -> Array:
     """float32 holds every operand but float64, and every sum of 32 products of 8-bit integers, exactly."""
     values = np.ascontiguousarray(raw).view(numeric.numpy_dtype(dtype))
-    if dtype is FLOAT64:
+    if dtype is FLOAT64 or (exact and dtype is FLOAT32):
         return values
-    return numeric.tf32(values) if dtype is FLOAT32 else values.astype(np.float32)  # type: ignore[no-any-return]
+    return numeric.tf32(values) if dtype is FLOAT32 else values.astype(np.float32)
 
 
 class _Operand:
     """The bytes [warp or 1, rows or columns, k] of one side of a product, and their poison."""
 
-    def __init__(self, raw: Array, poison: Array | None, dtype: ir.DType) -> None:
-        self.values = _numbers(raw, dtype)
+    def __init__(self, raw: Array, poison: Array | None, dtype: ir.DType, exact: bool = False) -> None:
+        self.values = _numbers(raw, dtype, exact)
         self.poison = np.zeros(raw.shape[:2], np.uint8) if poison is None else poison.max(axis=2)
         self.clean = poison is None
 
 
 def _multiply(
-    left: _Operand, right: _Operand, total: tuple[Array, Array | None] | None, dtype: ir.DType
+    left: _Operand,
+    right: _Operand,
+    total: tuple[Array, Array | None] | None,
+    dtype: ir.DType,
+    spread: Callable[[Array], Array] = _to_fragments,
 ) -> tuple[Array, Array | None]:
     """The bytes of left @ right + total for each thread, and their poison."""
-    result = _to_fragments(left.values @ right.values.swapaxes(1, 2))
+    result = spread(left.values @ right.values.swapaxes(1, 2))
     result = result.astype(np.int32) if dtype is INT32 else result
     poison = None
     if not (left.clean and right.clean):
-        poison = _to_fragments(np.maximum(left.poison[:, :, None], right.poison[:, None, :]))
+        poison = spread(np.maximum(left.poison[:, :, None], right.poison[:, None, :]))
     if total:
         result = result + total[0].view(numeric.numpy_dtype(dtype))
         if total[1] is not None:
@@ -98,21 +113,26 @@ def mma(statement: ir.Mma, expressions: Expressions) -> Iterator[Step]:
     total, total_start, count = run_of(statement.total, expressions)
     _check_dtypes(statement)
     sizes = left_count * left.size, right_count * right.size, count
-    require(sizes == (16, 8, 4), statement, "mma does not take runs of these lengths")
+    chip = expressions.launch.chip
+    mfma = "mfma" in chip.features
+    require(sizes == (8 if mfma else 16, 8, 4), statement, "mma does not take runs of these lengths")
+    require(not mfma or (total.size == 4 and statement.left.buffer.dtype.name in _MFMA), statement, "no MFMA does this")
+    spread = _to_wave_fragments if mfma else _to_fragments
 
     def step(strand: Strand) -> None:
         sides = []
         for place, start, length, arrange in (
-            (left, left_start, left_count, _left_rows),
-            (right, right_start, right_count, _right_columns),
+            (left, left_start, left_count, _wave_rows if mfma else _left_rows),
+            (right, right_start, right_count, _wave_rows if mfma else _right_columns),
         ):
             raw, poison = place.read(strand, start(strand), length)
             poison = None if poison is None else arrange(poison, place.size)
-            sides.append(_Operand(arrange(raw, place.size), poison, place.buffer.dtype))
+            sides.append(_Operand(arrange(raw, place.size), poison, place.buffer.dtype, exact=mfma))
         at = total_start(strand)
-        total.write(strand, at, *_multiply(sides[0], sides[1], total.read(strand, at, count), total.buffer.dtype))
+        kept = total.read(strand, at, count)
+        total.write(strand, at, *_multiply(sides[0], sides[1], kept, total.buffer.dtype, spread))
 
-    yield all_together(32, "mma")
+    yield all_together(chip.warp, "mma")
     yield step
 
 

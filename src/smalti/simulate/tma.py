@@ -41,6 +41,7 @@ class _Box:
         self.tile, self.tensor, self.size = tile, tensor, described.dtype.bytes
         self.start = expressions.element(statement.tile.start)
         self.corner = [expressions.index(position) for position in statement.corner]
+        self.lowest = -(1 << 31) if isinstance(statement, ir.TensorLoad) else 0  # of a corner
         self.shape = [int(expressions.constant(extent)) for extent in described.shape]
         self.strides = [self.size, *(int(expressions.constant(stride)) for stride in described.strides)]
         self.bytes, row = math.prod(described.box) * self.size, described.box[0] * self.size
@@ -63,7 +64,7 @@ class _Box:
                 f"TMA needs the address and strides of {name}, and the start of a box, to be multiples of 16 bytes"
             )
             raise strand.fault("alignment", problem)
-        if min(self.shape) < 1 or not all(-(1 << 31) <= position < 1 << 31 for position in corner):
+        if min(self.shape) < 1 or not all(self.lowest <= position < 1 << 31 for position in corner):
             raise strand.fault("bounds", f"TMA cannot reach {corner} in {name}, whose extents are {self.shape}")
         addresses, inside = np.array(address), np.array(True)
         for start, count, extent, stride in [*zip(corner, self.map.box, self.shape, self.strides, strict=True)][::-1]:

@@ -121,8 +121,9 @@ class _Label:
     place: int = 0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Loop:
+    span: Span | None
     top: _Label = field(default_factory=_Label)
     next: _Label = field(default_factory=_Label)
     end: _Label = field(default_factory=_Label)
@@ -192,7 +193,7 @@ class _Translator:
         self.mark(end)
 
     def counted(self, statement: ir.For, span: Span | None) -> None:
-        var, limit, loop = statement.var, ir.Var("stop", INT64), _Loop()
+        var, limit, loop = statement.var, ir.Var("stop", INT64), _Loop(span)
         start, stop = (
             self.expressions.index(bound, "this loop's bound") for bound in (statement.start, statement.stop)
         )
@@ -219,7 +220,7 @@ class _Translator:
         self.mark(loop.end)
 
     def conditional(self, statement: ir.While, span: Span | None) -> None:
-        loop = _Loop()
+        loop = _Loop(span)
         self.repeat(statement, loop, span)
         self.code.add(_jump(loop.top), span)
         self.mark(loop.end)
@@ -228,19 +229,19 @@ class _Translator:
         """A loop from its top to the end of a step."""
         counts = isinstance(statement, ir.While) or statement.kind not in ("unrolled", "vector")
         anew = isinstance(statement, ir.For) and statement.kind == "blocks"  # each step stands for a block
-        site, polls, limit = self.code.site(span), _polls(statement), self.expressions.launch.step_limit
+        nest, polls, limit = [*self.loops, loop], _polls(statement), self.expressions.launch.step_limit
 
         def begin(strand: Strand) -> None:
-            strand.block.laps[site] = 0
+            strand.block.laps[loop] = 0
 
         def lap(strand: Strand) -> None:
             block = strand.block
             if anew:
-                block.steps, block.laps[site] = 0, 0
+                block.steps, block.laps[loop] = 0, 0
             block.steps += 1
-            block.laps[site] += 1
+            block.laps[loop] += 1
             if block.steps > limit:
-                raise _endless(strand, limit)
+                raise _endless(strand, nest, limit)
             if polls:
                 strand.resting = block.changed = True
 
@@ -257,9 +258,10 @@ class _Translator:
             self.code.add(lap, span)
 
 
-def _endless(strand: Strand, limit: int) -> KernelFault:
+def _endless(strand: Strand, nest: list[_Loop], limit: int) -> KernelFault:
+    """Of the loops that are running, blame the one that has taken the most steps since it began."""
     block = strand.block
-    span = block.launch.code.spans[max(block.laps, key=block.laps.__getitem__)]
+    span = max(nest, key=lambda loop: block.laps.get(loop, 0)).span
     problem = f"this loop has not ended after the block took {limit:,} loop steps"
     remedy = "If it does end, raise SMALTI_STEP_LIMIT."
     return KernelFault("steps", problem, span, block.index, int(strand.lanes.ids[0]), remedy=remedy)

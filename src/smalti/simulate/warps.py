@@ -7,6 +7,7 @@ import numpy as np
 from smalti import ir
 from smalti.errors import CompileError
 from smalti.ir import numeric
+from smalti.simulate.chips import LANES
 from smalti.simulate.expressions import Evaluator, Expressions, normal
 from smalti.simulate.lanes import Array
 from smalti.simulate.places import first
@@ -21,7 +22,7 @@ def by_group(flags: Array, size: int) -> Array:
 def _named(strand: Strand, mask: Evaluator | None, size: int) -> Array:
     """For each lane of the strand, which lanes of its warp its mask names."""
     bits = strand.lanes.each(-1 if mask is None else mask(strand))
-    return (bits[:, None] >> np.arange(size) % 64 & 1).astype(bool)  # type: ignore[no-any-return]
+    return (bits[:, None] >> np.arange(size) % LANES & 1).astype(bool)
 
 
 def together(size: int, name: str, mask: Evaluator | None = None) -> Step:
@@ -54,7 +55,9 @@ def all_together(size: int, name: str) -> Step:
 
 
 def shuffle(statement: ir.Shuffle, expressions: Expressions) -> Iterator[Step]:
-    warp, width, dtype = expressions.launch.chip.warp, statement.width, statement.result.dtype
+    warp, width, dtype = max(LANES, statement.width), statement.width, statement.result.dtype
+    if warp > expressions.launch.chip.warp:
+        raise CompileError(f"{expressions.launch.chip.name} cannot shuffle among {width} lanes", statement.span)
     evaluate, operand = expressions.tracked(statement.value), expressions.tracked(statement.lane)
     mask = None if statement.mask is None else expressions.index(statement.mask, "this mask")
     expressions.define(statement.result, True)
@@ -67,7 +70,7 @@ def shuffle(statement: ir.Shuffle, expressions: Expressions) -> Iterator[Step]:
         thread = np.minimum(lanes.ids - lane + source, len(lanes.mask) - 1)
         absent = ~lanes.mask[thread] | (thread % warp != source)
         if mask:
-            absent |= mask(strand) >> source & 1 == 0
+            absent |= mask(strand) >> source % LANES & 1 == 0
         if poison is not None:
             poison = lanes.widen(poison)[thread]
         if absent.any():
@@ -92,7 +95,7 @@ def _source_lane(kind: str, lane: Array, amount: numeric.Value, width: int) -> A
 
 
 def vote(statement: ir.Vote, expressions: Expressions) -> Iterator[Step]:
-    warp, evaluate = expressions.launch.chip.warp, expressions.tracked(statement.condition)
+    warp, evaluate = LANES, expressions.tracked(statement.condition)
     mask = None if statement.mask is None else expressions.index(statement.mask, "this mask")
     expressions.define(statement.result, True)
 
@@ -100,7 +103,7 @@ def vote(statement: ir.Vote, expressions: Expressions) -> Iterator[Step]:
         lanes = strand.lanes
 
         def seen(values: Array) -> Array:
-            return by_group(lanes.widen(values), warp)[lanes.ids // warp] * _named(strand, mask, warp)  # type: ignore[no-any-return]
+            return by_group(lanes.widen(values), warp)[lanes.ids // warp] * _named(strand, mask, warp)
 
         holds, poison = evaluate(strand)
         holds = lanes.each(holds)
@@ -118,4 +121,24 @@ def vote(statement: ir.Vote, expressions: Expressions) -> Iterator[Step]:
 def set_registers(statement: ir.SetRegisters, expressions: Expressions) -> Iterator[Step]:
     if statement.count % 8 or not 24 <= statement.count <= 256:
         raise CompileError(f"a warpgroup cannot have {statement.count} registers for each thread", statement.span)
-    yield all_together(expressions.launch.chip.warpgroup, "change of registers")
+    size, count = expressions.launch.chip.warpgroup, statement.count
+    if "wgmma" not in expressions.launch.chip.features:
+        return
+
+    def step(strand: Strand) -> None:
+        """A warpgroup that asks for more waits until others of its block have given up as many."""
+        held, waiting = strand.block.registers.counts, np.zeros(len(strand.block.alive), bool)
+        for threads in strand.lanes.groups(size):
+            group = int(threads[0]) // size
+            if count < held[group] if statement.increase else count > held[group]:
+                problem = f"this {'raises' if statement.increase else 'lowers'} {held[group]} registers to {count}"
+                raise strand.fault("instruction", problem)
+            if sum(held) - held[group] + count > expressions.launch.registers * len(held):
+                waiting[threads] = True
+            else:
+                held[group] = count
+                strand.block.wake()
+        strand.hold(waiting[strand.lanes.select], f"{count} registers for each thread; the warpgroups hold {held}")
+
+    yield all_together(size, "change of registers")
+    yield step

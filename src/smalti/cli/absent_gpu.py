@@ -1,0 +1,106 @@
+"""Lets a PyTorch script that asks for a GPU run where there is none: its "cuda" tensors are made on the CPU."""
+
+import importlib.abc
+import importlib.util
+import sys
+import time
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from smalti.targets import Chip
+
+
+def stand_in(chip: Chip) -> None:
+    """It takes effect when the script imports torch, if torch then finds no GPU."""
+    if "torch" in sys.modules:
+        _patch(sys.modules["torch"], chip)
+    else:
+        sys.meta_path.insert(0, _AfterImport("torch", lambda torch: _patch(torch, chip)))
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        found = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, found), None)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_act(module: ModuleType) -> None:
+                execute(module)
+                self._action(module)
+
+            spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
+        return spec
+
+
+class _Event:
+    """torch.cuda.Event, on the host's clock."""
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        self._time = 0.0
+
+    def record(self, stream: object = None) -> None:
+        self._time = time.perf_counter()
+
+    def synchronize(self) -> None:
+        """Simulated kernels have ended when their call returns."""
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return (end._time - self._time) * 1e3
+
+
+def _is_script(depth: int) -> bool:
+    """Whether the caller is the user's code. PyTorch and smalti themselves are told the truth."""
+    return str(sys._getframe(depth + 1).f_globals.get("__name__")).partition(".")[0] not in ("torch", "smalti")
+
+
+def _patch(torch: Any, chip: Chip) -> None:
+    if torch.cuda.is_available():
+        return
+
+    def on_host(device: object) -> object:
+        is_gpu = isinstance(device, int) or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+        return "cpu" if is_gpu else device
+
+    class OnHost(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+        def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+            keywords = {name: on_host(each) if name == "device" else each for name, each in (keywords or {}).items()}
+            if function is torch.Tensor.cuda:
+                return arguments[0]
+            if function is torch.Tensor.to and len(arguments) > 1:
+                arguments = arguments[0], on_host(arguments[1]), *arguments[2:]
+            elif function is torch.device and arguments and on_host(arguments[0]) == "cpu":
+                arguments, keywords = ("cpu",), {}
+            elif getattr(function, "__self__", None) is torch.Tensor.is_cuda and _is_script(1):
+                return True
+            return function(*arguments, **keywords)
+
+    OnHost().__enter__()
+    digits = chip.name.removeprefix("sm_").rstrip("af") if chip.name.startswith("sm_") else "90"
+    major, minor = divmod(int(digits), 10)
+    name = f"simulated {chip.name}"
+    answers = {
+        **dict.fromkeys(("init", "set_device", "synchronize")),
+        "is_available": True,
+        "current_device": 0,
+        "device_count": 1,
+        "get_device_name": name,
+        "get_device_capability": (major, minor),
+        "get_device_properties": SimpleNamespace(
+            name=name, major=major, minor=minor, multi_processor_count=chip.processors, warp_size=chip.warp
+        ),
+    }
+
+    def answering(real: Callable[..., object], answer: object) -> Callable[..., object]:
+        return lambda *arguments, **keywords: answer if _is_script(1) else real(*arguments, **keywords)
+
+    for function, answer in answers.items():
+        setattr(torch.cuda, function, answering(getattr(torch.cuda, function), answer))
+    torch.cuda.Event = _Event
