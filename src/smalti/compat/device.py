@@ -27,6 +27,11 @@ def _chip(device_id: int) -> Chip:
     return get_target(device.arch if device else _DEFAULT_ARCH)
 
 
+def CUDA(target: Any = "cuda") -> Chip:
+    """The limits of the GPU."""
+    return _chip(0)
+
+
 def get_num_sms(device_id: int = 0) -> int:
     return (_device(device_id) or _chip(device_id)).processors
 

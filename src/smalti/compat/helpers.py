@@ -52,6 +52,27 @@ def map_torch_type(intype: Any) -> Any:
     return dtype(intype).as_torch()
 
 
+def get_tensor_supply(supply_type: Any = None) -> Callable[[Any], Any]:
+    """A function that makes an input for one of a kernel's parameters, as a `supply_prog` is given them."""
+    from smalti.profiler.supply import TensorSupplyType, supply
+    from smalti.runtime.devices import current_device, devices
+
+    kind = supply_type or TensorSupplyType.Integer
+    return lambda parameter: supply(parameter, kind, current_device("cuda" if devices() else "cpu"), {})
+
+
+def __getattr__(name: str) -> Any:
+    if name == "TILELANG_CACHE_DIR":
+        from smalti.toolchain.cache import DiskCache
+
+        return str(DiskCache().folder)
+    if name == "_TORCH_DTYPE_TO_STR":
+        import torch
+
+        return {kind: str(kind).removeprefix("torch.") for kind in vars(torch).values() if type(kind) is torch.dtype}
+    raise AttributeError(name)
+
+
 def register_cuda_postproc(func: Callable[..., str] | None = None, override: bool = True) -> Any:
     """Have a function of (source, target) edit CUDA source before it is compiled. It also serves as a decorator."""
     from smalti.kernel.backends import register_postproc

@@ -17,24 +17,29 @@ _CALLBACKS = {_HELPERS: "register_cuda_postproc register_cuda_postproc_callback"
 
 # For each path: the modules that hold its names, with the names that it takes from each. "*" is all of them.
 _MODULES: dict[str, dict[str, str]] = {
-    "": {"smalti": "*"},
+    "": {"smalti": "*", **_CALLBACKS},
     "autotuner": {"smalti.autotuner": "*"},
     "autotuner.capture": {"smalti.autotuner": "*"},
     "autotuner.tuner": {"smalti.autotuner": "*"},
     "cache": {_HELPERS: "clear_cache"},
+    "carver.arch": {"smalti.compat.device": "CUDA"},
     "carver.arch.driver": {"smalti.compat.device": "*"},
     "contrib": {},
     "contrib.nvcc": {"smalti.compat.device": "get_target_compute_version parse_compute_version"},
     "cuda": {},
     "cuda.intrinsics": _SWIZZLES,
     "cuda.intrinsics.layout.mma_layout": _SWIZZLES,
+    "cuda.intrinsics.sparse_layout": {"smalti.language.sparse": "get_e_factor"},
+    "cuda.language": {"smalti.language": "*"},
+    "dtypes": {"smalti.language": "*"},
     "engine": {**_CALLBACKS, "smalti": "lower"},
     "engine.callback": _CALLBACKS,
+    "env": {_HELPERS: "TILELANG_CACHE_DIR"},
     "intrinsics": _SWIZZLES,
     "jit": {"smalti": "jit compile par_compile JITKernel"},
     "jit.kernel": {"smalti": "JITKernel"},
     "language": {"smalti.language": "*"},
-    "language.dtypes": {"smalti.language": "*"},
+    "language.dtypes": {"smalti.language": "*", _HELPERS: "_TORCH_DTYPE_TO_STR"},
     "language.fp8": {_HELPERS: "determine_fp8_type determine_torch_fp8_type"},
     "layout": {_HINTS: "*", "smalti.language": "Layout Fragment"},
     "layout.swizzle": {_HINTS: "*"},
@@ -47,11 +52,15 @@ _MODULES: dict[str, dict[str, str]] = {
     "testing": {"smalti.testing": "*"},
     "tileop": {},
     "tileop.base": {"smalti.language": "GemmWarpPolicy"},
+    "tools": {"smalti.compat.costs": "*"},
     "transform": {"smalti": "PassConfigKey", _HELPERS: "simplify_prim_func"},
     "transform.pass_config": {"smalti": "PassConfigKey"},
     "tvm": {"smalti": "DataType"},
+    "tvm.testing": {"smalti.testing": "*"},
+    "tvm.tir": {"smalti.compat.tir": "*"},
+    "tvm.tirx": {"smalti.compat.tir": "*"},
     "utils": _SUPPLY,
-    "utils.tensor": {**_SUPPLY, _HELPERS: "map_torch_type"},
+    "utils.tensor": {**_SUPPLY, _HELPERS: "get_tensor_supply map_torch_type"},
 }
 # Scripts import these at the top and often never use them, so it is a use that fails, not the import.
 _LEFT_OUT = {
@@ -88,6 +97,8 @@ class _Facade(ModuleType):
         ]
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__file__" and not self._path:
+            return sys.modules["smalti"].__file__
         if name.startswith("__") and name.endswith("__") and name != "__version__":
             raise AttributeError(name)
         inner = f"{self._path}.{name}".lstrip(".")

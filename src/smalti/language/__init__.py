@@ -122,9 +122,11 @@ from smalti.language.operations import (
 )
 from smalti.language.parameters import Ref, StridedTensor, Tensor, dynamic, match_buffer, ptr
 from smalti.language.randomness import rng_init, rng_rand, rng_rand_float
+from smalti.language.raw import attr, comm_reducer, thread_binding, tvm_storage_sync, tvm_thread_allreduce
 from smalti.language.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from smalti.language.scalars import Value as PrimExpr
 from smalti.language.scalars import power as pow
+from smalti.language.sparse import gemm_sp
 from smalti.language.warps import (
     all_sync,
     any_sync,

@@ -217,7 +217,8 @@ class Slice:
             assign(self, value)
 
     def address(self) -> Value:
-        self.tile.touch()
+        if self.tile.buffer.scope != "global":
+            self.tile.touch()
         if self.tile.narrow:
             fail(f"an element of {self.dtype} has no address", "Hold the bits in uint8.")
         return Value(ir.Address(self.tile.buffer, self.indices, False), origin=self)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -12,6 +14,7 @@ from smalti import ir
 from smalti.errors import ArgumentError, CompileError
 from smalti.language import dtypes, functions, memory, parameters, scalars, source, tracer
 from smalti.language.buffers import Tile
+from smalti.language.outline import Place
 from smalti.language.tracer import Trace, fail
 
 _TYPED = re.compile(rf"(\w+\.)*(\w*Tensor|Buffer|ptr)\b|\w+\.({'|'.join(dtypes.NAMES)})$")
@@ -57,19 +60,58 @@ class Call:
             raise ArgumentError(f"{self.function.__name__} needs the tensor {name} to learn its shape")
         return parameters.Tensor([int(n) for n in given.shape], given.dtype, strides=[int(n) for n in given.strides])
 
-    def size(self, name: str, variable: str) -> int:
-        """The size that the keyword `name` gives, or else the first tensor whose type has `variable` as an extent."""
+    @functools.cached_property
+    def _places(self) -> dict[str, list[Place]]:
+        """Where each size is a whole extent. Python that needs a size's value ends the probe; then the text decides."""
+        probe = _Probe(self.function, self.arguments)
+        with contextlib.suppress(Exception):
+            _run(probe)
+        return probe.found
+
+    def size(self, name: str, variable: str) -> Any:
+        """The size that the keyword `name` gives, or else the first tensor whose type has it as an extent."""
         if name in self.arguments and name not in self.text.declared:
             return int(self.arguments[name])
-        for parameter, field, dim, rank in self.text.places.get(variable, ()):
+        places = self._places.get(name) or self.text.places.get(variable, [])
+        for parameter, field, dim, rank in places:
             if (given := self.arguments.get(parameter)) is not None:
                 if len(given.shape) != rank:
                     raise ArgumentError(f"{parameter} must have {rank} dimensions, and it has {len(given.shape)}")
                 return int(getattr(given, field)[dim])
-        if variable not in self.text.places:
+        if not places:
             fail(f"{name} is no extent or stride of any parameter", f"Use it in a shape, or pass {name}= by keyword.")
-        tensors = " or ".join(dict.fromkeys(place[0] for place in self.text.places[variable]))
+        tensors = " or ".join(dict.fromkeys(place[0] for place in places))
         raise ArgumentError(f"{self.function.__name__} cannot tell the size {name}: pass {tensors}, or {name}=")
+
+
+class _Probed(Exception):
+    """The probe has seen all that it needs."""
+
+
+class _Probe(Call):
+    """A first run with unknown sizes, as far as the last declaration, that notes where each size stands."""
+
+    def __init__(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
+        super().__init__(function, arguments)
+        self.found: dict[str, list[Place]] = {}
+        self._names: dict[ir.Expr, str] = {}
+
+    def size(self, name: str, variable: str) -> Any:
+        unknown = ir.Var(name, ir.dtypes.INT32, (0, ir.dtypes.INT32.limits[1]), is_index=True)
+        self._names[unknown] = name
+        return scalars.Value(unknown)
+
+    def declare(self, name: str, annotation: Any) -> Any:
+        for field in ("shape", "strides"):
+            given = getattr(annotation, field, None)
+            extents = () if given is None else memory.extents_of(given)
+            for dim, extent in enumerate(extents):
+                if extent in self._names:
+                    self.found.setdefault(self._names[extent], []).append((name, field, dim, len(extents)))
+        handle = super().declare(name, annotation)
+        if self.text.declared and self.text.declared <= self.made.keys():
+            raise _Probed
+        return handle
 
 
 def _call() -> Call:
@@ -94,6 +136,19 @@ def empty(*shape: Any, dtype: Any = "float32") -> Tile:
     return memory.global_tensor(shape[0] if len(shape) == 1 else shape, dtype, tracer.current().outputs)
 
 
+def _run(call: Call) -> tuple[Trace, Any]:
+    function, given = call.function, []
+    state = Trace(function.__name__)
+    state.call, names = call, runtime_parameters(function) or ()
+    for name in inspect.signature(function).parameters:
+        if name in names and name not in call.text.declared:
+            with tracer.tracing(None):
+                given.append(call.declare(name, functions.annotation(function, name)))
+        else:
+            given.append(call.arguments.get(name))
+    return state, functions.run(function, state, given)
+
+
 def trace(function: Callable[..., Any], arguments: Mapping[str, Any]) -> ir.Program:
     """The program of an eager-style function.
 
@@ -102,16 +157,7 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, Any]) -> ir.Prog
     """
     function = functions.plain_function(function, "@smalti.jit")
     names = runtime_parameters(function) or ()
-    state = Trace(function.__name__)
-    call = state.call = Call(function, arguments)
-    given = []
-    for name in inspect.signature(function).parameters:
-        if name in names and name not in call.text.declared:
-            with tracer.tracing(None):
-                given.append(call.declare(name, functions.annotation(function, name)))
-        else:
-            given.append(arguments.get(name))
-    result = functions.run(function, state, given)
+    state, result = _run(call := Call(function, arguments))
     span = source.span_of(function)
     # A parameter whose annotation is on a compile-time path that was not taken accepts anything.
     declared = [call.made.get(name) or parameters.make(name, parameters.ptr, span) for name in names]

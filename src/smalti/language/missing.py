@@ -8,10 +8,9 @@ from smalti.language import tracer
 
 _LEFT_OUT = {
     r"tcgen05_\w+|\w+_tmem|clc_\w+|\w+_blockscaled": "It is for Blackwell's own instructions. Use T.gemm.",
-    r"gemm_sp\w*": "There are no sparse products. Use T.gemm on the dense matrix.",
+    r"\w*gemm_sp\w*": "Use T.gemm_sp.",
     r"ptx_(mma|wgmma|ldmatrix)\w*|mma_\w+": "The compiler picks the tensor core instructions. Use T.gemm.",
-    r"attr|comm_reducer|tvm_thread_allreduce": "It is TVM's own. Use T.alloc_reducer or T.warp_reduce_sum.",
-    r"thread_binding|launch_thread": "It is TVM's own. Use T.Kernel(threads=...) and T.get_thread_binding().",
+    r"launch_thread|env_thread": "It is TVM's own. Use T.Kernel(threads=...) and T.get_thread_binding().",
     r"WS[A-Z]\w*|ws_op|annotate_ws_schedule": "The compiler makes the schedule. Use T.Pipelined, or T.ws by hand.",
     r"\w+TileScheduler": "Use T.Persistent.",
     r"(u?int|b?float)\d\w*x\d+": "There are no vector types. Use a T.vectorized loop.",
@@ -26,5 +25,5 @@ def error(name: str, known: Iterable[str]) -> AttributeError:
     if name.startswith("__") and name.endswith("__"):
         return AttributeError(name)
     reason = next((reason for pattern, reason in _LEFT_OUT.items() if re.fullmatch(pattern, name)), "")
-    remedy = f"{reason} {tracer.nearest(name, known, 'T.')}".strip() or "docs/language.md lists what it has."
+    remedy = reason or tracer.nearest(name, known, "T.") or "docs/language.md lists what it has."
     return MissingName(f"smalti's language has no T.{name}", tracer.here(), remedy)

@@ -50,7 +50,7 @@ def _tile(part: Slice, operation: str) -> ir.Region:
     return region
 
 
-def _matrix(operand: Any, name: str, transposed: bool) -> ir.Matrix:
+def matrix(operand: Any, name: str, transposed: bool) -> ir.Matrix:
     part = buffers.part_of(operand, f"{name} of T.gemm")
     if part.is_element:  # the corner of the last two dimensions
         sizes = zip(part.tile.shape[-2:], part.starts[-2:], strict=True)
@@ -71,7 +71,7 @@ def _matrix(operand: Any, name: str, transposed: bool) -> ir.Matrix:
 def product(
     operands: tuple[Any, Any, Any], transposed: tuple[bool, bool], policy: Any, clear: Number, ieee: bool, wait: bool
 ) -> None:
-    left, right, total = map(_matrix, operands, "ABC", (*transposed, False))
+    left, right, total = map(matrix, operands, "ABC", (*transposed, False))
     (m, k), (depth, n) = left.shape, right.shape
     if k != depth or total.shape != (m, n):
         fail(

@@ -3,8 +3,12 @@
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from smalti.language.rewrite import own_nodes, parameters
+
+Place: TypeAlias = tuple[str, str, int, int]
+"""A parameter, "shape" or "strides", a dimension, and how many dimensions there are."""
 
 
 @dataclass(frozen=True)
@@ -12,7 +16,7 @@ class Outline:
     annotations: dict[str, str]  # of the parameters that have one, in the signature or in the body
     lines: dict[str, int]  # where each parameter is
     declared: frozenset[str]  # the parameters that a statement of the body annotates
-    places: dict[str, list[tuple[str, str, int, int]]]  # where a name is a whole extent: parameter, field, dim, rank
+    places: dict[str, list[Place]]  # where a name is a whole extent
     targets: dict[int, list[str]]  # the names that the assignment at each line binds
     launches: bool  # whether its own body opens a kernel
     defines: bool  # whether it defines a prim_func
@@ -60,10 +64,8 @@ def _items(node: ast.expr) -> list[ast.expr]:
     return node.elts if isinstance(node, ast.Tuple | ast.List) else [node]
 
 
-def _places(
-    declarations: list[tuple[str, ast.expr]], assigned: dict[str, ast.expr]
-) -> dict[str, list[tuple[str, str, int, int]]]:
-    places: dict[str, list[tuple[str, str, int, int]]] = {}
+def _places(declarations: list[tuple[str, ast.expr]], assigned: dict[str, ast.expr]) -> dict[str, list[Place]]:
+    places: dict[str, list[Place]] = {}
     for parameter, annotation in declarations:
         given: dict[str | None, ast.expr] = {}
         if isinstance(annotation, ast.Call):

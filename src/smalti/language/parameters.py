@@ -27,6 +27,10 @@ class Parameter(NamedTuple):
 
 
 class _Subscriptable(type):
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        made = super().__call__(*arguments, **keywords)
+        return made if made.data is None else made.over_data()
+
     def __getitem__(cls, key: Any) -> Any:
         several = isinstance(key, tuple) and (isinstance(key[0], tuple | list) or isinstance(key[-1], str))
         return cls(*key) if several else cls(key)
@@ -35,9 +39,18 @@ class _Subscriptable(type):
 class Tensor(metaclass=_Subscriptable):
     """The type of a row-major tensor in global memory: `T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`."""
 
-    def __init__(self, shape: Shape, dtype: Any = "float32", *, strides: Shape | None = None, scope: str = "") -> None:
-        self.shape, self.dtype, self.strides = shape, dtypes.dtype(dtype), strides
+    def __init__(
+        self, shape: Shape, dtype: Any = "float32", data: Any = None, *, strides: Shape | None = None, scope: str = ""
+    ) -> None:
+        self.shape, self.dtype, self.data, self.strides = shape, dtypes.dtype(dtype), data, strides
         self.span = tracer.here()
+
+    def over_data(self) -> Tile:
+        """With `data`, it is a buffer itself: a view, given `buffer.data`, or else a tensor at an address."""
+        origin = getattr(self.data, "origin", None)
+        if origin and origin.is_whole and self.strides is None:
+            return memory.view(origin.tile, self.shape, self.dtype)
+        return memory.make_tensor(self.data, self.shape, self.dtype, self.strides)
 
     def tile(self, name: str) -> Tile:
         try:

@@ -20,7 +20,9 @@ MOST_STATEMENTS = 20_000
 MOST_STEPS = 100_000  # of compile-time loops and macro calls together
 MOST_DEPTH = 64  # of macros inside macros, and of run-time blocks inside each other
 
-_OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_OWN_FOLDERS = tuple(
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), package, "") for package in ("language", "compat")
+)
 _known_positions: dict[int, list[tuple[int | None, ...]]] = {}
 
 BlockKind = Literal["function", "kernel", "branch", "loop", "parallel"]
@@ -72,6 +74,7 @@ class Launch:
     tiled: set[ir.Buffer] = field(default_factory=set)  # the roots that a tile operation or parallel loop touches
     spare: set[ir.Var] = field(default_factory=set)  # bindings and results that may turn out to have no use
     generator: Any = None  # the state of T.rng_init
+    reducer: Any = None  # that of the open T.attr
 
 
 class Trace:
@@ -192,7 +195,7 @@ def here() -> Span | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not run.__code__:
         code = frame.f_code
-        if not code.co_filename.startswith(_OWN_FOLDER):
+        if not code.co_filename.startswith(_OWN_FOLDERS):
             if not (inline and frames[-1].f_code.co_filename == code.co_filename):
                 frames.append(frame)
             inline = code.co_name[0] == "<"  # a lambda or a comprehension is part of its caller's line

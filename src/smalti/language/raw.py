@@ -1,0 +1,90 @@
+"""The forms of TVM's script language that per-thread TileLang programs use."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from smalti import ir
+from smalti.language import buffers, launches, loops, memory, scalars, tracer, warps
+from smalti.language.scalars import Number, Value
+from smalti.language.tracer import fail
+
+_AXES = {f"threadIdx.{letter}": dim for dim, letter in enumerate("xyz")}
+
+
+class _ThreadIndex(Value, loops.Loop):
+    """A thread's index. It is also a loop, of which each thread runs its own step."""
+
+    def trace(self) -> Iterator[Value]:
+        yield Value(self.expr)
+
+
+def thread_binding(start: Number, stop: Number = None, thread: str | None = None, *, annotations: Any = None) -> Value:
+    """The index along one dimension of the block, whose whole extent the range must be."""
+    dim = tracer.choose("thread", thread, _AXES)
+    first, last = (scalars.static(bound, "a bound") for bound in ((0, start) if stop is None else (start, stop)))
+    if (first, last) != (0, extent := launches.get_thread_extent(dim)):
+        fail(f"{thread} runs from 0 to {extent}, not from {first} to {last}", "Set the extent in T.Kernel(threads=).")
+    return _ThreadIndex(launches.get_thread_binding(dim).expr)
+
+
+class comm_reducer(NamedTuple):
+    """A function that combines two numbers in any order, and the number that changes nothing."""
+
+    combiner: Callable[[Value, Value], Number]
+    identity: Sequence[Number]
+
+
+@contextlib.contextmanager
+def attr(node: Any, key: str, value: Any) -> Iterator[None]:
+    """`with T.attr(reducer, "reduce_scope", 0):` says how T.tvm_thread_allreduce combines. Other keys are hints."""
+    launch = tracer.launch()
+    outer, launch.reducer = launch.reducer, node if key == "reduce_scope" else launch.reducer
+    yield
+    launch.reducer = outer
+
+
+def tvm_thread_allreduce(
+    count: Number, value: Number, condition: Number, out: Any, *axes: Number, dtype: Any = None
+) -> None:
+    """Combine the values of the threads that differ only along `axes`, and give each of them the result."""
+    launch = tracer.launch()
+    if not isinstance(reducer := launch.reducer, comm_reducer) or scalars.static(count, "the count") != 1:
+        fail(
+            "T.tvm_thread_allreduce combines one value, by the reducer of the T.attr around it",
+            'Put it under `with T.attr(T.comm_reducer(combine, [identity]), "reduce_scope", 0):`.',
+        )
+    target = buffers.element_of(out, "the result of T.tvm_thread_allreduce")
+    total = scalars.cast(scalars.select(condition, value, reducer.identity[0]), target.dtype)
+    bindings = [index.expr for index in launches.get_thread_bindings()]
+    for axis in map(scalars.as_index, axes):
+        if axis not in bindings:
+            fail(f"`{axis}` is not a thread index", "Pass a result of T.get_thread_binding.")
+        total = _across(total, bindings.index(axis), reducer)
+    target.store(total)
+
+
+def _across(value: Value, dim: int, reducer: comm_reducer) -> Value:
+    """Shuffle within a warp as far as the dimension allows; the rest meets in shared memory."""
+    launch = tracer.launch()
+    extent, stride = launch.threads[dim], math.prod(launch.threads[:dim])
+    lanes = math.gcd(extent, warps.WARP // stride) if warps.WARP % stride == 0 else 1
+    for step in range(lanes.bit_length() - 1):
+        value = scalars.bind(value, "total")
+        value = scalars.cast(reducer.combiner(value, warps.shfl_xor(value, stride << step)), value.type)
+    if lanes == extent:
+        return value
+    parts, thread = memory.alloc_shared(math.prod(launch.threads), value.type), Value(launch.thread)
+    parts.take_name("parts")
+    parts[thread] = value
+    first, total = thread - launches.get_thread_binding(dim) * stride, buffers.temporary("total", value.type)
+    total.store(reducer.identity[0])
+    for part in loops.serial(0, extent, lanes).trace():
+        total.store(reducer.combiner(total.load(), parts[first + part.named("part") * stride]))
+    return total.load()
+
+
+def tvm_storage_sync(scope: str = "shared") -> None:
+    kinds = {"shared": "block", "shared.dyn": "block", "warp": "warp", "global": "grid"}
+    tracer.emit(ir.Barrier(tracer.choose("scope", scope, kinds)))
