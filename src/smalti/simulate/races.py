@@ -154,8 +154,7 @@ class Shadow:
         if not (placed := self._pages[pages]).all():
             self._place(self._pages, np.unique(pages[placed == 0]))
             placed = self._pages[pages]
-        cells = placed.astype(np.int64) << _PAGE_BITS | cells & (1 << _PAGE_BITS) - 1
-        return cells
+        return np.asarray(placed.astype(np.int64) << _PAGE_BITS | cells & (1 << _PAGE_BITS) - 1)
 
     def _place(self, table: Array, pages: Array) -> None:
         table[pages] = self._used + np.arange(len(pages))
