@@ -21,7 +21,7 @@ MOST_STEPS = 100_000  # of compile-time loops and macro calls together
 MOST_DEPTH = 64  # of macros inside macros, and of run-time blocks inside each other
 
 _OWN_FOLDERS = tuple(
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), package, "") for package in ("language", "compat")
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), package, "") for package in ("language", "compat", "ir")
 )
 _known_positions: dict[int, list[tuple[int | None, ...]]] = {}
 
