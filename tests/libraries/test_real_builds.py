@@ -1,4 +1,4 @@
-"""Call a function in each real library that is installed. With CI set, the cheap ones must be."""
+"""Call a function in each real library that is installed. With CI set, those of the "test" extra must be."""
 
 import ctypes
 import os
@@ -8,7 +8,7 @@ import pytest
 
 from smalti.libraries import CATALOGUE, LibraryNotFound, load
 
-CHEAP = ("nvrtc", "nvjitlink", "nvtx", "nvjpeg", "cupti", "lapack", "hiprand")
+CHEAP = ("nvrtc", "nvjitlink", "nvtx", "nvjpeg", "cupti")
 
 
 def installed(name):
@@ -42,6 +42,10 @@ def test_lapack_solves_a_system():
     installed("lapack").dgesv_(size, size, factors.ctypes, size, pivots, solution.ctypes, size, ctypes.byref(status))
     assert status.value == 0
     np.testing.assert_allclose(solution, answer, atol=1e-10)
+
+
+def test_hiprand_refuses_an_unknown_generator():
+    assert installed("hiprand").hiprandCreateGenerator(ctypes.byref(ctypes.c_void_p()), 12345) != 0
 
 
 def test_nvtx_takes_a_range():

@@ -84,6 +84,8 @@ def _check(entry: Entry) -> None:
             raise ValueError(f"its plan for {variant.arch!r:.40} has other parameters than its signature")
         if not variant.binary.startswith(b"\x7fELF"):
             raise ValueError(f"its binary for {variant.arch!r:.40} is not an ELF file")
+        if not all(launch.function.isprintable() for launch in variant.plan.launches):
+            raise ValueError(f"its plan for {variant.arch!r:.40} launches a function whose name is not text")
         Table(variant.plan, 1, [0] * len(variant.plan.launches), spare=0).pack()
 
 

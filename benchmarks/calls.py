@@ -1,0 +1,126 @@
+"""What a call costs on the host, beside each framework's own operator: `python benchmarks/calls.py`.
+
+The tensors are tiny, and each batch of calls is short enough never to fill the device's queue.
+"""
+
+import importlib.util
+import os
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+
+import smalti
+import smalti.language as T
+from smalti import ffi
+from smalti.examples import matmul as products
+from smalti.examples import rowwise
+
+_SIZE = 1024
+_BATCH = 100
+_ROUNDS = 300
+_MANY_CALLS = 1_000_000
+
+
+@smalti.jit
+def eager_add(x, y):
+    size = T.const("size")
+    x: T.Tensor((size,), "bfloat16")
+    y: T.Tensor((size,), "bfloat16")
+    out = T.empty((size,), "bfloat16")
+    with T.Kernel(1, threads=128):
+        for i in T.Parallel(size):
+            out[i] = x[i] + y[i]
+    return out
+
+
+def host_times(statements: Mapping[str, str], names: dict[str, Any], wait: Callable[[], object]) -> dict[str, float]:
+    """Each statement's median microseconds. They take turns, so that a change of clock hits them alike."""
+    timers = {label: timeit.Timer(statement, globals=names) for label, statement in statements.items()}
+    laps: dict[str, list[float]] = {label: [] for label in timers}
+    for _ in range(_ROUNDS):
+        for label, timer in timers.items():
+            laps[label].append(timer.timeit(_BATCH) / _BATCH * 1e6)
+            wait()
+    return {label: statistics.median(times) for label, times in laps.items()}
+
+
+def compare(groups: list[dict[str, str]], names: dict[str, Any], wait: Callable[[], object]) -> None:
+    """The first statement of each group is the framework's own."""
+    times = host_times({label: text for group in groups for label, text in group.items()}, names, wait)
+    for group in groups:
+        for label in group:
+            print(f"{label:48}{times[label]:8.2f} us{times[label] / times[next(iter(group))]:7.2f}x")
+        print()
+
+
+def growth(label: str, call: Callable[[], object], count: int, device_bytes: Callable[[], int]) -> None:
+    def used() -> tuple[int, int]:
+        on_device = device_bytes()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"), on_device
+
+    timeit.timeit(call, "import gc; gc.enable()", number=count // 20)
+    before, start = used(), time.perf_counter()
+    timeit.timeit(call, "import gc; gc.enable()", number=count)
+    host, device = (now - then for now, then in zip(used(), before, strict=True))
+    print(f"{label}: {count:,} calls in {time.perf_counter() - start:.1f} s; host {host:+,} B, device {device:+,} B")
+
+
+def main() -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    wait = getattr(torch, device).synchronize
+    print(torch.cuda.get_device_name() if device == "cuda" else "CPU", f"with torch {torch.__version__}\n")
+    add, add_into = rowwise.add(_SIZE), smalti.compile(rowwise.add.get_tir(_SIZE))
+
+    @ffi.handler
+    def handler(x: ffi.Buffer, y: ffi.Buffer, out: Annotated[ffi.Buffer, ffi.Result()]) -> None:
+        add_into(x, y, out)
+
+    x, y, out = (torch.randn(_SIZE, device=device).bfloat16() for _ in range(3))
+    square = torch.randn(128, 128, device=device).bfloat16()
+    matmul = products.matmul(128, 128, 128, 64, 64, 64, threads=128)
+    names = {**globals(), **locals(), "size": _SIZE}
+    if not all(torch.equal(result, x + y) for result in (add(x, y), eager_add(x, y), handler(x, y))):
+        raise AssertionError("a kernel gave a wrong sum")
+    given = {"torch.add(out=)": "torch.add(x, y, out=out)", "kernel, output given": "add_into(x, y, out)"}
+    allocating = {
+        "torch.add": "torch.add(x, y)",
+        "kernel, allocating": "add(x, y)",
+        "through a lazy @jit function": "rowwise.add(size)(x, y)",
+        "through an eager @jit function": "eager_add(x, y)",
+    }
+    mapped = {"torch.matmul": "torch.matmul(square, square)", "matmul kernel": "matmul(square, square)"}
+    compare([given, allocating, *[mapped] * (device == "cuda")], names, wait)
+    compare([{"torch.add": "torch.add(x, y)", "a handler with one kernel": "handler(x, y)"}], names, wait)
+
+    def device_bytes() -> int:
+        wait()
+        return -torch.cuda.mem_get_info()[0] if device == "cuda" else 0
+
+    growth("torch", lambda: eager_add(x, y), _MANY_CALLS, device_bytes)
+    if device == "cuda":
+        growth("torch, tensor maps", lambda: matmul(square, square), _MANY_CALLS // 10, device_bytes)
+    growth("torch, handler", lambda: handler(x, y), _MANY_CALLS // 50, device_bytes)
+    print()
+    arrays = "cupy" if device == "cuda" else "numpy"
+    if importlib.util.find_spec(arrays):
+        module = importlib.import_module(arrays)
+        names |= {"module": module, "x": module.ones(_SIZE, "float32"), "wide": rowwise.add(_SIZE, dtype="float32")}
+        compare([{f"{arrays}.add": "module.add(x, x)", "kernel, allocating": "wide(x, x)"}], names, wait)
+    if importlib.util.find_spec("jax"):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import jax
+
+        names |= {"theirs": jax.jit(jax.numpy.add), "ours": jax.jit(add), "x": jax.numpy.ones(_SIZE, "bfloat16")}
+        compare([{"jax.jit(jnp.add)": "theirs(x, x)", "jax.jit(kernel)": "ours(x, x)"}], names, wait)
+        loop = jax.jit(lambda x: jax.lax.fori_loop(0, 1000, lambda _, total: add(total, x), x))
+        label = "jax, loops of 1,000 kernels"
+        growth(label, lambda: loop(names["x"]).block_until_ready(), _MANY_CALLS // 1000, device_bytes)
+
+
+if __name__ == "__main__":
+    main()
