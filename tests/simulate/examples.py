@@ -1,0 +1,20 @@
+"""The benchmark's programs in thread IR, with random arguments."""
+
+import numpy as np
+
+from smalti.ir import numeric
+from smalti.kernel import pipeline
+
+
+def lowered(function, arch, *arguments, **switches):
+    program = function.options.with_outputs(function.get_tir(*arguments))
+    settings = {**function.options.settings, **{f"smalti.{name}": on for name, on in switches.items()}}
+    return pipeline.lower(program, arch, settings).program
+
+
+def random_arguments(program):
+    random = np.random.default_rng(0)
+    return {
+        tensor.name: random.standard_normal(tensor.extents).astype(numeric.numpy_dtype(tensor.dtype))
+        for tensor in (*program.parameters, *program.workspaces)
+    }
