@@ -1,27 +1,33 @@
 """Thread IR as a C++ kernel: all that the GPU dialects have in common."""
 
 import math
-from collections.abc import Sequence
 from typing import ClassVar, cast
 
 from smalti import ir
 from smalti.emit import names
-from smalti.emit.expressions import SHORT, TYPES, UNARY, Code, call, convert, infix, is_narrow_float
+from smalti.emit.expressions import SHORT, TYPES, UNARY, Code, call, infix, is_narrow_float
 from smalti.emit.helpers import Helpers
 from smalti.emit.statements import Statements
 from smalti.errors import CompileError
 from smalti.ir import dtypes, index, signature, values, walk
 from smalti.ir.dtypes import FLOAT32, INT32, UINT32, UINT64
 
+WARP = 32
+"""The lanes that the language's masks and votes concern. A wider wave is several such groups."""
 
-def print_kernels(program: ir.Program, kind: type["DevicePrinter"], arch: str) -> str:
-    """A translation unit: the user's preludes, the helpers that are used, and the kernels."""
+
+def check_symbols(program: ir.Program) -> None:
     symbols = [signature.symbol(kernel) for kernel in program.kernels]
     if len(set(symbols)) < len(symbols):
         raise CompileError(f"two kernels share a name among {', '.join(symbols)}", program.span, "Rename one of them.")
+
+
+def print_kernels(program: ir.Program, kind: type["DevicePrinter"], arch: str) -> str:
+    """A translation unit: the user's preludes, the helpers that are used, and the kernels."""
+    check_symbols(program)
     preludes = "".join(f"{text}\n\n" for text in dict.fromkeys(kernel.prelude for kernel in program.kernels) if text)
     reserved = names.C_RESERVED | names.identifiers(preludes)
-    helpers = Helpers(*kind.headers(arch))
+    helpers = kind.helpers_for(arch)
     kernels = "\n".join(kind(program, kernel, arch, helpers, reserved).text() for kernel in program.kernels)
     return f"{preludes}{helpers.needed_by(kernels)}\n{kernels}"
 
@@ -53,12 +59,8 @@ class DevicePrinter(Statements):
         self.loops = 0
 
     @staticmethod
-    def headers(arch: str) -> Sequence[str]:
+    def helpers_for(arch: str) -> Helpers:
         raise NotImplementedError
-
-    @property
-    def warp_width(self) -> int:
-        return 32
 
     def attributes(self) -> str:
         """What stands between `void` and the kernel's name."""
@@ -73,11 +75,8 @@ class DevicePrinter(Statements):
         kernel = self.kernel
         head = f'extern "C" SM_KERNEL void {self.attributes()}\n{signature.symbol(kernel)}('
         with self.block(head + ",".join(f"\n    {each}" for each in self._parameters()) + ")"):
-            used = walk.free_vars(kernel.body)
-            sources = ("SM_THREAD", *(f"SM_BLOCK({axis})" for axis in "xyz"))
-            for var, source in zip((kernel.thread, *kernel.blocks), sources, strict=False):
-                if var in used:
-                    self.define(var, source)
+            for var, axis in self.indices():
+                self.define(var, f"SM_BLOCK({axis})" if axis else "SM_THREAD")
             top = len(self.lines)
             self.branch(kernel.body)
         declarations = {(top, 1): self._shared_declarations()}
@@ -88,31 +87,31 @@ class DevicePrinter(Statements):
         return "\n".join(self.lines) + "\n"
 
     def _parameters(self) -> list[str]:
-        changing = self._changing()
-        aliased = cast(tuple[str, ...], self.program.options.get("may_alias", ()))
-        parameters = []
+        constant, parameters = self.constant_tensors(), []
         for argument in signature.arguments(self.program, self.kernel):
             if isinstance(argument, ir.TensorMap):
                 self.maps[argument] = self.names.fresh(f"{argument.tensor.name}_map")
                 parameters.append(self.map_parameter(self.maps[argument]))
             elif isinstance(argument, ir.Var):
                 parameters.append(f"const {TYPES[argument.dtype]} {self.bind(argument)}")
-            elif changing is None or argument in changing or argument.name in aliased:
+            elif argument not in constant:
                 parameters.append(f"{TYPES[argument.dtype]}* {self.bind(argument)}")
             else:
                 parameters.append(f"const {TYPES[argument.dtype]}* __restrict__ {self.bind(argument)}")
         return parameters
 
-    def _changing(self) -> set[ir.Buffer] | None:
-        """The buffers that may change while the kernel runs; None if it is in step with others who may change any."""
+    def constant_tensors(self) -> set[ir.Buffer]:
+        """Those that nothing changes while the kernel runs: none, if it is in step with others who may change any."""
         changing = walk.escaped(self.kernel.body)
         for statement in walk.statements(self.kernel.body):
             changing.update(region.buffer.root for region in statement.effects().writes)
             if isinstance(statement, ir.Atomic) and statement.operation == "load":
-                return None
+                return set()
             if isinstance(statement, ir.Atomic | ir.Fence) and _reach(statement) == "system":
-                return None
-        return changing
+                return set()
+        aliased = cast(tuple[str, ...], self.program.options.get("may_alias", ()))
+        tensors = (each for each in (*self.program.parameters, *self.program.workspaces) if isinstance(each, ir.Buffer))
+        return {tensor for tensor in tensors if tensor not in changing and tensor.name not in aliased}
 
     def _shared_declarations(self) -> list[str]:
         lines = []
@@ -161,8 +160,11 @@ class DevicePrinter(Statements):
         start = name if buffer.dtype is root.dtype else f"(({TYPES[buffer.dtype]}*){name})"
         return Code(f"{start}[{self.code(position)}]")
 
+    def pointer_to(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...]) -> str:
+        return f"&{self.element(buffer, indices)}"
+
     def pointer(self, region: ir.Region) -> str:
-        return f"&{self.element(region.buffer, region.start)}"
+        return self.pointer_to(region.buffer, region.start)
 
     def window(self, buffer: ir.Buffer, position: ir.Expr) -> Code:
         """The 32-bit address of an element of shared memory."""
@@ -195,13 +197,12 @@ class DevicePrinter(Statements):
         second = walk.substitute(first, {loop.var: loop.var + 1})
         with self.loop(loop, step=2):
             self.loops += 1
-            self.do(pack, f"&{self.element(store.buffer, store.indices)}", self.code(first), self.code(second))
+            self.do(pack, self.pointer_to(store.buffer, store.indices), self.code(first), self.code(second))
             self.loops -= 1
 
     def on_move(self, move: ir.Move) -> None:
         if move.source.extents == (1,):
-            target, source = (self.element(side.buffer, side.start) for side in (move.target, move.source))
-            self.line(f"{target} = {source};")
+            self.assign(move.target.buffer, move.target.start, self.element(move.source.buffer, move.source.start))
         else:
             self.do(f"sm_move_{run_bytes(move.source)}", self.pointer(move.target), self.pointer(move.source))
 
@@ -263,13 +264,21 @@ class DevicePrinter(Statements):
 
     def lanes(self, mask: ir.Expr | None) -> Code:
         """The lanes that take part in a warp's operation."""
-        whole, rest = divmod(self.kernel.threads, self.warp_width)
-        if mask is not None:
-            return self.integer(mask, UINT32 if self.warp_width == 32 else UINT64)
-        if not rest:
+        whole, rest = divmod(self.kernel.threads, WARP)
+        if mask is None and not rest:
             return Code("SM_ALL_LANES")
-        last = hex((1 << rest) - 1)
-        return Code(f"SM_THREAD < {whole * self.warp_width} ? SM_ALL_LANES : {last}" if whole else last)
+        if mask is None:
+            every, last = (values.const((1 << count) - 1, UINT32) for count in (WARP, rest))
+            mask = values.select(values.less(self.kernel.thread, whole * WARP), every, last)
+        return self.integer(mask, UINT32)
+
+    def indices(self) -> list[tuple[ir.Var, str]]:
+        """The indices that the kernel uses, each with its axis: "" for the thread, else the block's."""
+        kernel = self.kernel
+        ragged = kernel.threads % WARP and walk.contains(kernel.body, ir.Shuffle, ir.Vote, ir.Barrier)
+        used = walk.free_vars(kernel.body) | ({kernel.thread} if ragged else set())
+        pairs = zip((kernel.thread, *kernel.blocks), ("", *"xyz"), strict=False)
+        return [(var, axis) for var, axis in pairs if var in used]
 
     def on_shuffle(self, shuffle: ir.Shuffle) -> None:
         dtype = shuffle.value.dtype
@@ -281,7 +290,7 @@ class DevicePrinter(Statements):
             lane,
             shuffle.width,
         )
-        self.define(shuffle.result, convert(code, dtype if dtype.bits >= 32 else INT32, shuffle.result.dtype))
+        self.define(shuffle.result, self.convert(code, dtype if dtype.bits >= 32 else INT32, shuffle.result.dtype))
 
     def on_vote(self, vote: ir.Vote) -> None:
         self.define(vote.result, call(f"SM_VOTE_{vote.kind.upper()}", self.lanes(vote.mask), self.code(vote.condition)))
@@ -297,7 +306,7 @@ class DevicePrinter(Statements):
             self.named_barrier(barrier, barrier.name)
 
     def named_barrier(self, barrier: ir.Barrier, name: ir.Expr) -> None:
-        threads = math.ceil((barrier.threads or self.kernel.threads) / self.warp_width) * self.warp_width
+        threads = math.ceil((barrier.threads or self.kernel.threads) / WARP) * WARP
         helper = "sm_sync_named" if barrier.wait else "sm_arrive_named"
         if helper not in self.helpers and barrier.wait and threads >= self.kernel.threads:
             self.do("sm_sync_block")
@@ -318,7 +327,7 @@ class DevicePrinter(Statements):
             self.do(f"sm_fence_{fence}")
         code = self.relaxed_atomic(atomic)
         if atomic.result is None:
-            self.line(f"{code};")
+            self.simple(code)
         else:
             self.define(atomic.result, code)
         if atomic.order not in ("relaxed", "release"):
@@ -327,7 +336,7 @@ class DevicePrinter(Statements):
     def relaxed_atomic(self, atomic: ir.Atomic) -> Code:
         """The hardware's own operation if the headers have it, else a loop of compare-and-swap."""
         dtype, operation = atomic.buffer.dtype, atomic.operation
-        target = f"&{self.element(atomic.buffer, atomic.indices)}"
+        target = self.pointer_to(atomic.buffer, atomic.indices)
         if operation == "load":
             return call("sm_load_volatile", target)
         if operation == "store":
@@ -343,9 +352,13 @@ class DevicePrinter(Statements):
         else:
             new = value if operation == "exchange" else values.apply(operation, (old, value), dtype)
         given = [self.code(each) for each in (atomic.value, atomic.expected) if each is not None]
-        parameters = ", ".join(f"{TYPES[dtype]} {self.bind(var)}" for var in operands[: 1 + len(given)])
-        change = f"[]({parameters}) -> {TYPES[dtype]} {{ return {self.code(new)}; }}"
-        return call(f"sm_atomic_update<{str(atomic.reach == 'system').lower()}>", target, change, *given)
+        return self.update(target, operands[: 1 + len(given)], new, given, atomic.reach == "system")
+
+    def update(self, target: str, operands: list[ir.Var], new: ir.Expr, given: list[Code], system: bool) -> Code:
+        """A loop of compare-and-swap. `new` is made of `operands`: what the element holds, then those `given`."""
+        parameters = ", ".join(f"{TYPES[new.dtype]} {self.bind(var)}" for var in operands)
+        change = f"[]({parameters}) -> {TYPES[new.dtype]} {{ return {self.code(new)}; }}"
+        return call(f"sm_atomic_update<{str(system).lower()}>", target, change, *given)
 
     def native_atomic(self, atomic: ir.Atomic) -> str | None:
         name = f"sm_atomic_{atomic.operation}_{SHORT[atomic.buffer.dtype]}"

@@ -40,6 +40,7 @@ _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _RELATIONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _DIVISIONS = {"floordiv": "/", "truncdiv": "/", "floormod": "%", "truncmod": "%"}
+_LOGIC = {"and": "and", "min": "and", "mul": "and", "or": "or", "max": "or", "not": "not"}
 _LIBM = {"abs": "fabs", "min": "fmin", "max": "fmax", "round": "rint"}
 _SUFFIXES = {INT32: "", UINT32: "u", INT64: "ll", UINT64: "ull"}
 
@@ -121,6 +122,40 @@ class Expressions:
         self.fast_math = fast_math
         self.known: dict[Var | Buffer, str] = {}
 
+    # The syntax, which a printer of another language replaces.
+
+    def convert(self, code: Code, source: DType, target: DType) -> Code:
+        return convert(code, source, target)
+
+    def infix(self, left: Code, operator: str, right: Code) -> Code:
+        return infix(left, operator, right)
+
+    def integer_literal(self, value: int, dtype: DType) -> Code:
+        return integer_literal(value, dtype)
+
+    def float_literal(self, value: float, dtype: DType) -> Code:
+        return float_literal(value, dtype)
+
+    def typed(self, name: str, dtype: DType, *operands: object) -> Code:
+        """A call of the helper for an operation on integers of one dtype."""
+        return call(f"sm_{name}_{SHORT[dtype]}", *operands)
+
+    def divide(self, left: Code, operator: str, right: Code, dtype: DType) -> Code:
+        """The truncated quotient or remainder of integers, where it is known to be defined."""
+        return self.infix(left, operator, right)
+
+    def select(self, condition: Expr, chosen: Expr, otherwise: Expr) -> Code:
+        parts = (self.code(operand).within(RELATION) for operand in (condition, chosen, otherwise))
+        return Code("{} ? {} : {}".format(*parts), LOOSE)
+
+    def logic(self, node: Op) -> Code:
+        """An `and`, an `or` or a `not` of booleans."""
+        first, *rest = map(self.code, node.operands)
+        if node.name == "not":
+            return prefix("!", first)
+        chained = isinstance(inner := node.operands[0], Op) and inner.name == node.name
+        return self.infix(Code(first.text) if chained else first, "||" if node.name == "or" else "&&", *rest)
+
     def bind(self, thing: Var | Buffer) -> str:
         """Give a variable or a buffer a new name, by which it is printed from now on."""
         name = self.known[thing] = self.names.fresh(thing.name)
@@ -138,8 +173,8 @@ class Expressions:
             return Code(self.known[node])
         if isinstance(node, Const):
             if node.dtype.is_float:
-                return float_literal(node.value, node.dtype)
-            return integer_literal(node.low, node.dtype)
+                return self.float_literal(node.value, node.dtype)
+            return self.integer_literal(node.low, node.dtype)
         if isinstance(node, Sum):
             return self._sum(node, node.dtype)
         if isinstance(node, Atom):
@@ -154,20 +189,20 @@ class Expressions:
     def integer(self, node: Expr, dtype: DType) -> Code:
         """An integer or a boolean, wrapped into an integer dtype."""
         if isinstance(node, Const):
-            return integer_literal(node.low, dtype)
+            return self.integer_literal(node.low, dtype)
         if dtype.is_integer and dtype.bits <= node.dtype.bits:
             if isinstance(node, Sum):
                 return self._sum(node, dtype)
             if isinstance(node, Op) and node.name == "cast" and node.operands[0].dtype.is_integer:
                 return self.integer(node.operands[0], dtype)
-        return convert(self.code(node), node.dtype, dtype)
+        return self.convert(self.code(node), node.dtype, dtype)
 
     def widened(self, node: Expr) -> Code:
         """A value as C computes with it: a narrow float as a float, and any other as it is."""
         if not is_narrow_float(node.dtype):
             return self.code(node)
         if isinstance(node, Const):
-            return float_literal(floats.rounded(node.value, node.dtype), FLOAT32)
+            return self.float_literal(floats.rounded(node.value, node.dtype), FLOAT32)
         return call(f"sm_from_{SHORT[node.dtype]}", self.code(node))
 
     def narrowed(self, code: Code, dtype: DType) -> Code:
@@ -198,19 +233,19 @@ class Expressions:
         for term, weight in node.terms:
             part = self.integer(term, work)
             if abs(weight) != 1:
-                part = infix(part, "*", self._factor(abs(weight), work))
+                part = self.infix(part, "*", self._factor(abs(weight), work))
             if total is None:
                 total = prefix("-", part) if weight < 0 else part
             else:
-                total = infix(total, "-" if weight < 0 else "+", part)
+                total = self.infix(total, "-" if weight < 0 else "+", part)
         assert total is not None
         if node.offset:
-            total = infix(total, "-" if node.offset < 0 else "+", self._factor(abs(node.offset), work))
-        return convert(total, work, dtype)
+            total = self.infix(total, "-" if node.offset < 0 else "+", self._factor(abs(node.offset), work))
+        return self.convert(total, work, dtype)
 
     def _factor(self, value: int, dtype: DType) -> Code:
         """A literal beside an operand of `dtype`, to which C converts a small one."""
-        return integer_literal(value, INT32 if fits(INT32, value) else dtype)
+        return self.integer_literal(value, INT32 if fits(INT32, value) else dtype)
 
     def _atom(self, node: Atom) -> Code:
         left, right = node.operands
@@ -222,23 +257,23 @@ class Expressions:
             return self._division(node.kind, left, right, work, node.dtype)
         operands = self.integer(left, work), self.integer(right, work)
         if node.kind in ("min", "max"):
-            return convert(call(f"sm_{node.kind}_{SHORT[work]}", *operands), work, node.dtype)
-        return convert(infix(operands[0], "*" if node.kind == "mul" else "^", operands[1]), work, node.dtype)
+            return self.convert(self.typed(node.kind, work, *operands), work, node.dtype)
+        return self.convert(self.infix(operands[0], "*" if node.kind == "mul" else "^", operands[1]), work, node.dtype)
 
     def _division(self, name: str, left: Expr, right: Expr, work: DType, result: DType) -> Code:
         """A quotient or remainder of two integers that `work` holds."""
         operator, by = _DIVISIONS[name], index.constant(right) or 0
         if by > 0 and by & (by - 1) == 0 and (left.low >= 0 or name.startswith("floor")):
             shift, operand = (">>", by.bit_length() - 1) if operator == "/" else ("&", by - 1)
-            return convert(infix(self.integer(left, work), shift, self._factor(operand, work)), work, result)
+            return self.convert(self.infix(self.integer(left, work), shift, self._factor(operand, work)), work, result)
         if left.low >= 0 and right.low >= 0:
             work = UINT32 if fits(UINT32, left.high, right.high) else UINT64
         operands = self.integer(left, work), self.integer(right, work)
         safe = right.low > 0 or (right.low == 0 < right.high and right.is_index and not self.division_traps)
         if safe and (work.kind == "uint" or name.startswith("trunc")):
-            return convert(infix(operands[0], operator, operands[1]), work, result)
+            return self.convert(self.divide(operands[0], operator, operands[1], work), work, result)
         name = name.replace("floor", "trunc") if work.kind == "uint" else name
-        return convert(call(f"sm_{name}_{SHORT[work]}", *operands), work, result)
+        return self.convert(self.typed(name, work, *operands), work, result)
 
     def _operation(self, node: Op) -> Code:
         name, operands = node.name, node.operands
@@ -247,13 +282,12 @@ class Expressions:
         if name == "reinterpret":
             return self._reinterpret(operands[0], node.dtype)
         if name == "select":
-            condition, chosen, otherwise = (self.code(operand).within(RELATION) for operand in operands)
-            return Code(f"{condition} ? {chosen} : {otherwise}", LOOSE)
+            return self.select(*operands)
         if name in _RELATIONS:
             left, right = operands
             if left.dtype is right.dtype:
-                return infix(self.widened(left), _RELATIONS[name], self.widened(right))
-            return infix(self.integer(left, INT64), _RELATIONS[name], self.integer(right, INT64))
+                return self.infix(self.widened(left), _RELATIONS[name], self.widened(right))
+            return self.infix(self.integer(left, INT64), _RELATIONS[name], self.integer(right, INT64))
         if operands[0].dtype.is_float:
             return self._float_operation(node)
         return self._logic(node) if node.dtype is BOOL else self._integer_operation(node)
@@ -264,15 +298,15 @@ class Expressions:
         source = FLOAT32 if is_narrow_float(value.dtype) else value.dtype
         if is_narrow_float(dtype):
             if isinstance(value, Const) and value.dtype.is_float:
-                return float_literal(floats.rounded(value.value, value.dtype), dtype)
+                return self.float_literal(floats.rounded(value.value, value.dtype), dtype)
             if source is FLOAT64:
                 return self.narrowed(call("sm_round_to_odd", self.code(value)), dtype)
-            return self.narrowed(convert(self.widened(value), source, FLOAT32), dtype)
+            return self.narrowed(self.convert(self.widened(value), source, FLOAT32), dtype)
         if source.is_float and dtype.is_integer and dtype.bits < 32:
             low, high = dtype.limits
-            whole = convert(self.widened(value), source, INT32)
-            return convert(call("sm_min_i32", call("sm_max_i32", whole, low), high), INT32, dtype)
-        return convert(self.widened(value), source, dtype)
+            whole = self.convert(self.widened(value), source, INT32)
+            return self.convert(self.typed("min", INT32, self.typed("max", INT32, whole, low), high), INT32, dtype)
+        return self.convert(self.widened(value), source, dtype)
 
     def _reinterpret(self, value: Expr, dtype: DType) -> Code:
         code, source = self.code(value), value.dtype
@@ -280,18 +314,13 @@ class Expressions:
             code, source = call(f"sm_bits_of_{SHORT[source]}", code), UINT32 if source is FLOAT32 else UINT64
         if dtype in (FLOAT32, FLOAT64):
             return call(f"sm_{SHORT[dtype]}_of_bits", code)
-        return convert(code, source, dtype)
+        return self.convert(code, source, dtype)
 
     def _logic(self, node: Op) -> Code:
-        first, *rest = map(self.code, node.operands)
-        if node.name in ("and", "min", "mul", "or", "max"):
-            operator = "||" if node.name in ("or", "max") else "&&"
-            chained = isinstance(inner := node.operands[0], Op) and inner.name == node.name
-            return infix(Code(first.text) if chained else first, operator, *rest)
-        if node.name == "not":
-            return prefix("!", first)
+        if node.name in _LOGIC:
+            return self.logic(Op(_LOGIC[node.name], node.operands, BOOL))
         if node.name in ("xor", "sub"):
-            return infix(first, "!=", *rest)
+            return self.infix(self.code(node.operands[0]), "!=", self.code(node.operands[1]))
         return self._integer_operation(node)
 
     def _integer_operation(self, node: Op) -> Code:
@@ -304,22 +333,24 @@ class Expressions:
         if name in ("shl", "shr"):
             count = self.code(last)
             if last.low < 0 or last.high >= promoted.bits:
-                count = infix(count, "&", Code(str(promoted.bits - 1)))
+                count = self.infix(count, "&", Code(str(promoted.bits - 1)))
             work = unsigned if name == "shl" else promoted
-            return convert(infix(self.integer(first, work), "<<" if name == "shl" else ">>", count), work, dtype)
+            return self.convert(
+                self.infix(self.integer(first, work), "<<" if name == "shl" else ">>", count), work, dtype
+            )
         if name in ("popcount", "clz"):
             bits = self.integer(values.cast(first, dtypes.DTYPES[f"uint{dtype.bits}"]), unsigned)
-            count, padding = call(f"sm_{name}_{SHORT[unsigned]}", bits), unsigned.bits - dtype.bits
-            return infix(count, "-", Code(str(padding))) if name == "clz" and padding else count
+            count, padding = self.typed(name, unsigned, bits), unsigned.bits - dtype.bits
+            return self.infix(count, "-", Code(str(padding))) if name == "clz" and padding else count
         work = unsigned if name in _ARITHMETIC or name == "neg" else promoted
         operands = [self.integer(operand, work) for operand in node.operands]
         if name in ("neg", "not"):
             code = prefix("-" if name == "neg" else "~", operands[0])
         elif name in ("min", "max", "abs"):
-            code = operands[0] if name == "abs" and first.low >= 0 else call(f"sm_{name}_{SHORT[work]}", *operands)
+            code = operands[0] if name == "abs" and first.low >= 0 else self.typed(name, work, *operands)
         else:
-            code = infix(operands[0], (_ARITHMETIC | _BITWISE)[name], operands[1])
-        return convert(code, work, dtype)
+            code = self.infix(operands[0], (_ARITHMETIC | _BITWISE)[name], operands[1])
+        return self.convert(code, work, dtype)
 
     def _float_operation(self, node: Op) -> Code:
         name, dtype = node.name, node.operands[0].dtype
@@ -327,14 +358,14 @@ class Expressions:
         if is_narrow_float(dtype) and name in ("neg", "abs"):
             sign = 1 << dtype.bits - 1
             operator, mask = ("^", sign) if name == "neg" else ("&", sign - 1)
-            return convert(infix(self.code(node.operands[0]), operator, Code(hex(mask))), INT32, dtype)
+            return self.convert(self.infix(self.code(node.operands[0]), operator, Code(hex(mask))), INT32, dtype)
         operands = [self.widened(operand) for operand in node.operands]
         if name == "neg":
             code = prefix("-", operands[0])
         elif name == "div" and self.fast_math and work is FLOAT32 and "sm_fast_reciprocal" in self.helpers:
-            code = infix(operands[0], "*", self._reciprocal(node.operands[1], operands[1]))
+            code = self.infix(operands[0], "*", self._reciprocal(node.operands[1], operands[1]))
         elif name in _ARITHMETIC:
-            code = infix(operands[0], _ARITHMETIC[name], operands[1])
+            code = self.infix(operands[0], _ARITHMETIC[name], operands[1])
         else:
             code = call(self.function(name, work), *operands)
         return self.narrowed(code, node.dtype)
@@ -342,5 +373,5 @@ class Expressions:
     def _reciprocal(self, divisor: Expr, code: Code) -> Code:
         """A pure call, so that the compiler keeps one for each distinct divisor."""
         if isinstance(divisor, Const) and 1e-30 < abs(known := floats.rounded(divisor.value, divisor.dtype)) < 1e30:
-            return float_literal(1 / known, FLOAT32)
+            return self.float_literal(1 / known, FLOAT32)
         return call("sm_fast_reciprocal", code)

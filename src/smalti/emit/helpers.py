@@ -2,7 +2,7 @@
 
 A header is a list of definitions. Each begins at the margin, after its comment if it has one, and defines one name
 that starts with `sm_` or `SM_`. A later header's definition replaces an earlier one's, so a dialect is a stack of
-headers with the portable one at the bottom.
+headers with the portable one at the bottom. The CuTe DSL printer has one in Python.
 """
 
 import functools
@@ -12,11 +12,14 @@ from importlib import resources
 _NAME = re.compile(r"\b(?:sm|SM)_\w+")
 _DEFINITION = re.compile(r"^(?://.*\n)*(?:template.*>\n)?[A-Za-z#].*\n(?:(?:[ }]|#(?!define)).*\n)*", re.MULTILINE)
 _DEFINED = re.compile(r"#define (\w+)|\b(sm_\w+)(?=[(;\[<]| \{| =| __attribute__)")
+_PYTHON_DEFINITION = re.compile(r"^(?:@.*\n)*(?:def |class )?((?:sm|SM)_\w+).*\n(?:\n? .*\n)*", re.MULTILINE)
 
 
 @functools.cache
 def _read(header: str) -> dict[str, str]:
     text = resources.files(__package__).joinpath("include", header).read_text()
+    if not header.endswith(".h"):
+        return {found[1]: f"{found[0]}\n\n" for found in _PYTHON_DEFINITION.finditer(text)}
     definitions: dict[str, str] = {}
     for definition in _DEFINITION.findall(text):
         found = _DEFINED.search(re.sub("//.*", "", definition))
@@ -34,7 +37,7 @@ class Helpers:
         return name in self._definitions
 
     def define(self, name: str, text: str) -> None:
-        """Add a definition that was made for this program."""
+        """Add or replace a definition."""
         self._definitions[name] = text
 
     def needed_by(self, source: str) -> str:

@@ -1,12 +1,17 @@
-"""The PTX instructions whose text depends on their operands. The CUDA and CuTe DSL printers both wrap these."""
+"""NVIDIA's instruction table, in PTX. The CUDA and CuTe DSL printers both wrap these."""
 
+import functools
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from smalti import ir
 from smalti.emit.expressions import SHORT
 from smalti.ir import dtypes
 from smalti.ir.dtypes import DType
+
+Constraint: TypeAlias = Literal["h", "r", "l", "f", "d"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,29 +19,131 @@ class Operand:
     """One value, or with a `count` that many registers of a run."""
 
     name: str
-    constraint: Literal["h", "r", "l", "f", "d"]
+    constraint: Constraint
     access: Literal["", "=", "+"] = ""
     count: int | None = None
     braces: bool = True  # whether a run is written as a vector
 
+    @property
+    def is_pointer(self) -> bool:
+        return self.count is not None or (self.constraint == "l" and self.name in ("at", "map"))
+
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
-    """`text` names each operand as $name. Those that it writes come first."""
+    """`text` names each operand as $name. Those that it writes come first.
+
+    Unless it is `volatile`, its results depend on its operands alone.
+    """
 
     name: str
     text: str
     operands: tuple[Operand, ...]
     touches_memory: bool = True
+    volatile: bool = True
 
     def numbered(self, sigil: str) -> str:
         """The text with the numbers of inline assembly; a run becomes a list in braces."""
         text, first = self.text, 0
         for operand in self.operands:
             numbers = ", ".join(f"{sigil}{first + n}" for n in range(operand.count or 1))
-            text = text.replace(f"${operand.name}", f"{{{numbers}}}" if operand.count and operand.braces else numbers)
+            written = f"{{{numbers}}}" if operand.count and operand.braces else numbers
+            text = re.sub(rf"\${operand.name}\b", written, text)
             first += operand.count or 1
         return text
+
+
+_AWAIT = "{{ .reg .pred over; again: mbarrier.{}.b64 over, [$barrier], $parity; @!over bra again; }}"
+_ORDERING = {  # by the generation that brought them; their operands have 32 bits
+    "sm_75": {
+        "fence_block": "fence.acq_rel.cta;",
+        "fence_device": "fence.acq_rel.gpu;",
+        "fence_system": "fence.acq_rel.sys;",
+        "order_device": "fence.sc.gpu;",
+        "order_system": "fence.sc.sys;",
+        "sync_named": "bar.sync $name, $threads;",
+        "arrive_named": "bar.arrive $name, $threads;",
+    },
+    "sm_80": {
+        "commit_copy": "cp.async.commit_group;",
+        "barrier_init": "mbarrier.init.shared.b64 [$barrier], $arrivals;",
+        "arrive": "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [$barrier]; }",
+        "arrive_after_copies": "cp.async.mbarrier.arrive.noinc.shared.b64 [$barrier];",
+        "await": _AWAIT.format("test_wait.parity.shared"),
+    },
+    "sm_90": {
+        "sync_cluster": "barrier.cluster.arrive; barrier.cluster.wait;",
+        "fence_proxy": "fence.proxy.async.shared::cta;",
+        "fence_barriers": "fence.mbarrier_init.release.cluster;",
+        "arrive": "mbarrier.arrive.shared::cta.b64 _, [$barrier];",
+        "arrive_at": "{ .reg .b32 far; mapa.shared::cluster.u32 far, $barrier, $block;"
+        " mbarrier.arrive.shared::cluster.b64 _, [far]; }",
+        "expect": "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$barrier], $size;",
+        "expect_and_arrive": "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$barrier], $size;",
+        "await": _AWAIT.format("try_wait.parity.shared::cta"),
+        "commit_store": "cp.async.bulk.commit_group;",
+    },
+    "sm_90a": {"fence_gemm": "wgmma.fence.sync.aligned;", "commit_gemm": "wgmma.commit_group.sync.aligned;"},
+}
+_WAITS = {
+    "copy": "cp.async.wait_group",
+    "gemm": "wgmma.wait_group.sync.aligned",
+    "store": "cp.async.bulk.wait_group.read",
+}
+_APPROXIMATE = {"exp2": "ex2", "log2": "lg2", "sqrt": "sqrt", "rsqrt": "rsqrt", "reciprocal": "rcp"}
+
+PREFETCH_MAP = Instruction("prefetch_map", "prefetch.tensormap [$map];", (Operand("map", "l"),), False)
+
+
+@functools.cache
+def fixed(arch: str) -> tuple[Instruction, ...]:
+    """The instructions of an architecture that have one form each."""
+    texts = {name: text for oldest, added in _ORDERING.items() if has(arch, oldest) for name, text in added.items()}
+    ordering = [
+        Instruction(name, text, tuple(Operand(operand, "r") for operand in re.findall(r"\$(\w+)", text)))
+        for name, text in texts.items()
+    ]
+    return *ordering, *_arithmetic(arch)
+
+
+def _arithmetic(arch: str) -> Iterator[Instruction]:
+    def function(name: str, text: str, result: Constraint = "f", operand: Constraint = "f") -> Instruction:
+        return Instruction(name, text, (Operand("y", result, "="), Operand("x", operand)), False, False)
+
+    def pack(short: str, modifier: str, constraint: Constraint) -> Instruction:
+        operands = Operand("pair", constraint, "=", 1, False), Operand("first", "f"), Operand("second", "f")
+        text = f"cvt.rn.{modifier}{short}x2.f32 $pair, $second, $first;"
+        return Instruction(f"pack_{short}", text, operands, False, False)
+
+    yield from (function(f"fast_{name}", f"{verb}.approx.ftz.f32 $y, $x;") for name, verb in _APPROXIMATE.items())
+    yield function("fast_tanh", "tanh.approx.f32 $y, $x;")
+    yield function("from_f16", "cvt.f32.f16 $y, $x;", operand="h")
+    yield function("to_f16", "cvt.rn.f16.f32 $y, $x;", result="h")
+    if has(arch, "sm_80"):
+        yield from (function("to_bf16", "cvt.rn.bf16.f32 $y, $x;", "h"), pack("bf16", "", "r"), pack("f16", "", "r"))
+    if has(arch, "sm_89"):  # 8-bit floats are converted in pairs
+        for short in ("e4m3", "e5m2"):
+            yield pack(short, "satfinite.", "h")
+            yield function(f"to_{short}_pair", f"cvt.rn.satfinite.{short}x2.f32 $y, 0f00000000, $x;", result="h")
+        yield function("from_e4m3_pair", "cvt.rn.f16x2.e4m3x2 $y, $x;", "r", "h")
+
+
+def wait(statement: ir.Wait) -> Instruction:
+    name = f"wait_{statement.queue}_{statement.pending}"
+    return Instruction(name, f"{_WAITS[statement.queue]} {statement.pending};", ())
+
+
+def set_registers(statement: ir.SetRegisters) -> Instruction:
+    name, verb = ("raise", "inc") if statement.increase else ("lower", "dec")
+    text = f"setmaxnreg.{verb}.sync.aligned.u32 {statement.count};"
+    return Instruction(f"{name}_registers_to_{statement.count}", text, (), False)
+
+
+def copy_async(size: int, partly: bool) -> Instruction:
+    """Operands: the target, the address, and if `partly` the bytes to read. Only 16 bytes can skip the L1 cache."""
+    operands = Operand("tile", "r"), Operand("at", "l"), *[Operand("given", "r")] * partly
+    text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$tile], [$at], {size}{', $given' * partly};"
+    return Instruction(f"copy_async_{size}{'_or_zeros' * partly}", text, operands)
 
 
 def capability(arch: str) -> int:
@@ -56,7 +163,7 @@ def _factor_type(dtype: DType) -> str:
     return "tf32" if dtype is dtypes.FLOAT32 else _type(dtype)
 
 
-def _constraint(dtype: DType) -> Literal["h", "r", "l", "f", "d"]:
+def _constraint(dtype: DType) -> Constraint:
     if dtype.is_float and dtype.bits >= 32:
         return "f" if dtype.bits == 32 else "d"
     return "l" if dtype.bits == 64 else "r" if dtype.bits == 32 else "h"
@@ -193,7 +300,7 @@ def requirement(statement: ir.Statement) -> tuple[str, str] | None:
     """The oldest architecture that has the statement's instruction, and what to call it, if not all have."""
     if isinstance(statement, ir.Wgmma):
         return "sm_90a", "wgmma"
-    if isinstance(statement, ir.TensorLoad | ir.TensorStore):
+    if isinstance(statement, ir.TensorLoad | ir.TensorStore | ir.PrefetchMap):
         return "sm_90", "TMA"
     if isinstance(statement, ir.MatrixMove) and statement.source.buffer.scope == "local":
         return "sm_90", "stmatrix"

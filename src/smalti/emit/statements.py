@@ -19,6 +19,7 @@ class Statements(Expressions):
     """Appends to `lines`. A statement of class `Kind` is printed by the method `on_kind`."""
 
     target = "this target"  # as errors name it
+    comment = "//"
     loop_pragmas: ClassVar[dict[str, str]] = {}  # by the kind of a `For`
 
     def __init__(self, helpers: Helpers, names: names.Names, fast_math: bool = False) -> None:
@@ -30,8 +31,14 @@ class Statements(Expressions):
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
 
+    def simple(self, text: Code | str) -> None:
+        self.line(f"{text};")
+
     def do(self, function: str, *arguments: object) -> None:
-        self.line(f"{call(function, *arguments)};")
+        self.simple(call(function, *arguments))
+
+    def assign(self, buffer: ir.Buffer, indices: tuple[ir.Expr, ...], value: Code) -> None:
+        self.simple(f"{self.element(buffer, indices)} = {value}")
 
     def define(self, var: ir.Var, value: Code | str) -> None:
         self.line(f"const {TYPES[var.dtype]} {self.bind(var)} = {value};")
@@ -57,7 +64,7 @@ class Statements(Expressions):
     def statement(self, statement: ir.Statement) -> None:
         span = statement.span
         if span and (not self.span or (span.file, span.line) != (self.span.file, self.span.line)):
-            self.line(f"// {names.remark(span)}")
+            self.line(f"{self.comment} {names.remark(span)}")
         self.span = span or self.span
         kind = type(statement).__name__
         method = getattr(self, "on" + "".join(f"_{c.lower()}" if c.isupper() else c for c in kind), None)
@@ -69,7 +76,7 @@ class Statements(Expressions):
         self.define(let.var, self.code(let.value))
 
     def on_store(self, store: ir.Store) -> None:
-        self.line(f"{self.element(store.buffer, store.indices)} = {self.code(store.value)};")
+        self.assign(store.buffer, store.indices, self.code(store.value))
 
     def on_if(self, branch: ir.If) -> None:
         with self.block(f"if ({self.code(branch.condition)})"):
@@ -117,12 +124,15 @@ class Statements(Expressions):
                 pattern += part.replace("%", "%%").replace("\0", r"\0")
                 continue
             if len(arguments) == _PRINTF_VALUES:
-                self.do("SM_PRINT", names.string_literal(pattern), *arguments)
+                self.printf(pattern, arguments)
                 pattern, arguments = "", []
             specifier, argument = self._printed(part)
             pattern += specifier
             arguments.append(argument)
-        self.do("SM_PRINT", names.string_literal(pattern + "\n"), *arguments)
+        self.printf(pattern + "\n", arguments)
+
+    def printf(self, pattern: str, arguments: list[Code]) -> None:
+        self.do("SM_PRINT", names.string_literal(pattern), *arguments)
 
     def _printed(self, value: ir.Expr) -> tuple[str, Code]:
         if value.dtype.is_float:
