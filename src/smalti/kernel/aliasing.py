@@ -88,15 +88,16 @@ class _Uses:
         if (
             len(places) != 1
             or any(buffer.base for buffer, _ in accesses)
-            or not self._is_private(*places, first.shape, around)
+            or not self._is_private(places.pop(), first.shape, around)
         ):
             return False
         if reader is writer:
-            return _stores_last(reader, target) and self._is_unreplicated(first)
-        order = [statement for statement, outer in units.items() if outer == around]
-        return self._carries(first, last, order[order.index(reader) + 1 : order.index(writer)]) and order.index(
-            reader
-        ) < order.index(writer)
+            return len(first.writes) == 1
+        order = list(units)
+        start, stop = order.index(reader), order.index(writer)
+        return start < stop and self._carries(
+            first, last, [(each, units[each] == around) for each in order[start + 1 : stop]]
+        )
 
     def _sweep(self, statement: ir.Statement) -> _Sweep | None:
         if isinstance(statement, ir.Copy) and statement.via in ("any", "threads"):
@@ -155,16 +156,24 @@ class _Uses:
                 told.add(term)
         return told == moving
 
-    def _carries(self, first: _Sweep, last: _Sweep, between: Sequence[ir.Statement]) -> bool:
-        """Whether each element that `last` writes depends on the one that `first` read, through on-chip tiles."""
-        carriers: set[ir.Buffer] = set()
-        for sweep in (first, *filter(None, map(self._sweep, between)), last):
-            tiles = {buffer for buffer, place in sweep.reads if self._is_whole(buffer, place, first.shape)}
-            if sweep is last:
-                return bool(tiles & carriers) and self._is_unreplicated(first)
-            if sweep is first or (sweep.shape == first.shape and tiles & carriers):
-                carriers |= {buffer for buffer, place in sweep.writes if self._is_whole(buffer, place, first.shape)}
-        return False
+    def _carries(self, first: _Sweep, last: _Sweep, between: Sequence[tuple[ir.Statement, bool]]) -> bool:
+        """Whether each element that `last` writes depends on the one that `first` read, through on-chip tiles.
+
+        `between` has the statements from one to the other, and whether each is at their level, so that it must run.
+        """
+
+        def tiles(accesses: Sequence[tuple[ir.Buffer, tuple[ir.Expr, ...]]]) -> set[ir.Buffer]:
+            return {buffer for buffer, place in accesses if self._is_whole(buffer, place, first.shape)}
+
+        carriers = tiles(first.writes) if len(first.writes) == 1 else set()
+        for statement, must_run in between:
+            sweep = self._sweep(statement)
+            if sweep and sweep.shape == first.shape and len(sweep.writes) == 1 and tiles(sweep.reads) & carriers:
+                if must_run and not walk.contains([statement], ir.If):
+                    carriers |= tiles(sweep.writes)
+            else:
+                carriers -= {region.buffer.root for region in walk.effects(statement).writes}
+        return len(last.writes) == 1 and bool(tiles(last.reads) & carriers) and self._is_unreplicated(first)
 
     def _is_unreplicated(self, first: _Sweep) -> bool:
         """Whether one thread alone makes use of each element that `first` reads.
@@ -203,10 +212,3 @@ class _Uses:
 
 def _is_unit(statement: ir.Statement) -> bool:
     return isinstance(statement, ir.TileOp)
-
-
-def _stores_last(statement: ir.Statement, target: ir.Buffer) -> bool:
-    """Whether the one store to `target` in a sweep comes after everything else in it."""
-    inner = list(walk.statements([statement]))
-    stores = [each for each in inner if any(region.buffer.root is target for region in each.effects().writes)]
-    return stores == inner[-1:]

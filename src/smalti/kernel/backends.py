@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from smalti import ir
 from smalti.errors import CompileError, PerformanceWarning
+from smalti.kernel.audit import logged
 from smalti.kernel.options import Options
 from smalti.kernel.planning import with_launches
 from smalti.kernel.target import Target, parse_target
@@ -86,7 +87,7 @@ def lower(job: Job) -> tuple[ir.Program, Plan, list[Cliff]]:
 
     with nvtx_range(f"smalti: lower {job.program.name}"):
         lowered = pipeline.lower(job.program, job.target.arch, job.options.settings)
-    cliffs = [Cliff.at(note.span, job.program, note.text) for note in lowered.warnings]
+    cliffs = [Cliff.at(span, job.program, text) for text, span in lowered.warnings]
     return lowered.program, with_launches(job.signature, lowered.program), cliffs
 
 
@@ -110,7 +111,8 @@ def _simulate(job: Job) -> Build:
 
     program, plan, cliffs = lower(job)
     warn(cliffs)
-    return Build(job.target, PythonCode(plan, lambda values: run(program, values, job.target.arch)), ir.show(program))
+    call = logged(job.program.name, job.target)(lambda values: run(program, values, job.target.arch))
+    return Build(job.target, PythonCode(plan, call), ir.show(program))
 
 
 def _cpu() -> Backend:

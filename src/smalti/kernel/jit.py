@@ -13,7 +13,8 @@ from smalti.kernel.kernel import Kernel, as_program
 from smalti.kernel.options import Keywords, Options
 from smalti.kernel.planning import signature_of
 from smalti.runtime._native import call_key
-from smalti.runtime.frameworks import constant_of, layout_of
+from smalti.runtime.constants import constant_of, frozen
+from smalti.runtime.frameworks import layout_of
 from smalti.runtime.operators import Backward, Traceable, dynamo_is_tracing
 from smalti.runtime.plan import Plan
 from smalti.runtime.signatures import Binding
@@ -218,22 +219,11 @@ class JitFunction(Traceable):
         return as_program(result)
 
     def _frozen(self, name: str, value: Any) -> Hashable:
-        """A key that tells 1 from 1.0 and True, and 0.0 from -0.0."""
-        if isinstance(value, list | tuple):
-            return type(value), tuple(self._frozen(name, item) for item in value)
-        if isinstance(value, dict):
-            return dict, self._frozen(name, list(value.items()))
-        if isinstance(value, set | frozenset):
-            return set, frozenset(self._frozen(name, item) for item in value)
-        if isinstance(value, float | str):
-            return (float, repr(value)) if isinstance(value, float) else (str, str.__str__(value))
         try:
-            hash(value)
-        except TypeError:
-            raise ArgumentError(
-                f"{self._name}: {name!r} is fixed at compile time, so it cannot be an unhashable {type(value).__name__}"
-            ) from None
-        return type(value), value
+            return frozen(value)
+        except TypeError as error:
+            message = f"{self._name}: {name!r} is fixed at compile time, so it must be hashable: {error}"
+            raise ArgumentError(message) from None
 
 
 def _check(plan: Plan, call: _Call) -> bool:

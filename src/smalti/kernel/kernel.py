@@ -1,6 +1,5 @@
 """A traced program that can be called."""
 
-import os
 import sys
 import threading
 import time
@@ -10,6 +9,7 @@ from typing import Any, Unpack
 
 from smalti import ir
 from smalti.errors import CompileError
+from smalti.kernel.audit import chosen_target
 from smalti.kernel.backends import FOLLOWING, Build, Job, find_backend
 from smalti.kernel.options import Keywords, Options
 from smalti.kernel.planning import signature_of
@@ -36,7 +36,7 @@ class Kernel(Launcher):
         check(program)
         self.options = options = (options or Options()).over(program.options)
         self.program = options.with_outputs(program)
-        self.target = parse_target(options.target) or parse_target(os.environ.get("SMALTI_TARGET"))
+        self.target = chosen_target(options.target)
         self._builds = builds = _Builds(self.program, signature_of(self.program, options.aliases), self.target, options)
         platform = find_backend(self.target.backend).platform if self.target else None
         super().__init__(builds.signature, lambda device: builds.for_device(device).code, platform=platform)

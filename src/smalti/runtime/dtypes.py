@@ -41,6 +41,13 @@ def key_of(dtype: str) -> int:
     return KEYS[dtype]
 
 
+def read_name(dtype: Any) -> str:
+    """The name of a dtype that is given as a string, or as NumPy, JAX or PyTorch has it."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.").removesuffix("_x2")
+    key_of(name)
+    return name
+
+
 def name_of(key: int) -> str:
     return _NAMES.get(key) or f"DLPack's type {key & 0xFF} of {key >> 8 & 0xFF} bits"
 
@@ -62,7 +69,8 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
     if dtype.startswith(("bfloat", "float8")):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, dtype))
+        found: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype))
+        return found
     return np.dtype({PACKED: "uint8", POINTER: "uint64"}.get(dtype, dtype))
 
 
@@ -107,7 +115,7 @@ def scalar_bits(dtype: str, value: object, label: str) -> int:
             )
         return number - (number >> 63 << 64) if number > 0 else number
     try:
-        if not isinstance(value, SupportsFloat) or np.iscomplexobj(value):
+        if not isinstance(value, SupportsFloat) or isinstance(value, np.complexfloating):
             raise TypeError
         with np.errstate(over="ignore"):
             rounded = np.float64(float(value)).astype(numpy_dtype(dtype))

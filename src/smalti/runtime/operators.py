@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from smalti.errors import SmaltiError
 from smalti.runtime.views import Layout
@@ -103,12 +103,16 @@ class Operator(Traceable, abc.ABC):
         return found
 
 
-_keys: dict[Operator, int] = {}
-_operators: dict[int, Operator] = {}
+class Identified(Protocol):
+    def identity(self) -> str: ...
+
+
+_keys: dict[Identified, int] = {}
+_operators: dict[int, Identified] = {}
 _lock = threading.Lock()
 
 
-def pin(operator: Operator) -> int:
+def pin(operator: Identified) -> int:
     """The number by which compiled graphs refer to an operator. Since they may, it then lives as long as the process.
 
     It is a hash of the operator's identity, so the frameworks' persistent caches can hit. Twins count up from there.

@@ -51,6 +51,7 @@ COMPLAINTS = {
     Problem.NOT_A_NUMBER: "must be a number, not a tensor. Pass its .item()",
     Problem.NEGATED: "is a lazily negated view. Pass its .resolve_neg()",
 }
+CONJUGATED = "is a lazily conjugated view. Pass its .resolve_conj()"
 
 
 def label(plan: Plan, name: str) -> str:
@@ -124,9 +125,8 @@ def explain(
         case Problem.DRIVER_FAILED:
             return DriverError(f"{plan.name} cannot be launched on {device}: {device.driver.explain(detail)}")
         case Problem.MAP_FAILED:
-            return DriverError(
-                f"{label(plan, table.parameters[index].name)} cannot be described to TMA: {device.driver.explain(detail)}"
-            )
+            name = label(plan, table.parameters[index].name)
+            return DriverError(f"{name} cannot be described to TMA: {device.driver.explain(detail)}")
     tensor, view = table.parameters[index], views[index]
     if problem in COMPLAINTS or view is None or not isinstance(tensor, TensorParameter):
         return ArgumentError(f"{label(plan, tensor.name)} {COMPLAINTS[problem]}")

@@ -9,13 +9,13 @@ from typing import Any
 
 from smalti.errors import ArgumentError
 from smalti.runtime import dtypes, refusals
-from smalti.runtime.formulas import OPERATORS, evaluate, names_in, sources, stored_shape, stored_strides
+from smalti.runtime.formulas import OPERATORS, Source, evaluate, names_in, sources, stored_shape, stored_strides
 from smalti.runtime.plan import PROCESSORS, Plan, TensorParameter
 from smalti.runtime.refusals import COMPLAINTS, Problem
 from smalti.runtime.views import Layout
 
 
-def _plainly_differ(left: Any, right: Any) -> bool:
+def plainly_differ(left: Any, right: Any) -> bool:
     return isinstance(left, int) and isinstance(right, int) and left != right
 
 
@@ -32,12 +32,13 @@ class Binding:
                 self._values[parameter.name] = argument
             elif self._is_present(parameter, argument):
                 self._tensors.append((parameter, argument))
-        for source in reversed(sources(plan)):
-            if (layout := arguments[source.parameter]) is not None:
-                seen = (layout.strides if source.is_stride else layout.shape)[source.axis]
-                self._values[source.size] = (seen * source.scale - source.offset) // source.divisor
+        present = [source for source in reversed(sources(plan)) if arguments[source.parameter] is not None]
+        for source in sorted(present, key=lambda source: _is_trusted(source, arguments[source.parameter])):
+            layout = arguments[source.parameter]
+            seen = (layout.strides if source.is_stride else layout.shape)[source.axis]
+            self._values[source.size] = (seen * source.scale - source.offset) // source.divisor
 
-    def check(self, differ: Callable[[Any, Any], bool] = _plainly_differ) -> None:
+    def check(self, differ: Callable[[Any, Any], bool] = plainly_differ) -> None:
         for tensor, layout in self._tensors:
             if any(self._values[name] is None for name in _names(tensor)):
                 continue
@@ -77,6 +78,12 @@ class Binding:
         if len(argument.shape) != len(tensor.shape):
             raise refusals.wrong_rank(self._plan, tensor, len(argument.shape))
         return True
+
+
+def _is_trusted(source: Source, layout: Layout) -> bool:
+    """A stride along which nothing steps can be anything, so it counts only if no other source does."""
+    extents = [extent if isinstance(extent, int) else 2 for extent in layout.shape]
+    return not source.is_stride or (extents[source.axis] > 1 and 0 not in extents)
 
 
 def _names(tensor: TensorParameter) -> set[str]:

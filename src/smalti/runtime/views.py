@@ -49,9 +49,15 @@ def host_array(address: int, layout: Layout, writable: bool, owner: object = Non
     dtype = dtypes.numpy_dtype(layout.dtype)
     if 0 in layout.shape:
         return np.empty(layout.shape, dtype)
-    strides = tuple(stride * dtype.itemsize for stride in layout.strides)
-    interface = {"version": 3, "data": (address, not writable), "shape": layout.shape, "strides": strides}
-    return np.asarray(_Memory({**interface, "typestr": f"|V{dtype.itemsize}"}, owner)).view(dtype)
+    return _raw_array(address, layout.shape, layout.strides, dtype.itemsize, writable, owner).view(dtype)
+
+
+def _raw_array(
+    address: int, shape: Sequence[int], strides: Sequence[int], width: int, writable: bool = False, owner: object = None
+) -> NDArray[Any]:
+    steps = tuple(stride * width for stride in strides)
+    interface = {"version": 3, "data": (address, not writable), "shape": shape, "strides": steps}
+    return np.asarray(_Memory({**interface, "typestr": f"|V{width}"}, owner))
 
 
 def share_elements(left: View, right: View) -> bool:
@@ -63,8 +69,7 @@ def share_elements(left: View, right: View) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _share(left: View, right: View) -> bool:
     first, second = (
-        host_array(view.address, Layout(view.shape, view.strides, dtypes.name_of(view.dtype)), False)
-        for view in (left, right)
+        _raw_array(view.address, view.shape, view.strides, dtypes.key_bytes(view.dtype)) for view in (left, right)
     )
     try:
         return bool(np.shares_memory(first, second, max_work=_SEARCH_LIMIT))  # type: ignore[arg-type]

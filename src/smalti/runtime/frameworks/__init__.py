@@ -3,7 +3,6 @@
 import functools
 import importlib
 import importlib.util
-import operator
 import sys
 from typing import Any
 
@@ -21,19 +20,28 @@ __all__ = [
     "Framework",
     "Kind",
     "Route",
-    "constant_of",
     "empty_tensor",
     "kind_of",
+    "kind_of_value",
     "layout_of",
     "reaches_gpus",
+    "register_kind",
 ]
 
 _INTEGRATIONS = {"torch": "pytorch", "jax": "xla", "jaxlib": "xla"}
+_registered: dict[type, Kind] = {}
+
+
+def register_kind(type_: type, kind: Kind) -> None:
+    """Call this before any value of the type is passed."""
+    _registered[type_] = kind
 
 
 @functools.cache
 def kind_of(type_: type) -> Kind:
     for base in type_.__mro__:
+        if base in _registered:
+            return _registered[base]
         if integration := _INTEGRATIONS.get(str(base.__module__).partition(".")[0]):
             kind: Kind = importlib.import_module(f"{__name__}.{integration}").kind_of(type_)
             return kind
@@ -43,25 +51,22 @@ def kind_of(type_: type) -> Kind:
 _native.set_classifier(kind_of)
 
 
+def kind_of_value(value: object) -> Kind:
+    type_: type = type(value)
+    return kind_of(type_)
+
+
 def layout_of(value: Any) -> Any:
     """A tensor's `Layout`, whether it is real or traced. Any other value is returned as it is."""
-    type_: type = type(value)
-    kind = kind_of(type_)
+    kind = kind_of_value(value)
     if kind.route == Route.NO_TENSOR:
         return value
     if (layout := kind.framework.layout(value)) is not None:
         return layout
     view = View(*_native.describe_tensor(value)[0])
+    if len(view.shape) != view.rank:
+        raise BufferError(f"it has {view.rank} dimensions, which is too many")
     return Layout(view.shape, view.strides, dtypes.name_of(view.dtype))
-
-
-def constant_of(value: Any) -> Any:
-    """A compile-time argument with its symbolic numbers made plain, which makes torch.compile specialise on them."""
-    type_: type = type(value)
-    if isinstance(value, tuple | list):
-        items = [constant_of(item) for item in value]
-        return value if all(map(operator.is_, items, value)) else items if isinstance(value, list) else tuple(items)
-    return value.node.pytype(value) if kind_of(type_)[:2] == (Route.NO_TENSOR, True) else value
 
 
 def reaches_gpus() -> bool:

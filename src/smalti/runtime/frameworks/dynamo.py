@@ -4,6 +4,7 @@ Dynamo puts these functions in its graph without looking inside. The later stage
 sends each kernel to its custom operator, and only that operator is left in the compiled code.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from smalti.runtime.operators import Traceable
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+_places = itertools.count()
 
 
 @torch.compiler.allow_in_graph
@@ -37,3 +40,14 @@ class KernelInGraph:
 @torch.compiler.assume_constant_result
 def is_lazy(token: str) -> bool:
     return bool(Traceable.named(token).is_lazy)
+
+
+@torch.compiler.assume_constant_result
+def new_place() -> int:
+    """A number for a handler's call site: each call that Dynamo traces gets its own."""
+    return next(_places)
+
+
+@torch.compiler.allow_in_graph
+def call_at_place(token: str, place: int, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return Traceable.named(token).call_at(place, arguments, keywords)

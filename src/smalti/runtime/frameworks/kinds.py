@@ -60,3 +60,9 @@ class Kind(NamedTuple):
     intercepted: Callable[[], object] | None = None
     records_gradients: Callable[[], bool] | None = None
     mark_written: Callable[[tuple[Any, ...]], object] | None = None
+
+    def must_see(self, value: Any) -> bool:
+        """Whether a call with this argument goes to `framework.call`. native/call.c decides the same for kernels."""
+        if self.intercepted is None or self.records_gradients is None or self.diverts:
+            return self.diverts
+        return bool(self.intercepted() or value.is_meta or (value.requires_grad and self.records_gradients()))

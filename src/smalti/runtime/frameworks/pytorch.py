@@ -60,7 +60,7 @@ PYTORCH = _PyTorch()
 def kind_of(type_: type) -> Kind:
     if not issubclass(type_, torch.Tensor):
         return Kind(Route.NO_TENSOR, issubclass(type_, torch.SymInt | torch.SymFloat | torch.SymBool), PYTORCH)
-    return dlpack_kind(type_, PYTORCH, torch.utils.dlpack.to_dlpack)._replace(
+    return dlpack_kind(type_, PYTORCH, torch._C._to_dlpack)._replace(
         diverts=type_ not in (torch.Tensor, torch.nn.Parameter),
         intercepted=intercepted,
         records_gradients=torch.is_grad_enabled,

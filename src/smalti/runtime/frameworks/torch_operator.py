@@ -78,6 +78,8 @@ class TorchOperator:
                 raise ArgumentError(
                     f"{label} must be a torch.Tensor while torch follows the call, not a {type(argument).__name__}"
                 )
+            if argument is not None and (argument.is_nested or argument.layout != torch.strided):
+                raise ArgumentError(f"{label} cannot be passed to a kernel: it is sparse or nested")
             if argument is not None and argument.is_neg():
                 raise ArgumentError(f"{label} {refusals.COMPLAINTS[refusals.Problem.NEGATED]}")
             return argument

@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { XLA_MAJOR = 0, XLA_MINOR = 1 }; /* the oldest version that has all of this */
+enum { XLA_MAJOR = 0, XLA_MINOR = 3 }; /* that of the oldest JAX that is supported */
 enum { XLA_METADATA = 1, XLA_EXECUTE = 3, XLA_ARRAY = 1, XLA_INVALID_ARGUMENT = 3, XLA_FITS_COMMAND_BUFFERS = 1 };
 
 #define XLA_HEADER \

@@ -1,0 +1,90 @@
+"""One call of a handler, as its contexts see it."""
+
+import contextlib
+import enum
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from smalti.errors import SmaltiError
+from smalti.ffi.memory import Memory
+from smalti.runtime.devices import Device
+
+Bound = TypeVar("Bound", covariant=True)
+
+
+class Stage(enum.Enum):
+    """Instantiation happens once for each call site. The others happen at each call, in this order."""
+
+    INSTANTIATE = "instantiate"
+    PREPARE = "prepare"
+    INITIALIZE = "initialize"
+    EXECUTE = "execute"
+
+
+class Bindable(Protocol[Bound]):
+    def bind(self, call: "Call") -> Bound: ...
+
+
+_running = threading.local()
+
+
+class Call:
+    """`stream` is the raw handle, 0 on the CPU. `state` is what the call site's instantiate function returned.
+
+    `site` is a dictionary that lasts as long as the call site, for contexts that keep something between calls.
+    """
+
+    def __init__(self, device: Device, stream: int, memory: Memory, site: dict[Any, Any]) -> None:
+        self.device = device
+        self.stream = stream
+        self.memory = memory
+        self.site = site
+        self.state: Any = None
+        self.stage = Stage.INSTANTIATE
+        self.is_over = False
+        self._contexts: dict[object, Any] = {}
+        self._endings = contextlib.ExitStack()
+        self._after_stage: list[Callable[[], object]] = []
+
+    def get(self, context: Bindable[Bound]) -> Bound:
+        """A context of this call. Each type is bound once, and shared by the stages."""
+        if context not in self._contexts:
+            self._contexts[context] = context.bind(self)
+        bound: Bound = self._contexts[context]
+        return bound
+
+    def defer(self, action: Callable[[], object]) -> None:
+        """Run `action` when the call ends, even by an exception. Later ones run first."""
+        self._endings.callback(action)
+
+    def after_stage(self, action: Callable[[], object]) -> None:
+        """Run `action` when this stage's function has returned, as to acquire what `prepare` asked for."""
+        self._after_stage.append(action)
+
+    def finish_stage(self) -> None:
+        while self._after_stage:
+            self._after_stage.pop(0)()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Make this the thread's call, with its device current."""
+        outer, _running.call = getattr(_running, "call", None), self
+        try:
+            with self._endings:
+                if self.device.platform != "cpu":
+                    self._endings.enter_context(self.device.driver.using(self.device.index))
+                self.defer(self.memory.collect)
+                yield
+        finally:
+            _running.call, self.is_over = outer, True
+            self._contexts.clear()
+
+
+def current_call() -> Call:
+    call: Call | None = getattr(_running, "call", None)
+    if call is None:
+        raise SmaltiError(
+            "a handler's buffers can be passed to kernels only by the thread that runs the handler, while it does"
+        )
+    return call
