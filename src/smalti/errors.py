@@ -34,11 +34,12 @@ class Span:
                 rows.append(f"    {' ' * len(before)}{'^' * max(1, len(marked))} {label}".rstrip())
         elif label:
             rows.append(f"    {label}")
+        callers: dict[str, None] = {}
         caller = self.caller
         while caller:
-            rows.append(f"  called from {caller}")
+            callers[f"  called from {caller}"] = None  # once each, however deep a recursion goes
             caller = caller.caller
-        return "\n".join(rows)
+        return "\n".join((*rows, *callers))
 
 
 class SmaltiError(Exception):
