@@ -41,13 +41,17 @@ def _compile(job: Job) -> Build:
     source, plan = write(job)
     source, compiler = postprocessed(source, job.target), host_compiler()
     binary = cached([source, compiler.identity], lambda: {"binary": compiler.build(source)})["binary"]
+    return Build(job.target, load(plan, binary), source, binary)
+
+
+def load(plan: Plan, binary: bytes) -> HostCode:
     library = load_library(binary)
     if plan.launches:
         ctypes.c_void_p.in_dll(library, "sm_spread").value = _native.spread_address()
     functions = {
         launch.function: ctypes.cast(library[launch.function], ctypes.c_void_p).value or 0 for launch in plan.launches
     }
-    return Build(job.target, HostCode(plan, functions, library), source, binary)
+    return HostCode(plan, functions, library)
 
 
 def _say(message: str, span: Span | None) -> None:
