@@ -55,6 +55,21 @@ VENDORS = {
             "get_function": "cuModuleGetFunction",
             "set_function_attribute": "cuFuncSetAttribute",
             "allocate": "cuMemAlloc_v2",
+            "synchronize_context": "cuCtxSynchronize",
+            "granularity": "cuMemGetAllocationGranularity",
+            "create": "cuMemCreate",
+            "export": "cuMemExportToShareableHandle",
+            "import": "cuMemImportFromShareableHandle",
+            "release": "cuMemRelease",
+            "reserve": "cuMemAddressReserve",
+            "unreserve": "cuMemAddressFree",
+            "map": "cuMemMap",
+            "unmap": "cuMemUnmap",
+            "set_access": "cuMemSetAccess",
+            "multicast_granularity": "cuMulticastGetGranularity",
+            "multicast_create": "cuMulticastCreate",
+            "multicast_add": "cuMulticastAddDevice",
+            "multicast_bind": "cuMulticastBindMem",
         },
         constants={
             "processors": 16,
@@ -64,6 +79,7 @@ VENDORS = {
             "large_clusters": 14,
             "relaxed_capture": 2,
             "pointer_device": 9,
+            "multicast": 132,
         },
     ),
 }
@@ -90,7 +106,7 @@ class Driver:
         self._modules: dict[tuple[int, bytes], int] = {}
         self._spares: dict[tuple[int, int], int] = {}
         self._shared_bytes: dict[int, int] = {}
-        self._call("start", 0)
+        self.call("start", 0)
 
     def launch_path(self) -> bytes:
         symbols = self._vendor.symbols
@@ -107,22 +123,22 @@ class Driver:
         return (name.value or b"error").decode() + f" ({status})"
 
     def device_count(self) -> int:
-        return self._ask("device_count", ctypes.c_int())
+        return self.ask("device_count", ctypes.c_int())
 
     def device_name(self, device: int) -> str:
         name = ctypes.create_string_buffer(256)
-        self._call("device_name", name, len(name), device)
+        self.call("device_name", name, len(name), device)
         return name.value.decode(errors="replace")
 
     def attribute(self, device: int, name: str) -> int:
-        return self._ask("device_attribute", ctypes.c_int(), self._vendor.constants[name], device)
+        return self.ask("device_attribute", ctypes.c_int(), self._vendor.constants[name], device)
 
     def current_device(self) -> int:
-        has_context = self._ask("get_context", ctypes.c_void_p())
-        return self._ask("context_device", ctypes.c_int()) if has_context else 0
+        has_context = self.ask("get_context", ctypes.c_void_p())
+        return self.ask("context_device", ctypes.c_int()) if has_context else 0
 
     def device_of(self, address: int) -> int:
-        return self._ask(
+        return self.ask(
             "pointer_attribute", ctypes.c_int(), self._vendor.constants["pointer_device"], ctypes.c_uint64(address)
         )
 
@@ -130,25 +146,25 @@ class Driver:
         """The primary context, which the frameworks use too."""
         with self._lock:
             if device not in self._contexts:
-                self._contexts[device] = self._ask("retain_context", ctypes.c_void_p(), device)
+                self._contexts[device] = self.ask("retain_context", ctypes.c_void_p(), device)
             return self._contexts[device]
 
     @contextlib.contextmanager
     def using(self, device: int) -> Iterator[None]:
         """Make a device current for this thread, and then restore what was."""
-        self._call("push_context", ctypes.c_void_p(self.context(device)))
+        self.call("push_context", ctypes.c_void_p(self.context(device)))
         try:
             yield
         finally:
-            self._call("pop_context", ctypes.byref(ctypes.c_void_p()))
+            self.call("pop_context", ctypes.byref(ctypes.c_void_p()))
 
     def function(self, device: int, binary: bytes, launch: Launch) -> int:
         """The handle of a launch's function, made ready for its shared memory and clusters."""
-        with self._setting_up(device):
+        with self.setting_up(device):
             if (device, binary) not in self._modules:
-                self._modules[device, binary] = self._ask("load_module", ctypes.c_void_p(), binary)
+                self._modules[device, binary] = self.ask("load_module", ctypes.c_void_p(), binary)
             module = ctypes.c_void_p(self._modules[device, binary])
-            function = self._ask("get_function", ctypes.c_void_p(), module, launch.function.encode())
+            function = self.ask("get_function", ctypes.c_void_p(), module, launch.function.encode())
             if launch.shared_bytes > self._shared_bytes.get(function, 0):
                 self._set_attribute(function, "shared_bytes", launch.shared_bytes)
                 self._shared_bytes[function] = launch.shared_bytes
@@ -157,42 +173,44 @@ class Driver:
             return function
 
     def spare_memory(self, device: int, size: int) -> int:
-        with self._setting_up(device):
+        with self.setting_up(device):
             if (device, size) not in self._spares:
-                self._spares[device, size] = self._ask("allocate", ctypes.c_uint64(), ctypes.c_size_t(size))
+                self._spares[device, size] = self.ask("allocate", ctypes.c_uint64(), ctypes.c_size_t(size))
             return self._spares[device, size]
 
     def copy(self, direction: str, destination: int, source: int, size: int, stream: int) -> None:
         """Copy "to_host" or "to_device" in a stream's order, and wait for it."""
-        self._call(f"copy_{direction}", *map(ctypes.c_uint64, (destination, source, size, stream)))
+        self.call(f"copy_{direction}", *map(ctypes.c_uint64, (destination, source, size, stream)))
         self.synchronize(stream)
 
     def synchronize(self, stream: int) -> None:
-        self._call("synchronize", ctypes.c_void_p(stream))
+        self.call("synchronize", ctypes.c_void_p(stream))
 
     @contextlib.contextmanager
-    def _setting_up(self, device: int) -> Iterator[None]:
+    def setting_up(self, device: int) -> Iterator[None]:
         """A kernel's first call may come during a graph capture, which forbids allocations unless it is relaxed."""
         mode = ctypes.c_int(self._vendor.constants["relaxed_capture"])
         with self._lock, self.using(device):
-            self._call("swap_capture_mode", ctypes.byref(mode))
+            self.call("swap_capture_mode", ctypes.byref(mode))
             try:
                 yield
             finally:
-                self._call("swap_capture_mode", ctypes.byref(mode))
+                self.call("swap_capture_mode", ctypes.byref(mode))
 
     def _set_attribute(self, function: int, name: str, value: int) -> None:
-        self._call("set_function_attribute", ctypes.c_void_p(function), self._vendor.constants[name], value)
+        self.call("set_function_attribute", ctypes.c_void_p(function), self._vendor.constants[name], value)
 
     def _function(self, name: str) -> Any:
         return ctypes.CFUNCTYPE(ctypes.c_int)(self._library.address(self._vendor.symbols[name]))
 
-    def _call(self, name: str, *arguments: object) -> None:
+    def call(self, name: str, *arguments: object) -> None:
+        """Call one of the vendor's symbols, with ctypes values for whatever is wider than an int."""
         if status := self._function(name)(*arguments):
             raise DriverError(f"{self._vendor.symbols[name]} failed with {self.explain(status)}")
 
-    def _ask(self, name: str, answer: Any, *arguments: object) -> int:
-        self._call(name, ctypes.byref(answer), *arguments)
+    def ask(self, name: str, answer: Any, *arguments: object) -> int:
+        """The same, for a function whose first parameter points to its answer."""
+        self.call(name, ctypes.byref(answer), *arguments)
         return int(answer.value or 0)
 
 
