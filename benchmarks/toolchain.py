@@ -15,11 +15,16 @@ from smalti.toolchain.provider import map_in_parallel, usable_cores
 ARCH = "sm_90a"
 MODULES = 16
 REPEATS = 3
+KERNELS = [
+    ("rowwise", "add", "1 << 20"),
+    ("matmul", "matmul", "4096, 4096, 4096"),
+    ("attention", "attention", "4, 16, 4096, 128, True"),
+]
 
 MODULE = """extern "C" __global__ void mix_%d(float* x) {
   float a = x[threadIdx.x], b = x[blockIdx.x];
   #pragma unroll
-  for (int i = 0; i < 400; ++i) { a = __sinf(a * b + i); b = x[(i + (int)a) & 1023] - a * b; }
+  for (int i = 0; i < 256; ++i) { a = __sinf(a * b + i); b = x[(i + (int)a) & 1023] - a * b; }
   x[threadIdx.x] = a + b;
 }"""
 
@@ -27,8 +32,8 @@ IMPORT = "import time, numpy; start = time.perf_counter(); import smalti; print(
 
 BUILD = f"""
 import time
-from smalti.examples.{{0}} import {{0}}
-kernel = {{0}}({{1}})
+from smalti.examples.{{0}} import {{1}}
+kernel = {{1}}({{2}})
 start = time.perf_counter()
 kernel.build("cuda/{ARCH}")
 print(time.perf_counter() - start)
@@ -61,9 +66,9 @@ def parallel_assembly() -> None:
 
 
 def cache_hits() -> None:
-    for name, arguments in (("matmul", "4096, 4096, 4096"), ("attention", "4, 16, 4096, 128, True")):
+    for module, name, arguments in KERNELS:
         with tempfile.TemporaryDirectory() as folder:
-            build = partial(in_fresh_process, BUILD.format(name, arguments), SMALTI_CACHE_DIR=folder)
+            build = partial(in_fresh_process, BUILD.format(module, name, arguments), SMALTI_CACHE_DIR=folder)
             cold = build(CUDA_CACHE_DISABLE="1")
             hit = statistics.median(build() for _ in range(REPEATS))
             size = sum(file.stat().st_size for file in Path(folder).iterdir())
@@ -73,5 +78,5 @@ def cache_hits() -> None:
 if __name__ == "__main__":
     print(f"{usable_cores()} cores")
     print(f"import smalti, after numpy: {statistics.median(in_fresh_process(IMPORT) for _ in range(5)):.3f} s")
-    parallel_assembly()
     cache_hits()
+    parallel_assembly()

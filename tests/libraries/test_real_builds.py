@@ -5,6 +5,7 @@ import os
 
 import numpy as np
 import pytest
+from toolchain.support import gpu_arch, run_python
 
 from smalti.libraries import CATALOGUE, LibraryNotFound, load
 
@@ -76,3 +77,38 @@ def test_library_starts_on_the_gpu(name, create, destroy):
     library, handle = installed(name), ctypes.c_void_p()
     assert library.function(create)(ctypes.byref(handle)) == 0
     assert library.function(destroy)(handle) == 0
+
+
+@pytest.mark.gpu
+def test_a_real_profiler_sees_the_nvtx_ranges_of_a_compile_and_a_launch():
+    said = run_python(
+        """
+        import ctypes, torch
+        from smalti.examples.rowwise import add
+        from smalti.profiler import cupti
+
+        MARKER, NAME_OFFSET = 12, 40  # CUPTI_ACTIVITY_KIND_MARKER, and the place of its record's name
+        library = cupti.load("cupti")
+
+        @type(cupti._take_buffer)
+        def show(context, stream, address, size, used):
+            record, address, used = ctypes.c_void_p(), ctypes.c_void_p(address), ctypes.c_size_t(used)
+            while not library.cuptiActivityGetNextRecord(address, used, ctypes.byref(record)):
+                print((ctypes.c_char_p.from_address(record.value + NAME_OFFSET).value or b"").decode())
+
+        ones = torch.ones(4096, dtype=torch.bfloat16, device="cuda")
+        assert not library.cuptiActivityRegisterCallbacks(cupti._lend_buffer, show)
+        assert not library.cuptiActivityEnable(MARKER)
+        kernel = add(4096)
+        assert kernel(ones, ones).eq(2).all()
+        library.cuptiActivityFlushAll(1)
+        library.cuptiActivityDisable(MARKER)
+        print("kernel", kernel.name)
+        """,
+        SMALTI_NVTX=1,
+        SMALTI_CACHE_SIZE=0,
+        NVTX_INJECTION64_PATH=installed("cupti").path,
+    )
+    *ranges, last = said.splitlines()
+    name = last.removeprefix("kernel ")
+    assert {f"smalti: lower {name}", f"smalti: compile for {gpu_arch()}", name} <= set(ranges)
