@@ -60,9 +60,8 @@ def parallel_assembly() -> None:
             continue
         serial = seconds(partial(link, workers=1))
         parallel = statistics.median(seconds(link) for _ in range(REPEATS))
-        print(
-            f"{MODULES} modules, {name}: {serial:.2f} s on one thread, {parallel:.2f} s on all: {serial / parallel:.1f}x"
-        )
+        times = f"{serial:.2f} s on one thread, {parallel:.2f} s on all"
+        print(f"{MODULES} modules, {name}: {times}: {serial / parallel:.1f}x")
 
 
 def cache_hits() -> None:
