@@ -35,7 +35,7 @@ TYPES = {
 # How loosely a piece of code binds. Shifts and bit operations count as loosest, so that they always get parentheses.
 TIGHT, UNARY, PRODUCT, SUM, RELATION, LOOSE = range(6)
 
-_LEVELS = {"*": PRODUCT, "/": PRODUCT, "%": PRODUCT, "+": SUM, "-": SUM}
+_LEVELS = {"*": PRODUCT, "/": PRODUCT, "//": PRODUCT, "%": PRODUCT, "+": SUM, "-": SUM}
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _BITWISE = {"and": "&", "or": "|", "xor": "^"}
 _RELATIONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
