@@ -68,8 +68,11 @@ class ArgumentError(SmaltiError, ValueError, TypeError):
 class KernelFault(SmaltiError):
     """A kernel went wrong on a checking target, in `block` and `thread`. For a race, `other` is the earlier access.
 
-    `kind` is "bounds", "alignment", "unwritten", "race", "fence", "in flight", "deadlock", "steps" or "assertion".
+    `kind` is "bounds", "alignment", "unwritten", "race", "fence", "in flight", "deadlock", "steps", "instruction" or
+    "assertion". `rank` is set where several ranks are simulated together.
     """
+
+    rank: int | None = None
 
     def __init__(
         self,
@@ -93,7 +96,8 @@ class KernelFault(SmaltiError):
         self.remedy = remedy
 
     def __str__(self) -> str:
-        where = [] if self.block is None else [f"block ({', '.join(map(str, self.block))})"]
+        where = [] if self.rank is None else [f"rank {self.rank}"]
+        where += [] if self.block is None else [f"block ({', '.join(map(str, self.block))})"]
         label = ", ".join(where + ([] if self.thread is None else [f"thread {self.thread}"]))
         places = (self.span, label), (self.other, self.other_label)
         rows = [span.show(text) if span else text and f"  {text}" for span, text in places]

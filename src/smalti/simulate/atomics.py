@@ -7,7 +7,7 @@ import numpy as np
 from smalti import ir
 from smalti.ir import numeric
 from smalti.simulate.expressions import Expressions, normal
-from smalti.simulate.handoff import join
+from smalti.simulate.handoff import Reach, join
 from smalti.simulate.lanes import Array
 from smalti.simulate.mbarriers import by_value
 from smalti.simulate.memory import Memory
@@ -45,11 +45,19 @@ def _apply(statement: ir.Atomic, cells: Array, elements: Array, values: Array, e
 
 
 def _account(
-    place: InMemory, strand: Strand, memory: Memory, offsets: Array, width: int, operation: str, given: Array | None
+    place: InMemory,
+    strand: Strand,
+    memory: Memory,
+    offsets: Array,
+    width: int,
+    operation: str,
+    given: Array | None,
+    reach: Reach = "device",
 ) -> Array | None:
     """Check for races, and follow the poison of the operands. Gives that of what each lane finds."""
     if memory.shadow:
-        memory.shadow.update(Actor(strand, place.name), memory.shadow.cells(offsets, width), operation != "load")
+        cells = memory.shadow.cells(offsets, width)
+        memory.shadow.update(Actor(strand, place.name), cells, operation != "load", reach == "system")
     rows = offsets // width
     marks = place.named(strand, memory.poison(rows, width, place.holder))
     found = None if marks is None else marks.max(axis=1)
@@ -68,14 +76,19 @@ def _account(
 def _pass_messages(statement: ir.Atomic, strand: Strand, memory: Memory, offsets: Array) -> None:
     handoff, first = strand.block.cluster.handoff, strand.block.first
     operation, order = statement.operation, statement.order
+    audiences: dict[Reach, int | None] = {"device": strand.block.launch.rank.number}
+    if statement.reach == "system" and memory.is_common:
+        audiences["system"] = None
     for part, offset in by_value(strand, offsets):
-        threads, found = part.lanes.ids + first, memory.messages.get(offset, {})
-        if found and operation != "store":
-            handoff.receive(threads, found, order in ("acquire", "acq_rel", "seq_cst"))
-        if operation != "load":
-            told = handoff.message(threads, order in ("release", "acq_rel", "seq_cst"))
-            if told or found:
-                memory.messages[offset] = told if operation == "store" else join(found, told)
+        threads = part.lanes.ids + first
+        found = {reach: memory.messages.get((offset, rank), {}) for reach, rank in audiences.items()}
+        for reach, message in found.items():
+            if message and operation != "store":
+                handoff.receive(threads, message, order in ("acquire", "acq_rel", "seq_cst"), reach)
+        for reach, rank in audiences.items() if operation != "load" else ():
+            told = handoff.message(threads, order in ("release", "acq_rel", "seq_cst"), reach)
+            if told or found[reach]:
+                memory.messages[offset, rank] = told if operation == "store" else join(found[reach], told)
 
 
 def atomic(statement: ir.Atomic, expressions: Expressions) -> Iterator[Step]:
@@ -94,11 +107,10 @@ def atomic(statement: ir.Atomic, expressions: Expressions) -> Iterator[Step]:
         values, expected = (lanes.each(numeric.cast(each, dtype)) for each in (value, comparand(strand)))
         found, poison = np.empty(lanes.count, place.dtype), np.zeros(lanes.count, np.uint8)
         for part, rows, memory, offsets in place.locate(strand, index(strand), 1, operation != "load"):
-            if orders:
+            if orders or memory.is_common:
                 _pass_messages(statement, part, memory, offsets)
-            marks = _account(
-                place, part, memory, offsets, place.size, operation, None if given is None else given[rows]
-            )
+            stains = None if given is None else given[rows]
+            marks = _account(place, part, memory, offsets, place.size, operation, stains, statement.reach)
             poison[rows] = 0 if marks is None else marks
             cells = memory.raw.view(place.dtype)
             found[rows] = _apply(statement, cells, offsets // place.size, values[rows], expected[rows])

@@ -77,7 +77,7 @@ def _settle_cluster(cluster: Cluster) -> None:
 def _settle_grid(launch: Launch) -> None:
     blocks = {block for block, _, _ in launch.gate.arrived}
     if len(blocks) == launch.block_count and all((block.held == block.alive).all() for block in blocks):
-        launch.time.epoch = launch.time.tick()
+        launch.order_all()
         launch.gate.open()
 
 
@@ -181,13 +181,13 @@ def fence(statement: ir.Fence, expressions: Expressions) -> Iterator[Step]:
             for group in strand.lanes.groups(warpgroup):
                 for root in expressions.multiplied:
                     block.registers.fence(root, group[0] // warpgroup)
-        elif kind in ("proxy", "barriers"):
+        elif kind == "proxy" or kind == "barriers":
             for mbarrier in block.mbarriers.values():
                 mbarrier.fence(strand, kind)
             if kind == "proxy":
                 block.cluster.clocks.fence_proxy(threads)
         else:
-            block.cluster.handoff.fence(threads, block_only=kind == "block")
+            block.cluster.handoff.fence(threads, kind)
 
     if kind == "gemm":
         yield all_together(warpgroup, "wgmma fence")

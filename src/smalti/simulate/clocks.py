@@ -25,17 +25,16 @@ _ALWAYS = (1 << TIME_BITS) - 1
 
 
 class Time:
-    """The time of one launch. It passes only when something is signalled."""
+    """The time that all ranks share. It passes only when something is signalled."""
 
     def __init__(self) -> None:
         self.now = 1
-        self.epoch = 0  # a barrier of the whole grid has ordered everything until this time
 
     def tick(self) -> int:
         """End the present moment, and give it."""
         self.now += 1
         if self.now == _ALWAYS:
-            raise SmaltiError(f"the simulator follows at most {_ALWAYS} signals in a launch; use smaller inputs")
+            raise SmaltiError(f"the simulator follows at most {_ALWAYS} signals in a call; use smaller inputs")
         return self.now - 1
 
 

@@ -1,10 +1,13 @@
-"""Ordering through atomics and fences, which is all that there is between clusters.
+"""Ordering through atomics and fences, which is all that there is between clusters, and between ranks.
 
 A releasing atomic leaves a message at its address, and an acquiring one picks it up. A relaxed atomic does the same
-with a fence before it, or after it. A message maps clusters, by their number, to their clocks.
+with a fence before it, or after it. A message maps clusters, by their number, to their clocks. It maps a rank to a
+clock of one column: the time of a launch or a grid barrier, until which all that the rank did is over.
+
+A message reaches another rank only if the atomics and fences on both sides are for the whole system.
 """
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -12,6 +15,7 @@ from smalti.simulate.clocks import Clocks
 from smalti.simulate.lanes import Array
 
 Message: TypeAlias = dict[int, Array]
+Reach: TypeAlias = Literal["block", "device", "system"]
 
 _VERSIONS = 4
 
@@ -29,21 +33,30 @@ def join(left: Message, right: Message) -> Message:
 class Handoff:
     """One cluster's side. In messages its number stands for what all may rely on, and ~number for what only it may."""
 
-    def __init__(self, number: int, clocks: Clocks) -> None:
+    def __init__(self, number: int, clocks: Clocks, past: Message) -> None:
         self.number, self.clocks = number, clocks
-        self._fenced: Message = {}
-        self._seen: dict[int, Message] = {}  # by thread: what its relaxed atomics have read since its last fence
-        self._heard: dict[int, list[tuple[int, Array]]] = {}  # of other clusters: when, and their clock
+        self._fenced: dict[Reach, Message] = {"device": {}, "system": {}}
+        # For each thread, what its relaxed atomics have read since its last fence of that reach.
+        self._seen: dict[Reach, dict[int, Message]] = {"device": {}, "system": {}}
+        self.start_from(past)
 
-    def message(self, threads: Array, releasing: bool) -> Message:
+    def start_from(self, past: Message) -> None:
+        """Every thread knows this, which covers all that any of them has heard."""
+        self._heard = {number: [(0, clock)] for number, clock in past.items()}  # of others: when, and their clock
+
+    def heard(self) -> Message:
+        """All that any thread knows of other clusters and ranks."""
+        return {number: versions[-1][1] for number, versions in self._heard.items()}
+
+    def message(self, threads: Array, releasing: bool, reach: Reach) -> Message:
         """What an atomic write by these threads tells."""
-        if not (releasing or self._fenced):
+        if not (releasing or self._fenced[reach]):
             return {}
         clock = self.clocks.release(threads)
         if releasing:
             message = {self.number: clock, ~self.number: clock}
         else:
-            message = {number: np.minimum(fenced, clock) for number, fenced in self._fenced.items()}
+            message = {number: np.minimum(fenced, clock) for number, fenced in self._fenced[reach].items()}
         if self.number in message:
             news = message[self.number][self.clocks.columns.news]
             for number, versions in self._heard.items():
@@ -51,20 +64,24 @@ class Handoff:
                     message[number] = known[-1]
         return message
 
-    def receive(self, threads: Array, message: Message, acquiring: bool) -> None:
+    def receive(self, threads: Array, message: Message, acquiring: bool, reach: Reach) -> None:
         if acquiring:
             self._learn(threads, message)
             return
+        seen = self._seen[reach]
         for thread in threads.tolist():
-            self._seen[thread] = join(self._seen.get(thread, {}), message)
+            seen[thread] = join(seen.get(thread, {}), message)
 
-    def fence(self, threads: Array, block_only: bool) -> None:
-        for thread in self._seen.keys() & set(threads.tolist()):
-            message = self._seen[thread] if block_only else self._seen.pop(thread)
-            local = {number: clock for number, clock in message.items() if number == ~self.number}
-            self._learn(np.array([thread]), local if block_only else message)
+    def fence(self, threads: Array, reach: Reach) -> None:
+        reaches: tuple[Reach, ...] = ("device", "system") if reach == "system" else ("device",)
+        for seen in map(self._seen.__getitem__, reaches):
+            for thread in seen.keys() & set(threads.tolist()):
+                local = {number: clock for number, clock in seen[thread].items() if number == ~self.number}
+                self._learn(np.array([thread]), local if reach == "block" else seen.pop(thread))
         clock = self.clocks.release(threads)
-        self._fenced = join(self._fenced, {~self.number: clock} | ({} if block_only else {self.number: clock}))
+        told = {~self.number: clock} | ({} if reach == "block" else {self.number: clock})
+        for each in reaches:
+            self._fenced[each] = join(self._fenced[each], told)
 
     def _learn(self, threads: Array, message: Message) -> None:
         clock = message[~self.number].copy() if ~self.number in message else self.clocks.blank()
@@ -80,7 +97,7 @@ class Handoff:
         self.clocks.acquire(threads, clock)
 
     def knows(self, number: int, columns: Array, times: Array, news: Array) -> Array:
-        """Whether each access of another cluster is known to a thread that has heard the news until a time."""
+        """Whether each access of another cluster, or of a rank, is known to a thread that has the news until a time."""
         known = np.zeros(len(columns), bool)
         for when, heard in self._heard.get(number, ()):
             known |= (when <= news) & (times <= heard[columns])

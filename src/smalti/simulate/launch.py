@@ -1,67 +1,48 @@
-"""Running a program: its kernels in order, and the clusters of each in turns."""
+"""Running one kernel: its clusters, a few at a time and in turns."""
 
 from __future__ import annotations
 
-import hashlib
-import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from smalti import ir
-from smalti.errors import CompileError, KernelFault, SmaltiError
+from smalti.errors import CompileError
 from smalti.ir import checking, walk
 from smalti.simulate import barriers, mbarriers
-from smalti.simulate.chips import ARCHES, DEFAULT_PROCESSORS, Chip
-from smalti.simulate.clocks import Clocks, Columns, Time
+from smalti.simulate.census import TAGS, Legend
+from smalti.simulate.chips import Chip
+from smalti.simulate.clocks import Clocks, Columns
 from smalti.simulate.code import Code
-from smalti.simulate.expressions import Expressions, normal
+from smalti.simulate.expressions import Expressions
 from smalti.simulate.handoff import Handoff
 from smalti.simulate.lanes import Lanes
-from smalti.simulate.memory import WIDEST, Memory, Tensor, global_tensors
+from smalti.simulate.memory import WIDEST, Memory, Tensor
 from smalti.simulate.races import Shadow
-from smalti.simulate.strands import Block
+from smalti.simulate.strands import Block, Strand
 from smalti.simulate.translate import translate
 
-_PATIENCE = 4  # the rounds in which no cluster ends before one more is let in, in case the others poll for it
-_CROWD = 256  # the most clusters that are let in for that reason
+if TYPE_CHECKING:
+    from smalti.simulate.world import Rank
 
-
-def run(
-    program: ir.Program, values: Mapping[str, Any], arch: str = "sm_90a", processors: int = DEFAULT_PROCESSORS
-) -> None:
-    """Run a program of thread IR in place. Raises `KernelFault` for the first fault.
-
-    `values` maps the names of parameters, workspaces and sizes to NumPy arrays and numbers. Outputs and workspaces
-    count as unwritten.
-    """
-    if arch not in ARCHES:
-        raise SmaltiError(f"the simulator has no {arch}; it has {', '.join(ARCHES)}")
-    tensors = global_tensors(program, values)
-    with np.errstate(all="ignore"):
-        scalars: dict[ir.Var, Any] = {ir.PROCESSORS: processors}
-        for var in (*program.parameters, *program.sizes):
-            if isinstance(var, ir.Var):
-                scalars[var] = normal(tensors[var].address if var in tensors else values[var.name] or 0, var.dtype)
-        try:
-            for kernel in program.kernels:
-                Launch(kernel, ARCHES[arch], tensors, scalars).run()
-        except KernelFault as fault:
-            raise fault.with_traceback(None) from None  # the simulator's own frames tell the user nothing
+PATIENCE = 4
+"""The rounds in which no cluster ends before one more is let in, in case the others poll for it."""
 
 
 class Cluster:
     """Blocks that run together. Without clusters, one block."""
 
-    def __init__(self, launch: Launch, number: int) -> None:
-        self.launch, self.number = launch, number
-        self.began = launch.time.tick() + 1
-        self.clocks = Clocks(launch.columns, launch.time)
-        self.handoff = Handoff(number, self.clocks)
+    def __init__(self, launch: Launch, position: int) -> None:
+        self.launch, self.began = launch, launch.time.tick() + 1
+        self.number = launch.world.census.enter(launch.legend, position, self.began)
+        self.clocks: Clocks = Clocks(launch.columns, launch.time)
+        self.handoff = Handoff(self.number, self.clocks, launch.rank.past)
         self.gate = barriers.OrderingGate(self)
-        self.blocks = [Block(self, rank, launch.block_index(number, rank)) for rank in range(launch.cluster_size)]
+        places = (launch.legend.block_index(position, member) for member in range(launch.cluster_size))
+        self.blocks = [Block(self, member, index) for member, index in enumerate(places)]
 
     def run(self) -> bool:
         """Run until every thread has ended, waits or polls. Tells whether any step was tried."""
@@ -83,40 +64,37 @@ class Cluster:
             block.mbarriers.clear()  # these point back at the block, and would keep its memory until a collection
             block.gates.clear()
         self.blocks.clear()
+        self.launch.rank.hear(self.handoff)
+        self.launch.world.census.leave(self.number)
 
-    def deadlock(self, unstarted: int) -> KernelFault:
-        code = self.launch.code
+    def stuck(self) -> list[Strand]:
+        """The threads that wait, those that poll first."""
         for block in self.blocks:  # look again, to tell the mbarriers' last state
             block.wake()
             block.run()
-        stuck = [strand for block in self.blocks for strand in block.strands]
-        stuck.sort(key=lambda strand: not strand.resting)
-        rows = ["deadlock: every thread that has not ended is waiting"]
-        for strand in stuck:
-            place = ", ".join(map(str, strand.block.index))
-            span = code.spans[code.sites[strand.place]]
-            awaited = strand.waits_for or "a change in memory that no running thread makes"
-            rows.append(f"  block ({place}), {strand.lanes.text}, at {span or 'no line'}: for {awaited}")
-        if unstarted:
-            rows.append(f"  {unstarted} blocks have not begun, and need not until one of these ends")
-        spans = list(dict.fromkeys(code.spans[code.sites[strand.place]] for strand in stuck))
-        other, thread = spans[1] if len(spans) > 1 else None, int(stuck[0].lanes.ids[0])
-        label = "others wait here" if other else ""
-        return KernelFault("deadlock", "\n".join(rows), spans[0], stuck[0].block.index, thread, other, label)
+        return sorted((strand for block in self.blocks for strand in block.strands), key=lambda each: not each.resting)
 
 
 class Launch:
     def __init__(
-        self, kernel: ir.Kernel, chip: Chip, tensors: Mapping[ir.Buffer | ir.Var, Tensor], scalars: dict[ir.Var, Any]
+        self,
+        rank: Rank,
+        kernel: ir.Kernel,
+        chip: Chip,
+        tensors: Mapping[ir.Buffer | ir.Var, Tensor],
+        scalars: dict[ir.Var, Any],
     ) -> None:
-        self.kernel, self.chip, self.tensors = kernel, chip, tensors
+        self.rank, self.world, self.kernel, self.chip, self.tensors = rank, rank.world, kernel, chip, tensors
         self.processors = scalars[ir.PROCESSORS]
         self.step_limit = checking.step_limit()
         self.statements = list(walk.statements(kernel.body))
         self.registers = chip.registers(kernel.threads * max(1, kernel.blocks_per_processor))
         self.lanes = Lanes.every(kernel.threads)
-        self.time, self.gate, self.code = Time(), barriers.Gate(), Code(kernel.span)
-        self.beginnings: list[int] = []  # when each cluster began
+        self.time, self.gate, self.code = self.world.time, barriers.Gate(), Code(kernel.span)
+        self.resident: list[Cluster] = []
+        self.begun = 0  # clusters
+        self.rounds = 0  # since a cluster began or ended
+        self.settled = 0  # the time until which every access to global memory is over, for all threads
         self.cluster_size = math.prod(kernel.cluster)
         offsets = [
             offset + mbarriers.BYTES * index
@@ -132,60 +110,56 @@ class Launch:
         self.grid = [int(self.expressions.constant(extent)) for extent in kernel.grid]
         self.block_count = math.prod(max(0, extent) for extent in self.grid)
         self.shared_cell = mbarriers.BYTES
-
-    def block_index(self, number: int, rank: int) -> tuple[int, ...]:
-        """Where a cluster's block lies in the grid."""
-        index = []
-        for extent, size in zip(self.grid, self.kernel.cluster, strict=False):
-            (number, outer), (rank, inner) = divmod(number, extent // size), divmod(rank, size)
-            index.append(outer * size + inner)
-        return tuple(index)
+        self.legend = Legend(rank.number, self.grid, kernel.cluster, self.columns, self.code.spans)
 
     def shared_memory(self) -> Memory:
         size = -(-self.kernel.shared_bytes // WIDEST) * WIDEST
         shadow = Shadow(size, self.shared_cell, self.columns.reader_sets)
         return Memory(np.zeros(size, np.uint8), np.zeros(size, np.uint16), shadow)
 
-    def run(self) -> None:
+    def prepare(self) -> bool:
+        """Tells whether there is anything to run."""
         if not self.block_count or not self.expressions.constant(self.kernel.when):
-            return
+            return False
         self._check_limits()
         self._watch_memory()
         translate(self.kernel, self.expressions, self.code)
-        waiting = iter(range(self.block_count // self.cluster_size))
-        resident: list[Cluster] = []
-        rounds, state = 0, b""  # since a cluster began or ended
-        while True:
-            ran = sum(cluster.run() for cluster in resident)
-            for cluster in [cluster for cluster in resident if cluster.ended]:
-                cluster.finish()
-                resident.remove(cluster)
-                rounds = 0
-            rounds += 1
-            crowded = len(resident) >= (_CROWD if rounds > _PATIENCE else self.processors)
-            room = self.gate.count if not ran and resident else not crowded
-            for number in itertools.islice(waiting, bool(room)):
-                resident.append(Cluster(self, number))
-                self.beginnings.append(resident[-1].began)
-                ran, rounds = True, 0
-            if not resident:
-                return
-            # Threads that poll get nowhere if a round changes nothing. That is looked at ever more rarely.
-            before, state = (
-                state,
-                self._state(resident) if rounds > _PATIENCE and (rounds >> 1).bit_count() == 1 else b"",
-            )
-            if not ran or (state and state == before):
-                raise resident[0].deadlock(self.block_count - len(self.beginnings) * self.cluster_size)
+        self.order_all()
+        return True
 
-    def _state(self, resident: list[Cluster]) -> bytes:
-        digest = hashlib.sha256()
-        for part in (part for cluster in resident for block in cluster.blocks for part in block.state()):
-            digest.update(part)
-        for tensor in self.tensors.values():
-            if tensor.memory.shadow:
-                digest.update(tensor.memory.raw.data)
-        return digest.digest()
+    def order_all(self) -> None:
+        """All that this rank has done, or heard of, happens before all that it does next."""
+        for cluster in self.resident:
+            self.rank.hear(cluster.handoff)
+        self.settled = self.rank.settle()
+        for cluster in self.resident:
+            cluster.handoff.start_from(self.rank.past)
+
+    @property
+    def unstarted(self) -> int:
+        return self.block_count - self.begun * self.cluster_size
+
+    def round(self) -> bool:
+        """Give each resident cluster a turn, and let one more in if there is room. Tells whether anything ran."""
+        ran = any([cluster.run() for cluster in self.resident])  # noqa: C419
+        self.rounds += 1
+        for cluster in [cluster for cluster in self.resident if cluster.ended]:
+            cluster.finish()
+            self.resident.remove(cluster)
+            self.rounds = 0
+        most = TAGS // len(self.world.ranks) if self.rounds > PATIENCE else self.processors
+        room = self.gate.count if not ran and self.resident else len(self.resident) < most
+        if room and self.unstarted:
+            self.resident.append(Cluster(self, self.begun))
+            self.begun, self.rounds, ran = self.begun + 1, 0, True
+        return ran
+
+    def state(self) -> Iterator[bytes | memoryview]:
+        """All that decides what it does next."""
+        for cluster in self.resident:
+            for block in cluster.blocks:
+                yield from block.state()
+        yield from (tensor.memory.raw.data for tensor in self.tensors.values() if tensor.memory.shadow)
 
     def _check_limits(self) -> None:
         kernel, chip = self.kernel, self.chip
@@ -206,10 +180,10 @@ class Launch:
         raise CompileError(problem, kernel.span)
 
     def _watch_memory(self) -> None:
-        """Only memory that the kernel writes can have races. A cell is as wide as the narrowest access."""
+        """Only what this kernel or another rank may write can have races. A cell is the narrowest access."""
         memories = {tensor.memory for tensor in self.tensors.values()}
         cells, written = dict.fromkeys(memories, WIDEST), set()
-        for buffer, width, writes in itertools.chain.from_iterable(map(_accesses, self.statements)):
+        for buffer, width, writes in chain.from_iterable(map(_accesses, self.statements)):
             if buffer.scope == "shared":
                 self.shared_cell = min(self.shared_cell, width)
             elif buffer.scope == "global":
@@ -218,8 +192,11 @@ class Launch:
                     cells[memory] = min(cells[memory], width)
                     written.update([memory] * writes)
         for memory in memories:
-            memory.shadow = Shadow(len(memory.raw), cells[memory]) if memory in written else None
-            memory.messages.clear()
+            if memory.is_common and memory.shadow:
+                memory.shadow.refine(cells[memory])
+            else:
+                memory.shadow = Shadow(len(memory.raw), cells[memory]) if memory in written else None
+                memory.messages.clear()
 
 
 def _bytes(buffer: ir.Buffer) -> int:

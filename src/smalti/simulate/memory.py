@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from smalti import ir
+from smalti.errors import ArgumentError
 from smalti.simulate.handoff import Message
 from smalti.simulate.lanes import Array
 from smalti.simulate.races import Actor, Shadow
@@ -29,7 +30,9 @@ class Memory:
 
     def __init__(self, raw: Array, state: Array | None, shadow: Shadow | None = None) -> None:
         self.raw, self.state, self.shadow = raw, state, shadow
-        self.messages: dict[int, Message] = {}  # what releasing atomics have left, by offset
+        self.is_common = False  # whether several ranks reach it
+        # What releasing atomics have left, by offset, and by the rank that it is for (None is all).
+        self.messages: dict[tuple[int, int | None], Message] = {}
 
     def poison(self, rows: Array, width: int, holder: int) -> Array | None:
         if self.state is None:
@@ -118,28 +121,61 @@ class Tensor:
         return outside
 
 
-def global_tensors(program: ir.Program, values: Mapping[str, Any]) -> dict[ir.Buffer | ir.Var, Tensor]:
-    """The tensors of a call. Those that overlap share one memory."""
-    given = [
-        (byte_bounds(array), thing, array)
+@dataclass(slots=True)
+class Extent:
+    """The addresses of some arrays that overlap."""
+
+    low: int
+    high: int
+    arrays: list[Array]
+
+    @property
+    def origin(self) -> int:
+        return self.low // WIDEST * WIDEST
+
+    def overlaps(self, other: Extent | Tensor) -> bool:
+        return self.low < other.high and other.low < self.high
+
+    def memory(self, fresh: bool) -> Memory:
+        # Rounding out to whole rows takes in a few foreign bytes, which the bounds checks keep from being touched.
+        size = -(-(self.high - self.origin) // WIDEST) * WIDEST
+        raw = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(self.origin)), np.uint8)
+        return Memory(raw, np.zeros(size, np.uint8) if fresh else None)
+
+
+def extents(arrays: Iterable[Array]) -> list[Extent]:
+    found: list[Extent] = []
+    for array in sorted(arrays, key=byte_bounds):
+        low, high = byte_bounds(array)
+        if not found or low >= found[-1].high:
+            found.append(Extent(low, low, []))
+        found[-1].high = max(found[-1].high, high)
+        found[-1].arrays.append(array)
+    return found
+
+
+def arrays_of(program: ir.Program, values: Mapping[str, Any]) -> dict[ir.Buffer | ir.Var, Array]:
+    return {
+        thing: array
         for thing in (*program.parameters, *program.workspaces)
         if isinstance(array := values.get(thing.name), np.ndarray)
         and (isinstance(thing, ir.Buffer) or thing in program.pointers)
-    ]
-    groups: list[list[tuple[tuple[int, int], ir.Buffer | ir.Var, Array]]] = []
-    for entry in sorted(given, key=lambda entry: entry[0]):
-        if not groups or entry[0][0] >= max(high for (_, high), _, _ in groups[-1]):
-            groups.append([])
-        groups[-1].append(entry)
+    }
 
-    fresh, tensors = {*program.outputs, *program.workspaces}, {}
-    for group in groups:
-        # Rounding out to whole rows takes in a few foreign bytes, which the bounds checks keep from being touched.
-        origin = group[0][0][0] // WIDEST * WIDEST
-        size = -(-(max(high for (_, high), _, _ in group) - origin) // WIDEST) * WIDEST
-        raw = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(origin)), np.uint8)
-        memory = Memory(raw, np.zeros(size, np.uint8) if all(thing in fresh for _, thing, _ in group) else None)
-        for (low, high), thing, array in group:
-            address = array.__array_interface__["data"][0]
-            tensors[thing] = Tensor(thing.name, array, memory, origin, address, low, high if array.size else low)
+
+def global_tensors(
+    program: ir.Program, values: Mapping[str, Any], common: Sequence[tuple[Extent, Memory]]
+) -> dict[ir.Buffer | ir.Var, Tensor]:
+    """The tensors of a call. Those that overlap share one memory, which may be one that other ranks reach too."""
+    given, fresh, tensors = arrays_of(program, values), {*program.outputs, *program.workspaces}, {}
+    for own in extents(given.values()):
+        things = [thing for thing, array in given.items() if any(array is each for each in own.arrays)]
+        found = next((pair for pair in common if pair[0].overlaps(own)), None)
+        extent, memory = found or (own, own.memory(fresh.issuperset(things)))
+        if own.low < extent.low or own.high > extent.high:
+            raise ArgumentError(f"{things[0].name} lies only partly in an array that the ranks share")
+        for thing in things:
+            array = given[thing]
+            (low, high), address = byte_bounds(array), array.__array_interface__["data"][0]
+            tensors[thing] = Tensor(thing.name, array, memory, extent.origin, address, low, high if array.size else low)
     return tensors

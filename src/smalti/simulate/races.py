@@ -12,18 +12,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from smalti.errors import KernelFault
+from smalti.simulate.census import CLUSTER_BITS, TAGS
 from smalti.simulate.clocks import COLUMN_BITS
 from smalti.simulate.lanes import Array
 
 if TYPE_CHECKING:
     from smalti.simulate.strands import Strand
 
-SITE_BITS, _CLUSTER_BITS = 12, 8
+SITE_BITS = 12
 _CLUSTER_SHIFT = SITE_BITS + COLUMN_BITS
-_TIME_SHIFT = _CLUSTER_SHIFT + _CLUSTER_BITS
+_TIME_SHIFT = _CLUSTER_SHIFT + CLUSTER_BITS
 _AGENT = (1 << _TIME_SHIFT) - (1 << SITE_BITS)
-_CLUSTERS = 1 << _CLUSTER_BITS
 _PAGE_BITS = 10
+_READ, _UPDATED, _UPDATED_NEARBY = "read it", "updated it atomically", "updated it with an atomic for its own device"
 
 
 def _column(stamps: Any) -> Any:
@@ -31,7 +32,7 @@ def _column(stamps: Any) -> Any:
 
 
 def _cluster(stamps: Any) -> Any:
-    return stamps >> _CLUSTER_SHIFT & _CLUSTERS - 1
+    return stamps >> _CLUSTER_SHIFT & TAGS - 1
 
 
 class Actor:
@@ -47,7 +48,7 @@ class Actor:
 
     def stamps(self) -> Any:
         cluster = self.cluster
-        fixed = cluster.clocks.time.now << _TIME_SHIFT | cluster.number % _CLUSTERS << _CLUSTER_SHIFT
+        fixed = cluster.clocks.time.now << _TIME_SHIFT | cluster.number % TAGS << _CLUSTER_SHIFT
         return (self.columns << SITE_BITS) + (fixed | self.strand.site)
 
     def lane(self, row: int) -> int:
@@ -58,41 +59,48 @@ class Actor:
 
     def unordered(self, stamps: Array, shared: bool) -> tuple[Array, ...] | None:
         """The positions of those earlier accesses that do not happen before this one."""
-        found = np.nonzero(stamps if shared else stamps >> _TIME_SHIFT > self.cluster.clocks.time.epoch)
+        cluster = self.cluster
+        found = np.nonzero(stamps if shared else stamps >> _TIME_SHIFT > cluster.launch.settled)
         if not len(found[0]):
             return None
         earlier = stamps[found]
         times, columns = earlier >> _TIME_SHIFT, _column(earlier)
-        late = self.known(found[0], columns) < times
-        if not shared:
-            foreign = (_cluster(earlier) != self.cluster.number % _CLUSTERS) | (times < self.cluster.began)
-            if foreign.any():
-                late[foreign] = ~self._heard_of(earlier[foreign], found[0][foreign])
+        if shared:
+            late = self.known(found[0], columns) < times
+        else:
+            foreign = (_cluster(earlier) != cluster.number % TAGS) | (times < cluster.began)
+            late = self.known(found[0], columns * ~foreign) < times
+            if (doubtful := foreign | late).any():
+                late[doubtful] = ~self._heard_of(earlier[doubtful], found[0][doubtful])
         return tuple(axis[late] for axis in found) if late.any() else None
 
     def _heard_of(self, stamps: Array, rows: Array) -> Array:
-        numbers, heard = self._numbers(stamps), np.zeros(len(stamps), bool)
+        heard, knows = np.zeros(len(stamps), bool), self.cluster.handoff.knows
         news = self.known(rows, np.full(len(rows), self.cluster.clocks.columns.news))
-        for number in np.unique(numbers).tolist():
-            its = numbers == number
-            heard[its] = self.cluster.handoff.knows(number, _column(stamps[its]), stamps[its] >> _TIME_SHIFT, news[its])
+        numbers, ranks = self.makers(stamps)
+        for makers, columns in (ranks, np.zeros_like(stamps)), (numbers, _column(stamps)):
+            for maker in np.unique(makers[~heard]).tolist():
+                its = makers == maker
+                heard[its] |= knows(maker, columns[its], stamps[its] >> _TIME_SHIFT, news[its])
         return heard
 
-    def _numbers(self, stamps: Array) -> Array:
-        """The clusters that made these stamps: the latest to begin by then whose number ends in the same bits."""
-        latest = np.searchsorted(self.cluster.launch.beginnings, stamps >> _TIME_SHIFT, "right") - 1
-        return latest - (latest - _cluster(stamps)) % _CLUSTERS  # type: ignore[no-any-return]
+    def makers(self, stamps: Any) -> tuple[Array, Array]:
+        """The clusters that made these stamps, and their ranks."""
+        return self.cluster.launch.world.census.identify(stamps >> _TIME_SHIFT, _cluster(stamps))
 
     def fault(self, kind: str, problem: str, row: int, stamp: int, did: str, remedy: str) -> KernelFault:
-        launch = self.cluster.launch
-        rank, agent = self.cluster.clocks.columns.describe(_column(stamp))
-        index = launch.block_index(int(self._numbers(np.array([stamp]))[0]), rank or 0)
-        label = f"block ({', '.join(map(str, index))}), {agent} {did} here"
-        span = launch.code.spans[stamp & (1 << SITE_BITS) - 1]
+        world = self.cluster.launch.world
+        legend, position = world.census.origins[int(self.makers(stamp)[0])]
+        member, agent = legend.columns.describe(_column(stamp))
+        label = f"{world.describe(legend.rank, legend.block_index(position, member or 0))}, {agent} {did} here"
+        span = legend.spans[stamp & (1 << SITE_BITS) - 1]
         return self.strand.fault(kind, problem, self.lane(row), span, label, remedy)
 
     def race(self, does: str, row: int, stamp: int, did: str) -> KernelFault:
-        if self._numbers(np.array([stamp]))[0] != self.cluster.number:
+        number, rank = self.makers(stamp)
+        if rank != self.cluster.launch.rank.number:
+            between, remedy = "between ranks ", "Signal after the one access, and wait for that before the other."
+        elif number != self.cluster.number:
             between, remedy = "between blocks ", "Give each block its own elements, or use atomics or a grid barrier."
         elif _column(stamp) >= self.cluster.clocks.columns.copy:
             between, remedy = "", "Wait for the asynchronous operation first, then synchronise with who waited."
@@ -132,15 +140,15 @@ class Engine(Actor):
 class Shadow:
     """The stamps of one memory. Pages of cells are given room as they are touched."""
 
-    def __init__(self, size: int, cell: int, reader_sets: int = 0) -> None:
-        self.cell = cell
+    def __init__(self, size: int, cell: int, reader_sets: int = 0, ranks: int = 1) -> None:
+        self.cell, self._ranks = cell, ranks
         self.shared = bool(reader_sets)
-        self._sets = reader_sets or 2  # in global memory: any reader, and one of another cluster
+        self._sets = reader_sets or 2 * ranks  # in global memory, for each rank: any reader, and one of another cluster
         cells = -(-size // cell)
         self._pages = None if self.shared else np.zeros((cells >> _PAGE_BITS) + 1, np.int32)
         self._used = 1
         self.writer = np.zeros(cells if self.shared else 8 << _PAGE_BITS, np.int64)
-        self._others: dict[str, Array] = {}  # the stamps of those that "read it" and that "updated it"
+        self._others: dict[str, Array] = {}  # the stamps of readers and of atomics, by what they did
         self._agreed = np.zeros(len(self.writer), bool)  # whether unordered writers of global memory gave one value
 
     def cells(self, offsets: Array, width: int) -> Array:
@@ -155,6 +163,16 @@ class Shadow:
             self._place(self._pages, np.unique(pages[placed == 0]))
             placed = self._pages[pages]
         return np.asarray(placed.astype(np.int64) << _PAGE_BITS | cells & (1 << _PAGE_BITS) - 1)
+
+    def refine(self, cell: int) -> None:
+        """Cut the cells of global memory down to this width, for a kernel with narrower accesses."""
+        assert self._pages is not None
+        if (parts := self.cell // cell) > 1:
+            pages = self._pages[:, None]
+            self._pages = np.where(pages, pages * parts + np.arange(parts, dtype=np.int32), 0).ravel()
+            self.writer, self._agreed = self.writer.repeat(parts), self._agreed.repeat(parts)
+            self._others = {did: stamps.repeat(parts, axis=0) for did, stamps in self._others.items()}
+            self.cell, self._used = cell, self._used * parts
 
     def _place(self, table: Array, pages: Array) -> None:
         table[pages] = self._used + np.arange(len(pages))
@@ -183,6 +201,13 @@ class Shadow:
             if late := actor.unordered(stamps, self.shared):
                 raise actor.race(does, int(late[0][0]), int(stamps[late][0]), did)
 
+    def _after_other_ranks(self, actor: Actor, cells: Array, does: str, did: str) -> None:
+        if did in self._others:
+            stamps, own = self._others[did][cells], 4 * actor.cluster.launch.rank.number
+            stamps[..., own : own + 4] = 0
+            if late := actor.unordered(stamps, False):
+                raise actor.race(does, int(late[0][0]), int(stamps[late][0]), did)
+
     def _note(self, actor: Actor, cells: Array, did: str) -> None:
         if did not in self._others:
             self._others[did] = np.zeros((len(self.writer), 2 * self._sets), np.int64)
@@ -190,6 +215,8 @@ class Shadow:
         latest = cells * (2 * self._sets)
         if self.shared:
             latest += 2 * actor.cluster.clocks.columns.reader_set[actor.columns]
+        elif self._ranks > 1:
+            latest += 4 * actor.cluster.launch.rank.number
         before = slots[latest]
         moved = (before ^ stamps) & _AGENT != 0
         slots[latest[moved] + 1] = before[moved]
@@ -202,15 +229,19 @@ class Shadow:
 
     def read(self, actor: Actor, cells: Array) -> None:
         self._after_writer(actor, cells, "read")
-        self._after_others(actor, cells, "read", "updated it atomically")
-        self._note(actor, cells, "read it")
+        self._after_others(actor, cells, "read", _UPDATED)
+        self._note(actor, cells, _READ)
 
-    def update(self, actor: Actor, cells: Array, changes: bool) -> None:
-        """An atomic access, which races only with plain ones."""
+    def update(self, actor: Actor, cells: Array, changes: bool, for_system: bool) -> None:
+        """An atomic access. It races only with plain ones, and with other ranks' unless both are for the system."""
         self._after_writer(actor, cells, "atomic operation")
+        nearby = self._ranks > 1 and not for_system
+        does = "atomic operation, which is only for its own device," if nearby else "atomic operation"
+        self._after_other_ranks(actor, cells, does, _UPDATED if nearby else _UPDATED_NEARBY)
         if changes:
-            self._after_others(actor, cells, "atomic operation", "read it")
-            self._note(actor, cells, "updated it atomically")
+            self._after_others(actor, cells, "atomic operation", _READ)
+            for did in (_UPDATED, _UPDATED_NEARBY) if nearby else (_UPDATED,):
+                self._note(actor, cells, did)
 
     def write(self, actor: Actor, cells: Array, changed: Array) -> Array | None:
         """A write, which is harmless in the cells that it leaves as they are.

@@ -85,7 +85,7 @@ def _nothing(statement: ir.Statement, expressions: Expressions) -> Iterator[Step
     return iter(())
 
 
-_MODELS: dict[type, Callable[[Any, Expressions], Iterable[Step]]] = {
+MODELS: dict[type, Callable[[Any, Expressions], Iterable[Step]]] = {
     ir.Let: _let,
     ir.Assert: _assert,
     ir.Print: _print,
@@ -171,7 +171,7 @@ class _Translator:
                 case ir.Jump():
                     self.code.add(_jump(self.loops[-1].end if statement.kind == "break" else self.loops[-1].next), span)
                 case _:
-                    for step in _MODELS[type(statement)](statement, self.expressions):
+                    for step in MODELS[type(statement)](statement, self.expressions):
                         self.code.add(step, span)
 
     def unless(self, condition: ir.Expr, label: _Label, span: Span | None) -> None:
