@@ -1,5 +1,7 @@
 """What the CPU can run: everything but code in which threads or blocks must run at the same time."""
 
+from collections.abc import Sequence
+
 from smalti import ir
 from smalti.errors import CompileError
 from smalti.ir import walk
@@ -38,9 +40,14 @@ def _concurrent_feature(statement: ir.Statement) -> str:
             return "a barrier among blocks"
         case ir.Barrier() if statement.name is not None or not statement.wait:
             return "named barriers"
-        case ir.While() if any(map(_polls, walk.find(statement.body, ir.Atomic))):
+        case ir.While() if _waits_here(walk.find(statement.body, ir.Atomic)):
             return "a loop that may wait for another thread"
     return ""
+
+
+def _waits_here(atomics: Sequence[ir.Atomic]) -> bool:
+    """A loop that polls at the system's reach waits for another process, which does run at the same time."""
+    return any(map(_polls, atomics)) and not any(atomic.reach == "system" for atomic in atomics)
 
 
 def _polls(atomic: ir.Atomic) -> bool:
