@@ -10,7 +10,7 @@ from smalti.layout.shared import BOX_ALIGNMENT, PERIOD, PIECE
 
 _LONGEST_SIDE = 256
 _MOST_DIMS = 5
-_COORDINATES = 1 << 31
+COORDINATES = 1 << 31  # a call is refused if a dynamic dimension of a tensor map is as long
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Boxes:
 
     def corner(self, element: tuple[Expr, ...]) -> tuple[Expr, ...]:
         """The 32-bit coordinates of a tensor's element. One too far out to fit is just as far outside the tensor."""
-        clamped = (index.maximum(index.minimum(element[dim], _COORDINATES - 1), -_COORDINATES) for dim in self.dims)
+        clamped = (index.maximum(index.minimum(element[dim], COORDINATES - 1), -COORDINATES) for dim in self.dims)
         return tuple(ir.values.cast(at, ir.dtypes.INT32) for at in clamped)
 
 
@@ -74,8 +74,8 @@ def _tensor_obstacle(tensor: Region, tile: Region) -> str:
         return "its rows are not contiguous"
     if not all(index.is_multiple(part * size, PIECE) for part in (tensor.start[last], source.shape[last])):
         return f"its rows in {source.name} are not known to start and end on multiples of {PIECE} bytes"
-    if not all(0 < extent.high < _COORDINATES for extent in source.shape):
-        return f"{source.name} is empty, or may have a dimension too long for 32 bits"
+    if not all(extent.high > 0 and extent.low < COORDINATES for extent in source.shape):
+        return f"{source.name} is empty, or has a dimension too long for 32 bits"
     return ""
 
 

@@ -45,6 +45,14 @@ def is_hand_scheduled(body: Body) -> bool:
     )
 
 
+def after_signals(body: Body) -> set[Statement]:
+    """The statements that may run after a signal from another device, which may then have written any tensor."""
+    for position, step in enumerate(body):
+        if any(atomic.reach == "system" and atomic.result for atomic in walk.find([step], ir.Atomic)):
+            return set(walk.statements(body[position:]))
+    return set()
+
+
 def may_overlap(first: Region, second: Region) -> bool:
     """Whether two regions can share an element, whatever values their variables have in each."""
     if first.buffer is not second.buffer:

@@ -11,6 +11,7 @@ from smalti.ir.dtypes import FLOAT32
 from smalti.layout import SharedLayout
 from smalti.layout.shared import PERIOD
 from smalti.targets import Chip, Tiling, tensor_cores
+from smalti.targets.matrix_cores import WaveTiling
 from smalti.targets.tensor_cores import COLUMNS, GROUP_WARPS, ROWS
 
 
@@ -19,7 +20,7 @@ def obstacle(gemm: Gemm, threads: int, chip: Chip) -> str:
     left, right = gemm.left.buffer.dtype, gemm.right.buffer.dtype
     if left not in chip.mma or right not in chip.mma or (left is not right and left.bits + right.bits > 16):
         return f"{chip.name} has no matrix instruction for {left} times {right}"
-    if left is FLOAT32 and gemm.ieee:
+    if left is FLOAT32 and gemm.ieee and not chip.mfma:
         return "the tensor cores would round float32 to TF32"
     return "it has less than a warp of threads" if threads < chip.warp else ""
 
@@ -32,7 +33,8 @@ def plain_buffers(body: ir.Body) -> set[Buffer]:
 def choose_tiling(gemms: list[Gemm], threads: int, by_rows: bool, plain: set[Buffer], chip: Chip) -> list[Tiling]:
     """Tilings with one layout, for the gemms on one accumulator. Warps keep whole rows if they can and `by_rows`."""
     shape, warps = gemms[0].total.shape, threads // chip.warp
-    splits = [Tiling(shape, down, across) for down in range(1, warps + 1) for across in range(1, warps // down + 1)]
+    kind = WaveTiling if chip.mfma else Tiling
+    splits = [kind(shape, down, across) for down in range(1, warps + 1) for across in range(1, warps // down + 1)]
 
     def is_wide(gemm: Gemm, tiling: Tiling) -> bool:
         return chip.wgmma and _suits_wgmma(gemm, tiling, plain)

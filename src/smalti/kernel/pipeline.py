@@ -21,6 +21,7 @@ from smalti.prepare.variants import specialise
 from smalti.schedule import SWITCHES
 from smalti.schedule.epilogue import slice_epilogues
 from smalti.schedule.grid import arrange_blocks
+from smalti.schedule.interleaving import interleave_copies
 from smalti.schedule.prefetch import prefetch
 from smalti.schedule.producer import add_producer, share_registers
 from smalti.schedule.rings import open_rings
@@ -29,6 +30,7 @@ from smalti.schedule.splitting import split_steps
 from smalti.schedule.sums import reduce_late
 from smalti.schedule.turns import take_turns
 from smalti.schedule.waits import defer_waits, sink_waits
+from smalti.schedule.waves import split_last_wave
 from smalti.targets import Chip, get_target
 
 Pass = Callable[[ir.Kernel, Context], ir.Kernel]
@@ -59,6 +61,7 @@ PASSES: tuple[Pass, ...] = (
     share_registers,
     insert_barriers,
     lower_to_threads,
+    interleave_copies,
 )
 
 FEATURES = {
@@ -98,12 +101,15 @@ def lower(program: ir.Program, arch: str, settings: Mapping[str, object], watch:
     switches = _switches(settings)
     context = Context(_chip(arch, switches), switches)
     fast_math = bool(settings.get("tl.enable_fast_math"))
-    kernels = [
-        replace(_lower_kernel(variant, context, watch), fast_math=fast_math)
-        for kernel in program.kernels
-        for variant in specialise(kernel, context)
-    ]
-    return Lowered(replace(program, kernels=tuple(kernels)), tuple(dict.fromkeys(context.notes)))
+    kernels: list[ir.Kernel] = []
+    workspaces = program.workspaces
+    for number, kernel in enumerate(program.kernels):
+        launches, added = split_last_wave(kernel, context, f"$sums{number}_")
+        workspaces += added
+        variants = (variant for launch in launches for variant in specialise(launch, context))
+        kernels += (replace(_lower_kernel(variant, context, watch), fast_math=fast_math) for variant in variants)
+    lowered = replace(program, kernels=tuple(kernels), workspaces=workspaces)
+    return Lowered(lowered, tuple(dict.fromkeys(context.notes)))
 
 
 def _lower_kernel(kernel: ir.Kernel, context: Context, watch: Watch | None) -> ir.Kernel:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from smalti import ir
+from smalti.analysis.boxes import COORDINATES
 from smalti.errors import CompileError, Span
 from smalti.ir import signature, walk
 from smalti.kernel.aliasing import safe_aliases
@@ -72,7 +73,21 @@ def with_launches(base: Plan, lowered: ir.Program) -> Plan:
         else parameter
         for parameter in (*base.parameters, *added)
     )
-    return replace(base, parameters=parameters, launches=tuple(_launch(lowered, kernel) for kernel in lowered.kernels))
+    launches = tuple(_launch(lowered, kernel) for kernel in lowered.kernels)
+    requirements = (*base.requirements, *dict.fromkeys(_map_limits(lowered)))
+    return replace(base, parameters=parameters, launches=launches, requirements=requirements)
+
+
+def _map_limits(program: ir.Program) -> Iterator[plan.Requirement]:
+    arguments = (each for kernel in program.kernels for each in signature.arguments(program, kernel))
+    for given in arguments:
+        for extent in given.shape if isinstance(given, ir.TensorMap) else ():
+            if isinstance(given, ir.TensorMap) and extent.high >= COORDINATES:
+                yield plan.Requirement(
+                    ("<", formula(extent, program, "a tensor map", program.span), COORDINATES),
+                    f"TMA cannot reach {given.tensor.name!r}, which has a dimension of 2**31 or more: "
+                    "compile with pass_configs={'smalti.tma': False}",
+                )
 
 
 def formula(node: ir.Expr, program: ir.Program, what: str, span: Span | None) -> Formula:

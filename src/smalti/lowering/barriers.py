@@ -32,7 +32,7 @@ class _State:
 
 
 def insert_barriers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    placer = _Placer(kernel, Hazards(kernel), Uniformity(kernel), context, kernel.thread)
+    placer = _Placer(kernel, Hazards(kernel, context.chip), Uniformity(kernel), context, kernel.thread)
     return replace(kernel, body=placer.role(kernel.body))
 
 

@@ -1,13 +1,15 @@
 """When two accesses to shared or global memory need a barrier between them."""
 
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from smalti import ir
 from smalti.analysis import effects, gemms
 from smalti.ir import Buffer, Expr, Region, Statement, Var, build, index, walk
 from smalti.layout import FragmentLayout
 from smalti.lowering.allocation import size_of
+from smalti.lowering.matrices import may_move_matrices
+from smalti.targets import Chip
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +27,8 @@ class Touch:
 
 
 class Hazards:
-    def __init__(self, kernel: ir.Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
+        self._chip = chip
         self._spans = {each: (start, start + size_of(kernel, each)) for each, start in kernel.offsets.items()}
         read, self._written = effects.reads(*kernel.body), effects.writes(*kernel.body)
         self._updated = read & self._written
@@ -60,8 +63,10 @@ class Hazards:
             step = build.as_loop(step)
         if isinstance(step, ir.Parallel):
             assert isinstance(step.layout, FragmentLayout)
+            by_warps = may_move_matrices(step, self._chip)  # then lanes reach each other's elements
             for inner in walk.statements(step.body):
-                yield from self._per_thread(inner, step.vars, step.layout)
+                for touch in self._per_thread(inner, step.vars, step.layout):
+                    yield replace(touch, owner=None) if by_warps else touch
         elif isinstance(step, ir.TileOp | ir.Wait):
             engine = isinstance(step, ir.Copy) or gemms.is_wgmma(step)
             read, written = walk.own_effects(step)

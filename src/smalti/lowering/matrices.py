@@ -11,6 +11,7 @@ from smalti import ir
 from smalti.ir import Body, Expr, Index, Region, Var, build, index, walk
 from smalti.layout import FragmentLayout, placed
 from smalti.lowering.memory import Memory, Team
+from smalti.targets import Chip
 
 _WARP = 32
 _WORD = 4
@@ -20,9 +21,9 @@ def lower_matrix_moves(
     loop: ir.Parallel, team: Team, memory: Memory, step_at: Callable[[Expr, Expr], walk.Rewriter]
 ) -> Body | None:
     """`step_at(thread, register)` rewrites for that step. None means that the loop does not suit."""
-    layout, sides = loop.layout, _sides(loop, memory)
+    layout, sides = loop.layout, _sides(loop, memory.chip)
     assert isinstance(layout, FragmentLayout)
-    if sides is None or not _fills_warps(layout):
+    if sides is None:
         return None
     store, load = sides
     loading = load.buffer.scope == "shared"
@@ -68,7 +69,11 @@ def lower_matrix_moves(
     return build.repeat("r", words // count, move)
 
 
-def _sides(loop: ir.Parallel, memory: Memory) -> tuple[ir.Store, ir.Load] | None:
+def may_move_matrices(loop: ir.Parallel, chip: Chip) -> bool:
+    return _sides(loop, chip) is not None
+
+
+def _sides(loop: ir.Parallel, chip: Chip) -> tuple[ir.Store, ir.Load] | None:
     """The store and the load of a loop that only copies between a fragment and shared memory."""
     if len(loop.body) != 1 or not isinstance(store := loop.body[0], ir.Store):
         return None
@@ -76,8 +81,9 @@ def _sides(loop: ir.Parallel, memory: Memory) -> tuple[ir.Store, ir.Load] | None
     if len(loads) != 1 or (store.value is not loads[0] and store.value.operands != (loads[0],)):
         return None
     scopes = loads[0].buffer.scope, store.buffer.scope
-    allowed = {("shared", "fragment"): memory.chip.load_matrix, ("fragment", "shared"): memory.chip.store_matrix}
-    return (store, loads[0]) if allowed.get(scopes) else None
+    allowed = {("shared", "fragment"): chip.load_matrix, ("fragment", "shared"): chip.store_matrix}
+    assert isinstance(loop.layout, FragmentLayout)
+    return (store, loads[0]) if allowed.get(scopes) and _fills_warps(loop.layout) else None
 
 
 def _fills_warps(layout: FragmentLayout) -> bool:

@@ -1,4 +1,4 @@
-"""Gemms, as wgmma or mma.sync instructions."""
+"""Gemms, as wgmma, mma.sync or MFMA instructions."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from smalti.layout.shared import PERIOD
 from smalti.lowering.loops import lower_parallel
 from smalti.lowering.memory import Memory, Team
 from smalti.targets import tensor_cores
-from smalti.targets.tensor_cores import COLUMNS, GROUP_WARPS, ROWS
+from smalti.targets.tensor_cores import GROUP_WARPS, ROWS
 
 _SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
 _UNIT = 16  # a descriptor counts in these many bytes
@@ -70,7 +70,8 @@ def _descriptor(operand: Matrix, corner: tuple[Expr, ...], k: int, memory: Memor
 
 def _mma(gemm: ir.Gemm, team: Team, memory: Memory) -> Iterator[Statement]:
     tiling, total = tiling_of(gemm), gemm.total.buffer
-    depth, tiles = tensor_cores.depth(gemm.left.buffer.dtype), tiling.columns // COLUMNS
+    depth, width = tensor_cores.depth(gemm.left.buffer.dtype), tiling.narrowest
+    tiles = tiling.columns // width
 
     def layer(step: Expr) -> Iterator[Statement]:
         left, k = gemm.left.buffer, step * depth
@@ -81,9 +82,10 @@ def _mma(gemm: ir.Gemm, team: Team, memory: Memory) -> Iterator[Statement]:
         yield from moves
 
         def one(part: Expr) -> Body:
-            row, column, zero = part // tiles * tiling.warps_m * ROWS, part % tiles * COLUMNS, index.lift(0)
-            a = memory.run(left, (row, k if left is gemm.left.buffer else zero), depth // 2)
-            return (ir.Mma(a, memory.run(right, (zero, column), depth // 4), memory.run(total, (row, column), 4)),)
+            row, column, zero = part // tiles * tiling.warps_m * ROWS, part % tiles * width, index.lift(0)
+            a = memory.run(left, (row, k if left is gemm.left.buffer else zero), ROWS * depth // tiling.lanes)
+            b = memory.run(right, (zero, column), depth * width // tiling.lanes)
+            return (ir.Mma(a, b, memory.run(total, (row, column), ROWS * width // tiling.lanes)),)
 
         yield from build.repeat("part", tiling.strips * tiles, one)
 

@@ -15,8 +15,12 @@ def choose_transfers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     lone = stores.unordered_stores(kernel.body)
 
     def choose(step: Statement) -> Body | None:
+        if isinstance(step, ir.Store) and step.asynchronous and not context.chip.async_copy:
+            return (replace(step, asynchronous=False),)
         if not isinstance(step, ir.Copy) or step.relay:
             return None
+        if step.via == "async" and not context.chip.async_copy:
+            return (replace(step, via="threads"),)
         is_store = (step.source.buffer.scope, step.target.buffer.scope) == ("shared", "global")
         if step.via != "tma" and not (is_store and step.via == "any" and context.chip.tma):
             return None

@@ -110,7 +110,7 @@ def _gemm(gemm: ir.Gemm, threads: int, context: Context) -> Iterator[Statement]:
         move, tile = through_shared(gemm.right, 0)
         gemm = replace(gemm, right=tile)
         yield move
-    total, dtype = gemm.total, _accumulator(gemm, operand, bool(obstacle))
+    total, dtype = gemm.total, _accumulator(gemm, operand, bool(obstacle), context.chip.mfma)
     if not _is_whole_fragment(total) or total.buffer.dtype is not dtype:
         held = _whole(build.allocate(f"{total.buffer.name}_sum", dtype, total.shape, "fragment"))
         gemm = replace(gemm, total=held, wait=True)
@@ -124,11 +124,11 @@ def _gemm(gemm: ir.Gemm, threads: int, context: Context) -> Iterator[Statement]:
         yield _move(gemm.total, total)
 
 
-def _accumulator(gemm: ir.Gemm, operand: DType, is_scalar: bool) -> DType:
+def _accumulator(gemm: ir.Gemm, operand: DType, is_scalar: bool, mfma: bool) -> DType:
     dtype = gemm.total.buffer.dtype
     if is_scalar:
         return dtype if dtype.bits >= 32 else FLOAT32 if dtype.is_float else INT32
-    allowed = tensor_cores.accumulator_types(operand)
+    allowed = tensor_cores.accumulator_types(operand, mfma)
     return dtype if dtype in allowed else allowed[0]
 
 

@@ -16,15 +16,13 @@ from smalti.ir import Expr, Var, index, values, walk
 def specialise(kernel: ir.Kernel, context: Context) -> Iterator[ir.Kernel]:
     factors: dict[Var, int] = {}
     tensors = [buffer for buffer in walk.buffers(kernel.body) if buffer.scope == "global" and buffer.address is None]
-    for tensor in tensors:
+    for tensor in _read_in_runs(kernel.body).intersection(tensors):
         factor = VECTOR_BYTES // tensor.dtype.bytes
         for length in (tensor.shape[-1], *tensor.steps[:-1]) if len(tensor.shape) > 1 else ():
             if isinstance(length, Var) and length.high >= factor:
                 factors[length] = max(factors.get(length, 1), factor)
-    wide = any(
-        isinstance(each, ir.TileOp) or getattr(each, "kind", "") == "vector" for each in walk.statements(kernel.body)
-    )
-    if not factors or not wide or not context.is_on("alignment"):
+    factors = dict(sorted(factors.items(), key=lambda item: item[0].rank))
+    if not factors or not context.is_on("alignment"):
         yield kernel
         return
     aligned = values.all_of(values.equal(size % factor, 0) for size, factor in factors.items())
@@ -41,3 +39,15 @@ def specialise(kernel: ir.Kernel, context: Context) -> Iterator[ir.Kernel]:
     yield replace(kernel, grid=grid, blocks=blocks, body=rewriter(kernel.body), safe_values=safe_values, when=aligned)
     context.fallback("alignment", kernel.span, f"a slower kernel runs unless {aligned}")
     yield replace(kernel, name=f"{kernel.name}_unaligned", when=values.negate(aligned))
+
+
+def _read_in_runs(body: ir.Body) -> set[ir.Buffer]:
+    """The buffers of which one operation may touch neighbours along the last dimension."""
+    found: set[ir.Buffer] = set()
+    for step in walk.statements(body):
+        if isinstance(step, ir.TileOp) or (isinstance(step, ir.For) and step.kind == "vector"):
+            inner = {var for each in walk.statements([step]) for var in walk.bound(each)}
+            read, written = walk.effects(step)
+            runs = (each for each in read + written if each.start)
+            found.update(each.buffer for each in runs if each.extent[-1].high > 1 or inner & each.start[-1].vars)
+    return found

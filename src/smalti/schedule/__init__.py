@@ -1,11 +1,13 @@
 """Optional rewrites for speed. Each takes its legality from declared effects, and notes why it declined."""
 
 SWITCHES = {
+    "last_wave": "share the steps of the last, partial wave of tiles among the idle multiprocessors",
     "splitting": "skip a mask in the steps in which it keeps every element",
     "late_reduction": "keep a running sum per thread until its loop ends",
     "epilogue": "send an accumulator to global memory in slices, through a small relay",
     "producer": "have another warp load tiles by TMA, into rings",
     "prefetch": "load the tiles of later steps by cp.async",
+    "interleaving": "issue a step's cp.async copies within its gemm",
     "rotation": "move a loop's last gemm behind the next step's first",
     "deferred_wait": "leave a step's gemms running while the next step starts its own",
     "sunk_waits": "wait for a gemm only where its operands or its result are needed",

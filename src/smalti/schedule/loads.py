@@ -27,9 +27,13 @@ class Supply:
 def supplies(kernel: ir.Kernel, body: Body) -> Iterator[Supply]:
     users, writers = effects.users(body), effects.users(body, only_writing=True)
     plain, changed = gemms.plain_buffers(kernel.body), effects.writes(*kernel.body) | walk.escaped(kernel.body)
+    unsettled = effects.after_signals(kernel.body)
 
     def is_loader(step: Statement, tile: Buffer) -> bool:
-        if not all(each.scope == "global" and each not in changed for each in effects.reads(step)):
+        sources = effects.reads(step)
+        if isinstance(step, ir.Copy) and step.source.buffer.scope == "global":  # mutable scalars may say where it is
+            sources = {each for each in sources if each.scope != "local"}
+        if step in unsettled or not all(each.scope == "global" and each not in changed for each in sources):
             return False
         if isinstance(step, ir.Copy):
             return step.via in ("any", "threads") and all(isinstance(at, ir.Const) for at in step.target.start)

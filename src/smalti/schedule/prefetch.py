@@ -18,7 +18,7 @@ def prefetch(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     found = [supply for supply in supplies(kernel, body) if (supply.stages or 0) > 1]
     if not found or not context.chip.async_copy:
         return kernel
-    changed = effects.writes(*kernel.body) | walk.escaped(kernel.body)
+    changed = {each for each in effects.writes(*kernel.body) if each.scope != "local"} | walk.escaped(kernel.body)
     by_hand = effects.is_hand_scheduled(body)
 
     def visit(body: Body) -> Iterator[Statement]:
@@ -49,8 +49,9 @@ def prefetch(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 def _obstacle(supply: Supply, loop: Statement, changed: set[Buffer]) -> str:
     if walk.contains([loop], ir.Jump, ir.Commit):
         return "the loop has a break, a continue, a return or a pipeline of its own"
-    for step in _needed(supply.body, supply.loaders) - set(supply.loaders):
-        if not isinstance(step, ir.Let) or slices.loaded(step) & changed:
+    changed = changed | effects.writes(loop)
+    for step in _needed(supply.body, supply.loaders):
+        if not (isinstance(step, ir.Let) or step in supply.loaders) or slices.loaded(step) & changed:
             return "its place depends on what the loop computes"
     return ""
 

@@ -69,8 +69,15 @@ def _obstacle(supply: Supply, kernel: ir.Kernel, slicer: slices.Slicer) -> str:
         if isinstance(reason := boxes.of_copy(step, kernel), str):
             return reason
     needed = slicer.needed(supply.loaders)
-    if not all(map(slices.is_scalar, needed.difference(supply.loaders))):
+    on_chip = (buffer.scope in ("shared", "fragment") for step in needed for buffer in slices.loaded(step))
+    if any(on_chip) or not all(map(slices.is_scalar, needed.difference(supply.loaders))):
         return "its place depends on what the other threads compute"
+    if any(
+        buffer.scope == "global"
+        for step in needed & effects.after_signals(kernel.body)
+        for buffer in slices.loaded(step)
+    ):
+        return "its place may be written by another device"
     if any(kernel.thread in walk.uses(step) for step in needed):
         return "it depends on the thread index"
     if any(slices.loaded(step) & walk.escaped(kernel.body) for step in needed):

@@ -1,0 +1,68 @@
+"""Interleaving, on thread IR: a step's cp.async copies are dealt out among the layers of the gemm that follows them.
+
+Issued in one burst after a barrier, they keep every warp away from the tensor cores at the same time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from smalti import ir
+from smalti.analysis import effects
+from smalti.analysis.context import Context
+from smalti.ir import Body, Statement, build, index, values, walk
+
+
+def interleave_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    def visit(loop: Statement) -> Body | None:
+        if not isinstance(loop, ir.For):
+            return None
+        for position, commit in enumerate(loop.body[1:-1], 1):
+            *before, copies = loop.body[:position]
+            layers, *after = loop.body[position + 1 :]
+            if isinstance(commit, ir.Commit) and _only_starts_copies(copies) and _is_gemm(layers):
+                assert isinstance(layers, ir.For)
+                has_time = any(isinstance(each, ir.Wait) and each.pending for each in before)
+                unwise = "" if has_time else "the next step needs these tiles"
+                if context.chooses("interleaving", layers.span, "the loads are issued within this gemm", "", unwise):
+                    body = (*layers.body[:-1], *_share((copies,), layers), layers.body[-1])
+                    return (replace(loop, body=(*before, replace(layers, body=body), commit, *after)),)
+        return None
+
+    return replace(kernel, body=walk.transform(kernel.body, visit)) if context.chip.async_copy else kernel
+
+
+def _only_starts_copies(step: Statement) -> bool:
+    return walk.contains([step], ir.AsyncMove) and all(
+        isinstance(each, ir.If | ir.For | ir.Let | ir.AsyncMove) and not walk.loads(walk.expressions(each))
+        for each in walk.statements([step])
+    )
+
+
+def _is_gemm(step: Statement) -> bool:
+    if not (_is_unrolled(step) and walk.contains([step], ir.Mma)) or effects.is_ordered((step,)):
+        return False
+    return all(buffer.scope == "local" for buffer in effects.writes(step))
+
+
+def _is_unrolled(step: Statement) -> bool:
+    return isinstance(step, ir.For) and step.kind == "unrolled" and (step.start.low, step.stop.vars) == (0, frozenset())
+
+
+def _share(body: Body, layers: ir.For) -> Iterator[Statement]:
+    """The copies of one layer: of n layers, every nth step of each loop."""
+    count = index.static(layers.stop)
+
+    def every_nth(loop: ir.For) -> Body:
+        def step(number: ir.Expr) -> Body:
+            at = number * count + layers.var
+            return build.when(values.less(at, loop.stop), walk.substitute(loop.body, {loop.var: at}))
+
+        return build.repeat(loop.var.name, index.ceildiv(loop.stop, count), step)
+
+    for each in body:
+        if isinstance(each, ir.For) and _is_unrolled(each):
+            yield from walk.located(every_nth(each), each.span)
+        elif isinstance(each, ir.If | ir.Let):
+            yield walk.with_bodies(each, lambda inner: _share(inner, layers))
+        else:
+            yield from walk.located(build.when(values.equal(layers.var, 0), [each]), each.span)
