@@ -96,6 +96,7 @@ def vote(kind):
 @form(
     *itertools.product(("add", "min", "max", "and", "or", "xor"), ("int32",), ("global", "shared")),
     *itertools.product(("add",), ("float32", "float16", "bfloat16", "float64", "int64"), ("global",)),
+    *itertools.product(("add", "max"), ("float32", "float16", "int64"), ("shared",)),
     ("max", "uint32", "global"),
     ("min", "float32", "global"),
 )
@@ -121,6 +122,56 @@ def atomic_with_result(operation):
 def vector_add(dtype, count):
     data, out, held = tensor("data", dtype, 32 * count), tensor("out", dtype, 4 * count), local("held", dtype, count)
     return program([data, out], take(data, held), ir.AtomicAddMove(whole(held), run_of(out, THREAD % 4 * count, count)))
+
+
+@form((2,), (4,), (8,), (16,))
+def vector_move(size):
+    data, out = tensor("data", "uint8", 32 * size), tensor("out", "uint8", 32 * size)
+    tile, held = shared("tile", "uint8", 32 * size), whole(local("held", "uint8", size))
+
+    def row(buffer, step):
+        return run_of(buffer, THREAD * step % 32 * size, size)
+
+    there = ir.Move(row(data, 3), held), ir.Move(held, row(tile, 5))
+    return program([data, out], there, ir.Barrier("warp"), ir.Move(row(tile, 7), held), ir.Move(held, row(out, 1)))
+
+
+@form(*[(name,) for name in ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int32")])
+def rounding(dtype):
+    """Numbers of 11 bits, so that many are ties, from below the least subnormal to past the largest value."""
+    data, out = tensor("data", "int32", 1024), tensor("out", dtype, 1024)
+    scale = values.reinterpret(values.cast((THREAD % 64 + 87) * (1 << 23), dtypes.INT32), dtypes.FLOAT32)
+    number = values.cast(get(data, THREAD) * 5 + 1, dtypes.FLOAT32)
+    return program([data, out], put(out, THREAD, values.apply("mul", (number, scale), dtypes.FLOAT32)), threads=1024)
+
+
+@form(*itertools.product(("device", "system"), ("ordered", "fenced")))
+def hand_over(reach, how):
+    """The first block gives a row to the second. The flag holds no number as large as `ready` before."""
+    data, flag, out = tensor("data", "int32", 32), tensor("flag", "int32", 1), tensor("out", "int32", 64)
+    seen, ready, fences = ir.Var("seen", dtypes.INT32), lift(5000), [ir.Fence(reach)] * (how == "fenced")
+    tell = ir.Atomic("store", flag, (lift(0),), ready, None, "relaxed" if fences else "release", reach=reach)
+    look = ir.Atomic("load", flag, (lift(0),), ready, seen, "relaxed" if fences else "acquire", reach=reach)
+    poll = repeat(100_000, lambda _: (look, when(values.equal(seen, ready), ir.Jump("break"))), "serial")
+    send = put(out, THREAD, get(data, THREAD)), ir.Barrier(), only(0, fences, tell)
+    receive = only(0, poll, fences), ir.Barrier(), put(out, 32 + THREAD, get(out, 31 - THREAD))
+    return program([data, flag, out], when(values.equal(BLOCK, 0), send, otherwise=receive), blocks=2)
+
+
+@form()
+def registers_change_hands():
+    data, out = tensor("data", "int32", 384), tensor("out", "int32", 384)
+    change = when(values.less(THREAD, 128), ir.SetRegisters(40, False), otherwise=[ir.SetRegisters(232, True)])
+    return program([data, out], change, put(out, THREAD, get(data, 383 - THREAD)), threads=384)
+
+
+@form()
+def groups_of_copies():
+    data, out, tile = tensor("data", "int32", 96), tensor("out", "int32", 96), shared("tile", "int32", 96)
+    rows = [32 * row + THREAD for row in range(3)]
+    copies = [(ir.AsyncMove(run_of(data, 95 - at), run_of(tile, at)), ir.Commit("copy")) for at in rows]
+    uses = [(ir.Wait("copy", 2 - row), put(out, at, get(tile, at))) for row, at in enumerate(rows)]
+    return program([data, out], copies, uses)
 
 
 @form((4,), (8,), (16,))
@@ -274,7 +325,7 @@ def tensor_load(name, offset):
     load = ir.TensorLoad(described, corner, run_of(tile, offset, count), full)
     return program(
         [described.tensor, out],
-        only(0, ir.InitBarrier(full, 1), ir.Fence("barriers")),
+        only(0, ir.PrefetchMap(described), ir.InitBarrier(full, 1), ir.Fence("barriers")),
         ir.Barrier(),
         only(0, ir.Expect(full, lift(count * out.dtype.bytes)), load, ir.Arrive(full)),
         ir.Await(full, lift(0)),
