@@ -1,5 +1,6 @@
 """Who touches what, at the grain of whole buffers and of boxes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -57,10 +58,16 @@ def may_overlap(first: Region, second: Region) -> bool:
     """Whether two regions can share an element, whatever values their variables have in each."""
     if first.buffer is not second.buffer:
         return first.buffer.root is second.buffer.root
-    return all(
-        a.low < b.high + m.high and b.low < a.high + n.high
-        for a, n, b, m in zip(first.start, first.extent, second.start, second.extent, strict=True)
-    )
+    return all(map(_may_meet, first.start, first.extent, second.start, second.extent))
+
+
+def _may_meet(a: ir.Expr, n: ir.Expr, b: ir.Expr, m: ir.Expr) -> bool:
+    """Whether n places from a, and m from b, can overlap: by their intervals, and modulo what their variables add."""
+    (terms, offset), (other_terms, other_offset) = index.linear(a), index.linear(b)
+    period = math.gcd(*terms.values(), *other_terms.values())
+    if period and n.high <= (other_offset - offset) % period <= period - m.high:
+        return False
+    return a.low < b.high + m.high and b.low < a.high + n.high
 
 
 def steps(body: Body, threads: int = 0) -> Iterator[tuple[Statement, int]]:

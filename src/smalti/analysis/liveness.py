@@ -22,6 +22,7 @@ class Liveness:
         """What the statement itself reads, writes and overwrites."""
         if statement not in self._own:
             read, written = (frozenset(each.buffer.root for each in side) for side in effects.step_effects(statement))
+            read |= written if isinstance(statement, ir.Wait) else frozenset()  # work in flight holds its memory
             self._own[statement] = read, written, frozenset(effects.overwritten(statement))
         return self._own[statement]
 

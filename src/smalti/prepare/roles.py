@@ -35,7 +35,14 @@ class _Finder:
             elif isinstance(statement, ir.If) and _is_cooperative(statement):
                 yield from self._branch(statement, thread, np.ones(thread.high + 1, bool), ir.TRUE)
             else:
-                yield walk.with_bodies(statement, lambda inner: self.body(inner, thread))
+                yield self._within(statement, thread)
+
+    def _within(self, statement: Statement, thread: Var) -> Statement:
+        """A role promises that all threads get as far as it, which divergent per-thread code does not."""
+        if walk.bodies(statement) and (self._uniformity.diverges(statement) or thread in walk.uses(statement)):
+            if not walk.contains([statement], ir.TileOp, ir.Barrier) and not effects.is_hand_scheduled((statement,)):
+                return statement
+        return walk.with_bodies(statement, lambda inner: self.body(inner, thread))
 
     def _branch(self, branch: ir.If, thread: Var, mask: Mask, before: Expr) -> Iterator[Statement]:
         """`mask` and `before` both say which threads the earlier branches of an if-elif chain left over."""
@@ -44,7 +51,7 @@ class _Finder:
         rest = values.all_of(part for part in parts if part not in fixed)
         if not fixed or (rest is not ir.TRUE and branch.otherwise):
             if before is ir.TRUE:
-                yield walk.with_bodies(branch, lambda inner: self.body(inner, thread))
+                yield self._within(branch, thread)
             else:
                 yield from self._under(mask, before, (branch,), thread, branch)
             return

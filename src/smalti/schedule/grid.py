@@ -6,12 +6,13 @@ from dataclasses import replace
 from smalti import ir
 from smalti.analysis import boxes, resources
 from smalti.analysis.context import Context
-from smalti.ir import Body, Expr, Statement, Var, build, index, values, walk
+from smalti.ir import Body, Expr, Statement, Var, index, values, walk
 from smalti.schedule import slices
 from smalti.schedule.rings import Fill, roles, work
 
 _MOST_BLOCKS = (1 << 31) - 2
 _MOST_ACROSS = 65535  # along y and z
+_TYPICAL_SIZE = 4096  # stands for a dynamic size in guesses
 _PANEL = 8
 _PAIR = 2
 
@@ -33,9 +34,7 @@ def arrange_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     most = index.minimum(tiles, _MOST_BLOCKS)
 
     def name_blocks(tile: Expr) -> Iterator[Statement]:
-        grid = [
-            index.maximum(extent // _PAIR if axis == paired else extent, 1) for axis, extent in enumerate(kernel.grid)
-        ]
+        grid = [_narrow(extent // _PAIR if axis == paired else extent) for axis, extent in enumerate(kernel.grid)]
         for axis, place in enumerate(_places(tile if paired is None else tile // _PAIR, grid, panel)):
             place = place * _PAIR + tile % _PAIR if axis == paired else place
             place = kernel.grid[axis] - 1 - place if axis in backwards else place
@@ -53,11 +52,16 @@ def arrange_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         tile, turns = Var.ranging("tile", most), index.ceildiv(most - block, stride)
         turn = Var.ranging("turn", turns)
         naming = ir.Let(tile, values.cast(block + turn * stride, tile.dtype))
-        fits = build.when(values.less(_MOST_BLOCKS, tiles), [ir.Assert(ir.FALSE, "the grid has too many blocks")])
-        return *fits, ir.For(turn, index.lift(0), turns, (naming, *name_blocks(tile), *body), "blocks")
+        return (ir.For(turn, index.lift(0), turns, (naming, *name_blocks(tile), *body), "blocks"),)
 
     body = _in_each_role(kernel, looping if persists else once)
+    count += index.minimum(tiles - most, 1) * (1 << 31)  # so that the launcher refuses too many tiles
     return replace(kernel, grid=(count,), blocks=(block,), body=body, cluster=(cluster, 1, 1), panel=None)
+
+
+def _narrow(count: Expr) -> Expr:
+    """A count of blocks in 32 bits, in which it fits if the kernel runs at all. Division is slow in 64."""
+    return index.minimum(index.maximum(count, 1), _MOST_BLOCKS)
 
 
 def _in_each_role(kernel: ir.Kernel, wrap: Callable[[Body], Body]) -> Body:
@@ -70,11 +74,12 @@ def _in_each_role(kernel: ir.Kernel, wrap: Callable[[Body], Body]) -> Body:
 def _places(number: Expr, grid: list[Expr], panel: tuple[int, str] | None) -> list[Expr]:
     """A tile's index along each axis. In a panel, blocks go down its few rows first, so that they share in L2."""
     if not panel or len(grid) < 2:
-        return list(reversed(index.unflatten(number, grid[::-1])))
+        return [number % grid[0], *_places(number // grid[0], grid[1:], None)] if grid[1:] else [number]
     size, order = max(1, panel[0]), slice(None, None, 1 if panel[1] == "row" else -1)
     across, down = grid[:2][order]
-    layer, number = (number // (across * down), number % (across * down)) if len(grid) > 2 else (None, number)
-    top, within = number // (across * size) * size, number % (across * size)
+    plane, strip = _narrow(across * down), _narrow(across * size)
+    layer, number = (number // plane, number % plane) if len(grid) > 2 else (None, number)
+    top, within = index.minimum(number // strip * size, _MOST_BLOCKS), number % strip
     height = index.lift(size) if index.is_multiple(down, size) else index.maximum(index.minimum(size, down - top), 1)
     return [*[within // height, top + within % height][order], *([] if layer is None else [layer])]
 
@@ -105,7 +110,9 @@ def _uneven_axes(kernel: ir.Kernel) -> dict[int, bool]:
     def grows(axis: int) -> bool:
         steps = [loop.stop - loop.start for loop in controls if isinstance(loop, ir.For)]
         first, last = (walk.substitute(tuple(steps), {kernel.blocks[axis]: at}) for at in (0, kernel.grid[axis] - 1))
-        return not all(map(index.proves_ordered, last, first))
+        sizes = {var: min(var.high, max(var.low, _TYPICAL_SIZE)) for var in walk.free_vars(body) - set(kernel.blocks)}
+        sizes |= {var: min(var.high, _TYPICAL_SIZE) for var in kernel.grid[axis].vars}
+        return not all(map(index.proves_ordered, *walk.substitute((last, first), sizes)))
 
     return {axis: grows(axis) for axis, block in enumerate(kernel.blocks) if block in used}
 

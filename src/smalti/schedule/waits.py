@@ -89,6 +89,6 @@ def defer_waits(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         body = (*(step for step in issue if step not in releases), earlier, *late)
         last = _wait(gemms, 0)
         last = replace(last, reads=tuple(ir.Region.whole(region.buffer) for region in last.reads))
-        return replace(loop, body=body), last, *build.when(values.less(loop.start, loop.stop), releases)
+        return build.when(values.less(loop.start, loop.stop), (replace(loop, body=body), last, *releases))
 
     return with_work(kernel, walk.transform(work(kernel), defer))
