@@ -19,6 +19,7 @@ from smalti.prepare.ranges import split_live_ranges
 from smalti.prepare.roles import find_roles
 from smalti.prepare.variants import specialise
 from smalti.schedule import SWITCHES
+from smalti.schedule.carrying import carry_in_registers
 from smalti.schedule.epilogue import slice_epilogues
 from smalti.schedule.grid import arrange_blocks
 from smalti.schedule.interleaving import interleave_copies
@@ -42,6 +43,7 @@ PASSES: tuple[Pass, ...] = (
     place_fragments,
     simplify_operations,
     remove_views,
+    carry_in_registers,
     assign_layouts,
     reduce_late,
     split_steps,

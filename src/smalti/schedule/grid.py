@@ -49,7 +49,10 @@ def arrange_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return *name_blocks(block), *body
 
     def looping(body: Body) -> Body:
-        tile, turns = Var.ranging("tile", most), index.ceildiv(most - block, stride)
+        tile, turns = (
+            Var.ranging("tile", most),
+            index.minimum(index.maximum(most - block - 1, 0) // stride + 1, _MOST_BLOCKS),
+        )
         turn = Var.ranging("turn", turns)
         naming = ir.Let(tile, values.cast(block + turn * stride, tile.dtype))
         return (ir.For(turn, index.lift(0), turns, (naming, *name_blocks(tile), *body), "blocks"),)

@@ -89,6 +89,9 @@ def defer_waits(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         body = (*(step for step in issue if step not in releases), earlier, *late)
         last = _wait(gemms, 0)
         last = replace(last, reads=tuple(ir.Region.whole(region.buffer) for region in last.reads))
-        return build.when(values.less(loop.start, loop.stop), (replace(loop, body=body), last, *releases))
+        # Unless the sums are settled before the branch, ptxas sees them defined among running gemms, and serialises.
+        runs = values.less(loop.start, loop.stop)
+        settled = () if runs is ir.TRUE else (ir.Pin(region) for region in dict.fromkeys(last.writes))
+        return *settled, *build.when(runs, (replace(loop, body=body), last, *releases))
 
     return with_work(kernel, walk.transform(work(kernel), defer))
