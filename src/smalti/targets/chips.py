@@ -22,6 +22,7 @@ class Chip:
     processors: int = 132  # of a typical card: it guides choices, and never results
     named_barriers: int = 16
     mma: frozenset[DType] = frozenset()  # the operand types of mma.sync
+    mfma: bool = False  # whether AMD's MFMA stands in for mma.sync
     wgmma: bool = False
     async_copy: bool = False  # cp.async
     load_matrix: bool = False
@@ -59,6 +60,16 @@ _HOPPER = replace(
     vector_atomics=True,
 )
 
+_PLAIN = Chip("", 64 * KIB, 64 * KIB, shared_reserved=0, named_barriers=0)
+_CDNA = replace(
+    _PLAIN,
+    warp=64,
+    processor_registers=131072,
+    thread_registers=512,
+    mma=frozenset((FLOAT16, BFLOAT16, FLOAT32, INT8)),  # gfx942's 8-bit floats have another bias than ours
+    mfma=True,
+)
+
 CHIPS = {
     chip.name: chip
     for chip in (
@@ -70,6 +81,12 @@ CHIPS = {
         replace(_HOPPER, name="sm_100", processors=148),
         replace(_HOPPER, name="sm_103", processors=148),
         replace(_ADA, name="sm_120", store_matrix=True, vector_atomics=True, processors=170),
+        replace(_CDNA, name="gfx90a", processors=104),
+        replace(_CDNA, name="gfx942", processors=304),
+        replace(_PLAIN, name="xcore1000", warp=64, processors=104),
+        replace(_PLAIN, name="mp_31", shared_limit=192 * KIB, shared_per_processor=192 * KIB, processors=60),
+        # Its warps have 128 lanes, but shuffles reach 32, so nothing is asked of more lanes than that.
+        replace(_PLAIN, name="mp_21", shared_limit=28 * KIB, shared_per_processor=28 * KIB, processors=32),
     )
 }
 

@@ -5,7 +5,7 @@ four registers' worth of columns, those of register l % 4. A warpgroup is four s
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from smalti.ir import DType
 from smalti.ir.dtypes import FLOAT16, FLOAT32, INT32
@@ -24,10 +24,10 @@ def depth(operand: DType) -> int:
     return DEPTH_BYTES // operand.bytes
 
 
-def accumulator_types(operand: DType) -> tuple[DType, ...]:
+def accumulator_types(operand: DType, mfma: bool = False) -> tuple[DType, ...]:
     if operand.is_integer:
         return (INT32,)
-    return (FLOAT32, FLOAT16) if operand is FLOAT16 else (FLOAT32,)
+    return (FLOAT32, FLOAT16) if operand is FLOAT16 and not mfma else (FLOAT32,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +38,8 @@ class Tiling:
     warps_m: int
     warps_n: int
     instruction: Literal["mma", "wgmma"] = "mma"
+    lanes: ClassVar[int] = 32
+    narrowest: ClassVar[int] = COLUMNS  # the columns of one instruction
 
     @property
     def strips(self) -> int:
@@ -47,7 +49,7 @@ class Tiling:
     @property
     def columns(self) -> int:
         """How many columns each warp has."""
-        return -(-self.shape[1] // (COLUMNS * self.warps_n)) * COLUMNS
+        return -(-self.shape[1] // (self.narrowest * self.warps_n)) * self.narrowest
 
     @property
     def is_padded(self) -> bool:
