@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from smalti import ir
 from smalti.emit import floats, names, ptx
 from smalti.emit.device import check_symbols, run_bytes
-from smalti.emit.expressions import LOOSE, RELATION, TIGHT, UNARY, Code, call, fits, infix, is_narrow_float, prefix
+from smalti.emit.expressions import TIGHT, UNARY, Code, call, fits, infix, is_narrow_float, prefix
 from smalti.emit.helpers import Helpers
 from smalti.emit.jumps import without_jumps
 from smalti.emit.nvidia import NvidiaPrinter
@@ -127,7 +127,8 @@ class CutePrinter(NvidiaPrinter):
                 given.append(f"sm_some_{kind}(some + {place}, {_stored(argument.dtype)})")
         settings = [f"grid={kernel.cluster}", f"block=({kernel.threads}, 1, 1)", f"smem={kernel.shared_bytes}"]
         settings += [f"cluster={kernel.cluster}"] * (kernel.cluster != (1, 1, 1))
-        settings += [f"min_blocks_per_mp={blocks}" for blocks in filter(None, [ptx.resident_blocks(kernel)])]
+        if blocks := ptx.resident_blocks(kernel):  # given no carveout, the DSL would ask a GPU for one
+            settings += [f"min_blocks_per_mp={blocks}", "preferred_smem_carveout=100"]
         listed = "".join(f"\n        {each}," for each in given)
         return f"    {signature.symbol(kernel)}({listed}\n    ).{call('launch', *settings)}\n"
 
@@ -219,7 +220,7 @@ class CutePrinter(NvidiaPrinter):
         codes = [self.code(operand) for operand in (condition, chosen, otherwise)]
         if not (chosen.loads or otherwise.loads):
             return call("sm_select", *codes)
-        return Code("{1} if {0} else {2}".format(*(code.within(RELATION) for code in codes)), LOOSE)
+        return call("sm_choose", codes[0], *(f"lambda: {code}" for code in codes[1:]), _type(chosen.dtype))
 
     def logic(self, node: ir.Op) -> Code:
         first, last = node.operands[0], node.operands[-1]
@@ -312,9 +313,7 @@ class CutePrinter(NvidiaPrinter):
 
     def on_shuffle(self, shuffle: ir.Shuffle) -> None:
         kind, lane = f'"{_SHUFFLES.get(shuffle.kind, shuffle.kind)}"', self.integer(shuffle.lane, INT32)
-        code = call(
-            "sm_shuffle", kind, self.lanes(shuffle.mask), self.code(shuffle.value), lane, min(shuffle.width, 32)
-        )
+        code = call("sm_shuffle", kind, self.lanes(shuffle.mask), self.code(shuffle.value), lane, self.width(shuffle))
         self.define(shuffle.result, self.convert(code, shuffle.value.dtype, shuffle.result.dtype))
 
     def on_vote(self, vote: ir.Vote) -> None:

@@ -42,6 +42,7 @@ class DevicePrinter(Statements):
     backend: ClassVar[str]
     loop_pragmas: ClassVar = {"unrolled": "#pragma unroll", "vector": "#pragma unroll", "rolled": "#pragma unroll 1"}
     division_traps = False
+    widest_shuffle = WARP
 
     def __init__(
         self, program: ir.Program, kernel: ir.Kernel, arch: str, helpers: Helpers, reserved: frozenset[str]
@@ -280,6 +281,11 @@ class DevicePrinter(Statements):
         pairs = zip((kernel.thread, *kernel.blocks), ("", *"xyz"), strict=False)
         return [(var, axis) for var, axis in pairs if var in used]
 
+    def width(self, shuffle: ir.Shuffle) -> int:
+        if shuffle.width > self.widest_shuffle:
+            raise self.lacks(f"shuffle among {shuffle.width} lanes", f"Use a width of {self.widest_shuffle} or less.")
+        return shuffle.width
+
     def on_shuffle(self, shuffle: ir.Shuffle) -> None:
         dtype = shuffle.value.dtype
         lane = self.integer(shuffle.lane, INT32)
@@ -288,7 +294,7 @@ class DevicePrinter(Statements):
             self.lanes(shuffle.mask),
             self.code(shuffle.value),
             lane,
-            shuffle.width,
+            self.width(shuffle),
         )
         self.define(shuffle.result, self.convert(code, dtype if dtype.bits >= 32 else INT32, shuffle.result.dtype))
 

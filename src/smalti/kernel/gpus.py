@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from smalti import ir, toolchain
+from smalti.errors import CompileError
 from smalti.kernel.backends import Backend, Build, Cliff, Job, lower, postprocessed, warn
 from smalti.runtime.bundle_plan import plan_from_json, plan_to_json
 from smalti.runtime.code import DeviceCode
@@ -37,8 +38,11 @@ class _Gpu:
     find_compiler: Callable[[], Compiler]
     platform: str
     version: str
+    family: str = ""  # how the names of its architectures begin
 
     def write(self, job: Job) -> tuple[str, Plan]:
+        self._check(job)
+
         def written() -> dict[str, bytes]:
             program, plan, cliffs = lower(job)
             source = self.print_program(program, job.target.arch)
@@ -50,6 +54,7 @@ class _Gpu:
         return source, plan_from_json(plan)
 
     def build(self, job: Job) -> Build:
+        self._check(job)
         compiler, options = self.find_compiler(), job.options
         source, plan = self.write(job)
         functions = tuple(launch.function for launch in plan.launches)
@@ -66,6 +71,13 @@ class _Gpu:
         code = DeviceCode(replace(plan, launches=launches), parts["binary"], self.platform)
         return Build(job.target, code, request.source, parts["binary"], log)
 
+    def _check(self, job: Job) -> None:
+        if not job.target.arch.startswith(self.family):
+            from smalti.targets import CHIPS
+
+            remedy = f"Use one of {', '.join(name for name in CHIPS if name.startswith(self.family))}."
+            raise CompileError(f"{job.target.arch!r} is not an architecture of {job.target.backend}", remedy=remedy)
+
     def _key(self, job: Job) -> list[str]:
         return [str(job.target), self.version, toolchain.package_digest()]
 
@@ -74,13 +86,15 @@ def _own(name: str, compiler: str, platform: str, default_arch: str) -> Backend:
     def later(path: str) -> Callable[..., Any]:
         return lambda *arguments: pkgutil.resolve_name(f"smalti.{path}")(*arguments)
 
-    return gpu_backend(later(f"emit.{name}:print_program"), later(f"toolchain.{compiler}"), platform, default_arch)
+    family = default_arch.rstrip("0123456789a")
+    gpu = _Gpu(later(f"emit.{name}:print_program"), later(f"toolchain.{compiler}"), platform, "", family)
+    return Backend(gpu.write, gpu.build, platform, default_arch)
 
 
 BACKENDS = {
     "cuda": _own("cuda", "compilers:CudaCompiler", "cuda", "sm_90a"),
     "cutedsl": _own("cutedsl", "cutedsl:CuteCompiler", "cuda", "sm_90a"),
     "hip": _own("hip", "hip:find_compiler", "hip", "gfx942"),
-    "musa": _own("musa", "kits:find_mcc", "musa", "mp_31"),
-    "maca": _own("maca", "kits:find_mxcc", "maca", "xcore1000"),
+    "musa": _own("musa", "clangs:find_mcc", "musa", "mp_31"),
+    "maca": _own("maca", "clangs:find_mxcc", "maca", "xcore1000"),
 }

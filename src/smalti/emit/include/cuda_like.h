@@ -47,7 +47,8 @@ SM_INLINE void sm_fence_device() { __threadfence(); }
 SM_INLINE void sm_fence_system() { __threadfence_system(); }
 
 template <bool System, class Word> SM_INLINE Word sm_compare_and_swap(Word* at, Word expected, Word value) {
-  return System ? atomicCAS_system(at, expected, value) : atomicCAS(at, expected, value);
+  if constexpr (System) return atomicCAS_system(at, expected, value);
+  else return atomicCAS(at, expected, value);
 }
 SM_INLINE int sm_atomic_add_i32(int* at, int value) { return atomicAdd(at, value); }
 SM_INLINE unsigned sm_atomic_add_u32(unsigned* at, unsigned value) { return atomicAdd(at, value); }

@@ -1,0 +1,48 @@
+"""Thread IR as HIP that needs no header, for AMD's CDNA chips."""
+
+from smalti import ir
+from smalti.emit.device import DevicePrinter, print_kernels
+from smalti.emit.expressions import SHORT, TYPES
+from smalti.emit.helpers import Helpers
+from smalti.ir import values
+from smalti.ir.dtypes import FLOAT32, FLOAT64
+
+_OWN = {"abs", "min", "max", "round", "floor", "ceil", "trunc", "sqrt", "copysign", "fma", "rsqrt", "sigmoid"}
+_IN_CLANG = {FLOAT32: _OWN | {"exp", "exp2", "log", "log2", "log10"}, FLOAT64: _OWN}
+"""What Clang computes accurately by itself. The rest comes from ocml, one of ROCm's device libraries."""
+
+_BINARY = ("pow", "atan2", "fmod")
+_UNFUSED = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
+
+
+def print_program(program: ir.Program, arch: str) -> str:
+    return print_kernels(program, HipPrinter, arch)
+
+
+class HipPrinter(DevicePrinter):
+    backend = "hip"
+    widest_shuffle = 64
+
+    @staticmethod
+    def helpers_for(arch: str) -> Helpers:
+        helpers = Helpers("portable.h", "device.h", "waves.h", "hip.h")
+        for dtype, known in _IN_CLANG.items():
+            kind, short = TYPES[dtype], SHORT[dtype]
+            for name in values.MATH - known:
+                operands = "ab" if name in _BINARY else "a"
+                head = f"{name}_{short}({', '.join(f'{kind} {operand}' for operand in operands)})"
+                body = f"return __ocml_{name}_{short}({', '.join(operands)});"
+                text = f'extern "C" SM_MEMBER {kind} __ocml_{head};\nSM_INLINE {kind} sm_{head} {{ {body} }}\n'
+                helpers.define(f"sm_{name}_{short}", text)
+            for name, operator in _UNFUSED.items():
+                head, body = f"sm_ieee_{name}_{short}", f"#pragma clang fp contract(off)\n  return a {operator} b;"
+                helpers.define(head, f"SM_INLINE {kind} {head}({kind} a, {kind} b) {{\n{body}\n}}\n")
+        return helpers
+
+    def library_function(self, name: str, dtype: ir.DType) -> str:
+        return f"__builtin_{super().library_function(name, dtype)}"
+
+    def on_mma(self, product: ir.Mma) -> None:
+        dtype = product.left.buffer.dtype
+        helper = self.helper(f"sm_mfma_{SHORT[dtype]}", f"MFMA for {dtype}")
+        self.do(helper, *map(self.pointer, (product.total, product.left, product.right)))
