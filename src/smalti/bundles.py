@@ -52,9 +52,13 @@ def _expand(item: object) -> list[Target]:
         if not devices():
             raise BundleError('the target "native" stands for this machine\'s GPUs, and it has none')
         return [Target("cuda", device.arch) for device in devices()]
+    return [read_target(item)]
+
+
+def read_target(item: object) -> Target:
     if short := re.fullmatch(r"(?:sm_)?([0-9]+)\.?([0-9][af]?)(?:-real|-virtual|\+PTX)?", str(item)):
         item = f"cuda/sm_{short[1]}{short[2]}"
-    return [settled(parse_target(item) or Target("cuda"))]
+    return settled(parse_target(item) or Target("cuda"))
 
 
 def _variant(name: str, kernel: Kernel, target: Target) -> Variant:

@@ -1,0 +1,47 @@
+"""`smalti explain`: what the compiler makes of a kernel."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from smalti.cli.loading import load_kernel
+from smalti.errors import SmaltiError
+
+SETTINGS = {"ignore_unknown_options": True}  # so that an argument may be a negative number
+
+
+def explain(
+    place: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="A kernel, or a function that gives one.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Such as 4096 or dtype=float16.")] = None,
+    target: Annotated[str | None, typer.Option("--target", "-t", help="Such as sm_80 or cuda/sm_90a.")] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page with pictures and each pass's IR, instead.")
+    ] = None,
+) -> None:
+    """Show each line's instructions, layouts and rewrites, and the kernel's registers and memory. Needs no GPU.
+
+    smalti explain matmul.py:matmul 4096 4096 k=4096 --html matmul.html
+    """
+    from smalti import explain as explaining
+    from smalti.bundles import read_target
+
+    try:
+        explanation = explaining.explain(load_kernel(place, arguments or ()), target and read_target(target))
+        if html is None:
+            print(explanation)
+            return
+        _write(html, explanation.html())
+    except SmaltiError as error:
+        typer.echo(f"{type(error).__name__}: {error}", err=True)
+        raise typer.Exit(1) from None
+    print(f"Wrote {html}.")
+
+
+def _write(path: Path, page: str) -> None:
+    if path.suffix == ".py":
+        raise SmaltiError(f"--html takes the file to write, and {path} is Python source")
+    try:
+        path.write_text(page)
+    except OSError as error:
+        raise SmaltiError(f"cannot write {path}: {error.strerror}") from None
