@@ -44,7 +44,7 @@ class Nvrtc:
         self.identity = describe("NVRTC", self.library)
 
     def compile(self, source: str, arch: str, flags: Flags, output: Output) -> tuple[bytes, str]:
-        words = _common_flags(arch, flags, output)
+        words = [*_common_flags(arch, flags, output), "-default-device"]  # or a generic lambda counts as host code
         if self.version >= (12, 9):
             words.append("--no-cache")  # its own cache would start the driver, and a hit would have no log
         if includes_anything(source) or flags.values("--pre-include="):
