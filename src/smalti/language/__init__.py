@@ -121,6 +121,7 @@ from smalti.language.operations import (
     reduce_sum,
 )
 from smalti.language.parameters import Ref, StridedTensor, Tensor, dynamic, match_buffer, ptr
+from smalti.language.peers import Group, Symmetric, active_mask, is_active, rank, signal, wait_signal
 from smalti.language.randomness import rng_init, rng_rand, rng_rand_float
 from smalti.language.raw import attr, comm_reducer, thread_binding, tvm_storage_sync, tvm_thread_allreduce
 from smalti.language.reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update

@@ -13,7 +13,7 @@ from smalti.language.tracer import fail
 
 def decide(test: Any) -> ir.Expr | bool:
     """A condition: a bool if it is known at compile time."""
-    if not isinstance(test, Value):
+    if not isinstance(test, Value | buffers.NoNumber):
         return bool(test)
     condition = scalars.condition(test)
     return bool(condition.value) if isinstance(condition, ir.Const) else condition

@@ -15,7 +15,18 @@ from smalti.language.tracer import fail
 UNNAMED = "buffer"
 
 
-class Tile:
+class NoNumber:
+    """Python's arithmetic on this is a mistake, for which `as_a_number` has the remedy."""
+
+    def _refuse(self, *_: object) -> Any:
+        scalars.lift(self)
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __neg__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _refuse
+
+
+class Tile(NoNumber):
     """A buffer in any scope. Indexing it gives an element or a slice."""
 
     as_a_number = "Index it, as in `x[i, j]`, inside `for i, j in T.Parallel(...)`."
@@ -146,7 +157,7 @@ def _position(key: Number, size: ir.Expr) -> ir.Expr:
 
 
 @dataclass(frozen=True, eq=False)
-class Slice:
+class Slice(NoNumber):
     """Part of a buffer. A dimension that was given one index has None for its extent."""
 
     as_a_number = "Index single elements, inside a T.Parallel or T.vectorized loop."

@@ -12,7 +12,7 @@ from typing import Any
 
 from smalti import ir
 from smalti.errors import CompileError
-from smalti.language import dtypes, parameters, scalars, source, tracer
+from smalti.language import dtypes, missing, parameters, scalars, source, tracer
 from smalti.language.buffers import Tile
 from smalti.language.scope import Scope
 from smalti.language.tracer import MOST_DEPTH, Trace, fail
@@ -48,7 +48,12 @@ def annotation(function: FunctionType, name: str) -> Any:
 def run(function: FunctionType, trace: Trace, arguments: Iterable[Any]) -> Any:
     """Trace a kernel function, given one argument for each parameter."""
     with tracer.tracing(trace):
-        return tracer.run(source.twin(function)(Scope()), arguments)
+        try:
+            return tracer.run(source.twin(function)(Scope()), arguments)
+        except (TypeError, ValueError) as error:
+            if better := missing.explained(error, trace):
+                raise better.with_traceback(error.__traceback__) from None
+            raise
 
 
 def prim_func(function: Callable[..., Any]) -> ir.Program:

@@ -188,6 +188,10 @@ def run(function: Callable[..., Any], arguments: Iterable[Any]) -> Any:
     return function(*arguments)
 
 
+def is_own(file: str) -> bool:
+    return file.startswith(_OWN_FOLDERS)
+
+
 def here() -> Span | None:
     """The place in the user's code that is running, with the calls that led there from the kernel function."""
     frames: list[FrameType] = []
@@ -195,7 +199,7 @@ def here() -> Span | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not run.__code__:
         code = frame.f_code
-        if not code.co_filename.startswith(_OWN_FOLDERS):
+        if not is_own(code.co_filename):
             if not (inline and frames[-1].f_code.co_filename == code.co_filename):
                 frames.append(frame)
             inline = code.co_name[0] == "<"  # a lambda or a comprehension is part of its caller's line
