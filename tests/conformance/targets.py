@@ -33,6 +33,11 @@ class Target:
     def __str__(self):
         return f"{self.name}+{self.variant}" if self.variant else self.name
 
+    @property
+    def lowers(self):
+        """Whether it goes through thread IR, so that the compiler's switches apply."""
+        return "/" in self.name
+
     def compile(self, program, pass_configs=None, **keywords):
         settings = self.pass_configs | (pass_configs or {})
         with warnings.catch_warnings():
@@ -60,9 +65,11 @@ TARGETS = [
     Target("interpret", "checks warps waits async hopper fp8"),
     Target("simulate/sm_90a", "checks warps waits async hopper fp8"),
     Target("simulate/sm_80", "checks warps waits async"),
+    Target("cpu", "async fp8"),
     Target("cuda/sm_90a", "warps waits async hopper fp8 cuda", "cuda"),
     Target("cuda/sm_90a", "warps waits async fp8 cuda", "cuda", NO_WGMMA, "mma"),
 ]
+BY_NAME = {str(target): target for target in TARGETS}
 
 
 class Placed:

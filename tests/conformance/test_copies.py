@@ -1,6 +1,7 @@
 """Copies, fills, views and the bounds of global tensors."""
 
 import itertools
+import mmap
 
 import numpy as np
 import pytest
@@ -170,7 +171,10 @@ def test_addresses_beyond_32_bits(target):
             for i in T.Parallel(16):
                 out[1, i] = source[size - 1, size - 1]
 
-    source = torch.empty((size, size), dtype=torch.int8, device=target.device)  # its pages are never touched
+    if target.device == "cpu":  # untouched pages of a mapping cost nothing
+        source = torch.frombuffer(mmap.mmap(-1, size * size), dtype=torch.int8).view(size, size)
+    else:
+        source = torch.empty((size, size), dtype=torch.int8, device=target.device)
     out = torch.zeros((2, 16), dtype=torch.int8, device=target.device)
     source[-2, -16:], source[-1, -1] = torch.arange(16), 42
     target.compile(peek)(source, out)
