@@ -7,6 +7,7 @@ from smalti import ir
 from smalti.emit import names
 from smalti.emit.expressions import SHORT, TYPES, UNARY, Code, call, infix, is_narrow_float
 from smalti.emit.helpers import Helpers
+from smalti.emit.preludes import print_preludes
 from smalti.emit.statements import Statements
 from smalti.errors import CompileError
 from smalti.ir import dtypes, index, signature, values, walk
@@ -25,7 +26,7 @@ def check_symbols(program: ir.Program) -> None:
 def print_kernels(program: ir.Program, kind: type["DevicePrinter"], arch: str) -> str:
     """A translation unit: the user's preludes, the helpers that are used, and the kernels."""
     check_symbols(program)
-    preludes = "".join(f"{text}\n\n" for text in dict.fromkeys(kernel.prelude for kernel in program.kernels) if text)
+    preludes = print_preludes(program, kind.backend)
     reserved = names.C_RESERVED | names.identifiers(preludes)
     helpers = kind.helpers_for(arch)
     kernels = "\n".join(kind(program, kernel, arch, helpers, reserved).text() for kernel in program.kernels)
