@@ -1,0 +1,78 @@
+"""The module APIs of AMD, Moore Threads and MetaX, by the roles that driver.py gives CUDA's functions."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Mapping
+
+_ALIKE = {
+    "start": "Init",
+    "get_context": "CtxGetCurrent",
+    "set_context": "CtxSetCurrent",
+    "retain_context": "DevicePrimaryCtxRetain",
+    "device_name": "DeviceGetName",
+    "device_attribute": "DeviceGetAttribute",
+    "load_module": "ModuleLoadData",
+    "get_function": "ModuleGetFunction",
+    "synchronize": "StreamSynchronize",
+}
+_AS_HIP = {  # a function needs no attribute to have all 64 KiB of shared memory
+    "device_count": "GetDeviceCount",
+    "context_device": "GetDevice",
+    "swap_capture_mode": "ThreadExchangeStreamCaptureMode",
+    "launch": "ModuleLaunchKernel",
+    "copy_to_host": "MemcpyDtoHAsync",
+    "copy_to_device": "MemcpyHtoDAsync",
+}
+_AS_CUDA = {
+    "error_name": "GetErrorName",
+    "device_count": "DeviceGetCount",
+    "context_device": "CtxGetDevice",
+    "set_function_attribute": "FuncSetAttribute",
+    "launch": "LaunchKernel",
+    "fill": "MemsetD8Async",
+    "copy_to_host": "MemcpyDtoHAsync_v2",
+    "copy_to_device": "MemcpyHtoDAsync_v2",
+}
+_DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_EXTENSION = 2, 10, 12
+
+
+def _symbols(prefix: str, names: Mapping[str, str], **more: str) -> dict[str, str]:
+    return {role: prefix + name for role, name in {**_ALIKE, **names, **more}.items()}
+
+
+OTHER_VENDORS = {  # DLPack's device type, the symbols, and the constants
+    "hip": (
+        _DLPACK_ROCM,
+        _symbols("hip", _AS_HIP, error_name="DrvGetErrorName", fill="MemsetD8Async"),
+        {"processors": 63, "major": 23, "minor": 61, "relaxed_capture": 2},
+    ),
+    "musa": (
+        _DLPACK_EXTENSION,
+        _symbols("mu", _AS_CUDA),
+        {"processors": 16, "major": 75, "minor": 76, "relaxed_capture": 2, "shared_bytes": 8},
+    ),
+    "maca": (
+        _DLPACK_CUDA,
+        _symbols("mc", _AS_HIP, fill="MemsetAsync"),
+        {"processors": 16, "major": 21, "minor": 22, "relaxed_capture": 2},
+    ),
+}
+
+
+def arch_name(platform: str, major: int, minor: int) -> str:
+    """HIP does not tell the last digit of a chip's name, so it is taken to be that of the Instinct series."""
+    if platform == "hip":
+        return f"gfx{major}{minor}" + {(9, 0): "a", (9, 4): "2"}.get((major, minor), "0")
+    return f"mp_{major}{minor}" if platform == "musa" else f"xcore{major}00"
+
+
+def maca_poses_as_cuda() -> bool:
+    """MetaX's PyTorch labels its tensors as CUDA's. A process that has it also has MetaX's runtime loaded."""
+    if sys.platform != "linux":
+        return False
+    try:
+        ctypes.CDLL("libmcruntime.so", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
