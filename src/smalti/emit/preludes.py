@@ -5,6 +5,7 @@ import re
 from smalti import ir
 from smalti.emit import names
 from smalti.ir import walk
+from smalti.ir.dtypes import BFLOAT16, FLOAT16
 
 _SIZED = {"8": "char", "16": "short", "32": "int", "64": "long"}
 _NAMES = {
@@ -28,12 +29,13 @@ typedef __half half;
 def print_preludes(program: ir.Program, backend: str) -> str:
     """A name is supplied only if the source uses it and does not define it."""
     own = "".join(f"{text}\n\n" for text in dict.fromkeys(kernel.prelude for kernel in program.kernels) if text)
-    called = [extern.function for kernel in program.kernels for extern in walk.find(kernel.body, ir.Extern)]
-    used = names.identifiers(" ".join([own, *called]))
+    calls = [extern for kernel in program.kernels for extern in walk.find(kernel.body, ir.Extern)]
+    used = names.identifiers(" ".join([own, *(extern.function for extern in calls)]))
+    passed = {each.buffer.dtype for extern in calls for each in extern.arguments if isinstance(each, ir.Address)}
     defined = set(re.findall(r"(?:\btypedef\b[^;]*\b(?=\w+\s*;)|\b(?:using|struct|define)\s+)(\w+)", own))
     known = _NAMES | _CUDA_NAMES if backend == "cuda" else _NAMES
     lines = [text for name, text in known.items() if name in used - defined]
     if backend == "cuda" and not defined & {"half", "__half", "__nv_bfloat16"}:
-        if any(re.search("half|bfloat16", name) for name in used):
+        if passed & {FLOAT16, BFLOAT16} or any(re.search("half|bfloat16", name) for name in used):
             lines.insert(0, _CUDA_HALVES)
     return "".join(f"{line}\n" for line in lines) + own
