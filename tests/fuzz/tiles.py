@@ -121,7 +121,7 @@ def formulas(w):
     source = w.read(some(w))
     header, points = parallel(w, source.shape)
     expressions, value = Expressions(w, points, [source]), element(source, *(name for name, _ in points))
-    terms = [f"T.int32({expressions.function(value, expressions.number(0))})" for _ in range(w.between(2, 7))]
+    terms = [f"T.int32({expressions.function(value, expressions.number(0))})" for _ in range(w.between(3, 10))]
     w.write(header, f"    {tensors.output_element(w, points, 'int32')} = {' + '.join(terms)}")
 
 

@@ -29,7 +29,7 @@ from smalti.schedule import SWITCHES
 ORACLE = Target("interpret", "")
 SAFEGUARDS = ("barriers", "guards")  # without one, a kernel may be wrong, and then the simulator must say so
 FEATURES = [name for name in pipeline.FEATURES if name not in SAFEGUARDS]
-_COMMON = ("tma_store", "sunk_waits", "producer", "prefetch", "registers", *SAFEGUARDS)  # so chosen less often
+_RARE = ("turns", "deferred_wait", "interleaving", "last_wave", "multicast", "rotation", "alignment")  # so preferred
 
 
 @dataclass
@@ -198,7 +198,7 @@ def examine(seed, target, flips=1, crowded=False):
 
 def _to_switch_off(program, lowered, target, dice, flips):
     def shuffled(names):
-        return sorted(names, key=lambda name: dice.random() * (3 if name in _COMMON else 1))
+        return sorted(names, key=lambda name: dice.random() * (0.1 if name in _RARE else 1))
 
     features = [name for name in FEATURES if reach.may_use(name, program, lowered)]
     features += SAFEGUARDS * ("checks" in target.can.split())
