@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from toolchain.support import shared_library
+from toolchain.support import script, shared_library
 from typer.testing import CliRunner
 
 from smalti.cli import app, doctor, probes
@@ -17,6 +17,7 @@ def test_libraries_that_crash_or_exit_on_load_are_reported(tmp_path, monkeypatch
         "SMALTI_WARPRNNT_PATH", str(shared_library(tmp_path / "libexit.so", ON_LOAD.format("_exit(0);")))
     )
     monkeypatch.setenv("SMALTI_XPTI_PATH", str(tmp_path / "absent.so"))
+    monkeypatch.setenv("SMALTI_MCC_PATH", str(script(tmp_path / "mcc", "echo clang version 14.0.3")))
     result = CliRunner().invoke(app, ["doctor", "--json", "--timeout", "300"])
     assert result.exit_code == 0, result.output
     report = json.loads(result.output)
@@ -26,6 +27,7 @@ def test_libraries_that_crash_or_exit_on_load_are_reported(tmp_path, monkeypatch
     assert "signal 11" in found["musa"]["error"] and found["maca"]["tried"]
     assert report["compiler"]["status"] == report["providers"]["auto"]["status"] == "ok"
     text = "\n".join(doctor._lines(report))
+    assert f"mcc 14.0.3 ({tmp_path}/mcc)" in text and report["backends"]["cpu"]["status"] == "ok"
     assert found["nvrtc"]["path"] in text and "library xpti: SMALTI_XPTI_PATH is" in text
 
 

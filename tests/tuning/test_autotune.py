@@ -18,7 +18,7 @@ from smalti.autotuner.search import Search
 from smalti.autotuner.worker import TrialFailed, Worker
 from smalti.runtime.devices import devices
 
-RIGHT, WRONG, UNWRITTEN, REFUSED, FAULTING = range(5)
+RIGHT, WRONG, UNWRITTEN, REFUSED, FAULTING, WILD = range(6)
 
 
 def doubling(size, chunk=8, flaw=RIGHT, factor=2):
@@ -29,6 +29,9 @@ def doubling(size, chunk=8, flaw=RIGHT, factor=2):
         with T.Kernel(T.ceildiv(size, chunk), threads=32) as block:
             if flaw == FAULTING:
                 T.device_assert(values[0] > 1000, "a planted fault")
+            if flaw == WILD:
+                T.import_source("__device__ void poke() { *(volatile int*)8 = 1; }")
+                T.call_extern("void", "poke")
             for i in T.Parallel(chunk):
                 if block * chunk + i < size - (flaw == UNWRITTEN):
                     out[block * chunk + i] = values[block * chunk + i] * (factor + (flaw == WRONG))
@@ -281,8 +284,21 @@ def test_a_progress_bar_is_shown_on_a_terminal_only(clock, monkeypatch, capsys):
 def test_a_fault_on_the_gpu_spares_the_run_and_the_callers_context():
     torch = pytest.importorskip("torch")
     values = torch.randn(5000, device="cuda")
-    configs = [{"chunk": 256, "flaw": FAULTING}, {"chunk": 256, "flaw": UNWRITTEN}, {"chunk": 64}, {"chunk": 128}]
-    with pytest.warns(AutotuneWarning, match="2 of the configs"):
+    configs = [{"chunk": 256, "flaw": flaw} for flaw in (FAULTING, WILD, UNWRITTEN)] + [{"chunk": 64}, {"chunk": 128}]
+    with pytest.warns(AutotuneWarning, match=r"(?s)3 of the configs.*illegal.*differs"):
         kernel = tuned(configs, target=f"cuda/{devices()[0].arch}", supply_prog=None, warmup=1, rep=5)(5000)
-    assert kernel.config in configs[2:]
+    assert kernel.config in configs[3:]
     assert torch.equal(kernel(values), 2 * values)
+
+
+@pytest.mark.gpu
+def test_the_schedule_switches_are_searched_on_the_gpu():
+    torch = pytest.importorskip("torch")
+    from smalti.examples.matmul import matmul
+
+    function = smalti.autotune(configs={"tile_n": [128, 4096]}, switches=True, ref_prog=torch.matmul, warmup=0, rep=2)
+    result = function(matmul).tune(1024, 1024, 1024)
+    fitting, too_large, *switched = result.candidates
+    assert fitting.latency and too_large.problem and switched and all(one.latency for one in switched)
+    left, right = torch.randint(-1, 2, (2, 1024, 1024), device="cuda").bfloat16()
+    assert torch.equal(result.kernel(left, right), (left.double() @ right.double()).bfloat16())

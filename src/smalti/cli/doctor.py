@@ -24,12 +24,13 @@ def doctor(
 
 
 def examine(timeout: float) -> Report:
-    from smalti.cli.probes import ask
+    from smalti.cli.probes import OTHER_COMPILERS, ask
     from smalti.libraries import CATALOGUE
     from smalti.toolchain.choice import TOOLS
 
     providers = [*TOOLS, "auto"]
     questions = ["devices", "compiler", *(f"provider {name}" for name in providers)]
+    questions += (f"backend {name}" for name in OTHER_COMPILERS)
     answers = ask([*questions, *(f"library {name}" for name in CATALOGUE)], timeout)
     report = {
         "version": REPORT_VERSION,
@@ -39,6 +40,7 @@ def examine(timeout: float) -> Report:
         "driver": answers["library cuda"],
         "compiler": answers["compiler"],
         "providers": {name: answers[f"provider {name}"] for name in providers},
+        "backends": {name: answers[f"backend {name}"] for name in OTHER_COMPILERS},
         "libraries": {name: answers[f"library {name}"] for name in CATALOGUE},
         "cache": cache_facts(),
     }
@@ -126,6 +128,8 @@ def _lines(report: Report) -> Iterator[str]:
     yield row("compiler", described(report["compiler"]))
     yield from (row(name, described(answer)) for name, answer in report["providers"].items())
     yield from (row("", f"- {note}") for note in report["providers"]["auto"].get("passed_over", ()))
+    yield "\nCompilers of the other back ends"
+    yield from (row(name, described(answer)) for name, answer in report["backends"].items())
     yield "\nLibraries"
     libraries = report["libraries"]
     yield from (row(name, described(one)) for name, one in libraries.items() if one["status"] in ("ok", "broken"))

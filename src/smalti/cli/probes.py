@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from smalti import libraries, toolchain
 from smalti.errors import SmaltiError
 from smalti.libraries.loader import override_variable
-from smalti.toolchain import programs
+from smalti.libraries.versions import dotted
+from smalti.toolchain import clangs, cutedsl, hip, host, programs
 from smalti.toolchain.frontends import find_frontend
 
 Answer: TypeAlias = dict[str, Any]
@@ -21,7 +22,7 @@ _CHILD = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from smalti.c
 
 
 def ask(questions: Sequence[str], timeout: float) -> dict[str, Answer]:
-    """A question is "library NAME", "provider NAME", "compiler" or "devices"."""
+    """A question is "library NAME", "provider NAME", "backend NAME", "compiler" or "devices"."""
     answers: dict[str, Answer] = {}
     while pending := [question for question in questions if question not in answers]:
         try:
@@ -82,6 +83,26 @@ def _compiler(_: str) -> Answer:
     return {"identity": find_frontend().identity, "version": find_frontend().version}
 
 
+def _hip_compiler() -> object:
+    found = hip.find_compiler()
+    if isinstance(found, hip.Hiprtc):
+        return f"hiprtc {dotted(found.library.version)} ({found.library.path})"
+    return hip.find_clang()
+
+
+OTHER_COMPILERS: dict[str, Callable[[], object]] = {
+    "cpu": lambda: host.host_compiler().command[0],
+    "cutedsl": lambda: f"nvidia-cutlass-dsl {cutedsl.CuteCompiler().version}",
+    "hip": _hip_compiler,
+    "musa": lambda: clangs.find_mcc().program,
+    "maca": lambda: clangs.find_mxcc().program,
+}
+
+
+def _backend(name: str) -> Answer:
+    return {"identity": str(OTHER_COMPILERS[name]())}
+
+
 def _devices(_: str) -> Answer:
     from smalti.runtime.devices import devices
 
@@ -89,4 +110,4 @@ def _devices(_: str) -> Answer:
     return {"devices": [{fact: getattr(device, fact) for fact in facts} for device in devices()]}
 
 
-_PROBES = {"library": _library, "provider": _provider, "compiler": _compiler, "devices": _devices}
+_PROBES = {"library": _library, "provider": _provider, "backend": _backend, "compiler": _compiler, "devices": _devices}

@@ -41,7 +41,7 @@ NVIDIA_DRIVER = Vendor(
 AMD = Vendor(("ROCM_PATH", "ROCM_HOME", "HIP_PATH"), ("/opt/rocm",))
 INTEL = Vendor(("MKLROOT",), ("/opt/intel/oneapi/mkl/latest", "/opt/intel/oneapi/compiler/latest"))
 MOORE_THREADS = Vendor(("MUSA_HOME", "MUSA_PATH"), ("/usr/local/musa",))
-METAX = Vendor(("MACA_PATH",), ("/opt/maca",))
+METAX = Vendor(("MACA_ROOT", "MACA_PATH"), ("/opt/maca",))
 KUNLUNXIN = Vendor(roots=("/usr/local/xpu",))
 OTHERS = Vendor(roots=("/opt/homebrew/opt/lapack", "/usr/local"))
 
