@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import tempfile
 from typing import Annotated
@@ -27,6 +28,7 @@ def check(
         raise typer.BadParameter(f"the simulator has {', '.join(ARCHES)}", param_hint="--arch")
     absent_gpu.stand_in(get_target(arch))
     status: object = 0
+    shown = ""
     with tempfile.NamedTemporaryFile(prefix="smalti-check-") as log:
         os.environ.update({audit.LOG: log.name, "SMALTI_TARGET": f"simulate/{arch}"})
         try:
@@ -34,9 +36,9 @@ def check(
         except typer.Exit as failure:
             status, shown = failure.exit_code, str(failure.__context__)
         except SystemExit as ending:
-            status, shown = ending.code, ""
-        else:
-            shown = ""
+            status = ending.code
+        except KeyboardInterrupt:  # what was found until then is still told
+            status = 128 + signal.SIGINT
         calls = [json.loads(line) for line in log]
     faults = [fault for _, _, fault in calls if fault]
     sys.stdout.flush()

@@ -5,8 +5,8 @@
 - `strands` runs the steps for the threads of a block, with threads as a NumPy axis; `launch` runs the blocks,
   `world` the launches of all ranks, and `calls` is the way in.
 - `registers` and `memory` hold bytes and poison, which `places` reaches through the kernel's buffers.
-- `clocks` and `handoff` track which accesses are ordered, and `races` finds those that are not. `census` tells
-  whose an earlier access was.
+- `clocks` and `handoff` track which accesses are ordered, and `races` finds those that are not. `census` and
+  `tenants` tell whose an earlier access was.
 
 The models follow the PTX ISA, and know nothing of the compiler's layouts.
 """

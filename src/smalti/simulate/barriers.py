@@ -251,4 +251,5 @@ def check_outlived(block: Block) -> None:
     for column, (time, site, what) in block.owed.items():
         if clock[column] < time:
             span, remedy = block.launch.code.spans[site], "The block must wait for it before it ends."
-            raise KernelFault("in flight", f"a block may end before {what}", span, block.index, remedy=remedy)
+            place = block.cluster.origin.block(block.first, time)
+            raise KernelFault("in flight", f"a block may end before {what}", span, place, remedy=remedy)

@@ -7,6 +7,7 @@ import numpy as np
 from smalti.errors import Span
 from smalti.simulate.clocks import Columns
 from smalti.simulate.lanes import Array
+from smalti.simulate.tenants import Tenancy, tenant
 
 CLUSTER_BITS = 8
 TAGS = 1 << CLUSTER_BITS
@@ -31,6 +32,22 @@ class Legend:
         return tuple(index)
 
 
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A cluster: its launch, its position in that, and the user's blocks that it has run."""
+
+    legend: Legend
+    position: int
+    history: list[Tenancy]
+
+    def block(self, column: int, time: int) -> tuple[int, ...]:
+        """The user's block for which an agent worked at a time."""
+        columns = self.legend.columns
+        thread = None if columns.owner[column] < 0 else int(columns.owner[column])
+        member, _ = columns.describe(column)
+        return tenant(self.history, time, thread) or self.legend.block_index(self.position, member or 0)
+
+
 class Census:
     """Numbers clusters so that those that run at once differ in their low bits, their tag, while there are tags left.
 
@@ -39,23 +56,23 @@ class Census:
 
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
-        self.origins: dict[int, tuple[Legend, int]] = {}  # each cluster's launch, and its position in that
+        self.origins: dict[int, Origin] = {}
         self._running: dict[int, int] = {}  # by tag
         self._rows = np.zeros((3, 2 * TAGS), np.int64)  # for each number: when it was given, to whom, and on what rank
         self._count = ranks
 
-    def enter(self, legend: Legend, position: int, time: int) -> int:
+    def enter(self, origin: Origin, time: int) -> int:
         while self._count % TAGS in self._running and len(self._running) < TAGS:
             self._give(time, self._running[self._count % TAGS])
         number = self._running[self._count % TAGS] = self._count
-        self.origins[number] = legend, position
+        self.origins[number] = origin
         self._give(time, number)
         return number
 
     def _give(self, time: int, holder: int) -> None:
         if self._count == self._rows.shape[1]:
             self._rows = np.concatenate((self._rows, np.zeros_like(self._rows)), axis=1)
-        self._rows[:, self._count] = time, holder, self.origins[holder][0].rank
+        self._rows[:, self._count] = time, holder, self.origins[holder].legend.rank
         self._count += 1
 
     def leave(self, number: int) -> None:

@@ -13,7 +13,7 @@ from smalti import ir
 from smalti.errors import CompileError
 from smalti.ir import checking, walk
 from smalti.simulate import barriers, mbarriers
-from smalti.simulate.census import TAGS, Legend
+from smalti.simulate.census import TAGS, Legend, Origin
 from smalti.simulate.chips import Chip
 from smalti.simulate.clocks import Clocks, Columns
 from smalti.simulate.code import Code
@@ -23,6 +23,7 @@ from smalti.simulate.lanes import Lanes
 from smalti.simulate.memory import WIDEST, Memory, Tensor
 from smalti.simulate.races import Shadow
 from smalti.simulate.strands import Block, Strand
+from smalti.simulate.tenants import Tenants
 from smalti.simulate.translate import translate
 
 if TYPE_CHECKING:
@@ -37,7 +38,9 @@ class Cluster:
 
     def __init__(self, launch: Launch, position: int) -> None:
         self.launch, self.began = launch, launch.time.tick() + 1
-        self.number = launch.world.census.enter(launch.legend, position, self.began)
+        self.tenants = Tenants(launch.columns)
+        self.origin = Origin(launch.legend, position, self.tenants.history)
+        self.number = launch.world.census.enter(self.origin, self.began)
         self.clocks: Clocks = Clocks(launch.columns, launch.time)
         self.handoff = Handoff(self.number, self.clocks, launch.rank.past)
         self.gate = barriers.OrderingGate(self)
@@ -106,6 +109,8 @@ class Launch:
         queues = {queue for statement in self.statements for queue in _queues(statement)}
         self.columns = Columns(kernel.threads, self.cluster_size, chip.warp, queues, len(offsets))
         self.orders_by_atomics = any(map(_orders_by_atomics, self.statements))
+        self.places = getattr(kernel, "places", ())
+        self.joins_strangers = bool(self.places) and not self.orders_by_atomics  # see `tenants`
         self.expressions = Expressions(self, scalars | {kernel.thread: np.arange(kernel.threads)})
         self.grid = [int(self.expressions.constant(extent)) for extent in kernel.grid]
         self.block_count = math.prod(max(0, extent) for extent in self.grid)

@@ -38,7 +38,7 @@ def _cluster(stamps: Any) -> Any:
 class Actor:
     """Who makes an access: each lane of a strand for its own row of addresses, or with `column` its queue."""
 
-    asynchronous = False  # whether it uses the asynchronous proxy
+    strangers: Any = ()  # the stamps, among those just looked at, that its own cluster made for other blocks
 
     def __init__(self, strand: Strand, name: str, column: int = 0) -> None:
         self.strand, self.name = strand, name
@@ -53,6 +53,9 @@ class Actor:
 
     def lane(self, row: int) -> int:
         return row
+
+    def threads_of(self, rows: Array) -> Array:
+        return self.threads[rows]
 
     def known(self, rows: Array, columns: Array) -> Array:
         return self.cluster.clocks.known(self.threads[rows], columns)
@@ -69,7 +72,11 @@ class Actor:
             late = self.known(found[0], columns) < times
         else:
             foreign = (_cluster(earlier) != cluster.number % TAGS) | (times < cluster.began)
-            late = self.known(found[0], columns * ~foreign) < times
+            columns = columns * ~foreign
+            late = self.known(found[0], columns) < times
+            if cluster.launch.joins_strangers:
+                late |= (apart := cluster.tenants.apart(self.threads_of(found[0]), columns, times))
+                self.strangers = earlier[apart]
             if (doubtful := foreign | late).any():
                 late[doubtful] = ~self._heard_of(earlier[doubtful], found[0][doubtful])
         return tuple(axis[late] for axis in found) if late.any() else None
@@ -90,9 +97,9 @@ class Actor:
 
     def fault(self, kind: str, problem: str, row: int, stamp: int, did: str, remedy: str) -> KernelFault:
         world = self.cluster.launch.world
-        legend, position = world.census.origins[int(self.makers(stamp)[0])]
-        member, agent = legend.columns.describe(_column(stamp))
-        label = f"{world.describe(legend.rank, legend.block_index(position, member or 0))}, {agent} {did} here"
+        origin = world.census.origins[int(self.makers(stamp)[0])]
+        legend, block = origin.legend, origin.block(_column(stamp), stamp >> _TIME_SHIFT)
+        label = f"{world.describe(legend.rank, block)}, {legend.columns.describe(_column(stamp))[1]} {did} here"
         span = legend.spans[stamp & (1 << SITE_BITS) - 1]
         return self.strand.fault(kind, problem, self.lane(row), span, label, remedy)
 
@@ -100,7 +107,7 @@ class Actor:
         number, rank = self.makers(stamp)
         if rank != self.cluster.launch.rank.number:
             between, remedy = "between ranks ", "Signal after the one access, and wait for that before the other."
-        elif number != self.cluster.number:
+        elif number != self.cluster.number or stamp in self.strangers:
             between, remedy = "between blocks ", "Give each block its own elements, or use atomics or a grid barrier."
         elif _column(stamp) >= self.cluster.clocks.columns.copy:
             between, remedy = "", "Wait for the asynchronous operation first, then synchronise with who waited."
@@ -113,14 +120,15 @@ class Actor:
 class Engine(Actor):
     """TMA or wgmma: one agent for all addresses, which knows what `clock` says."""
 
-    asynchronous = True
-
     def __init__(self, strand: Strand, name: str, column: int, clock: Array, issuer: int) -> None:
         self.strand, self.name, self.cluster = strand, name, strand.block.cluster
         self.columns, self.clock, self.issuer = column, clock, issuer
 
     def lane(self, row: int) -> int:
         return self.issuer
+
+    def threads_of(self, rows: Array) -> Array:
+        return np.full(len(rows), self.strand.block.first + self.strand.lanes.ids[self.issuer])
 
     def known(self, rows: Array, columns: Array) -> Array:
         return self.clock[columns]

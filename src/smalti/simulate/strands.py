@@ -93,12 +93,19 @@ class Strand:
         self.lanes |= other.lanes
         self.waits_for, self.resting = "", self.resting and other.resting
 
+    def place_in_grid(self, lane: int = 0) -> tuple[int, ...]:
+        """The user's block that a lane is working for."""
+        block = self.block
+        return block.cluster.origin.block(block.first + int(self.lanes.ids[lane]), block.launch.time.now)
+
     def fault(
         self, kind: str, problem: str, lane: int = 0, other: Span | None = None, label: str = "", remedy: str = ""
     ) -> KernelFault:
         """A fault of the running step, in the thread at this position among the lanes."""
         span = self.block.launch.code.spans[self.site]
-        return KernelFault(kind, problem, span, self.block.index, int(self.lanes.ids[lane]), other, label, remedy)
+        return KernelFault(
+            kind, problem, span, self.place_in_grid(lane), int(self.lanes.ids[lane]), other, label, remedy
+        )
 
     def refuse_poison(self, poison: Array, use: str) -> KernelFault:
         """The fault for poison (a row for each lane) that has reached a place where it matters."""
@@ -114,7 +121,6 @@ class Block:
         self.cluster = cluster
         self.launch = launch = cluster.launch
         self.rank = rank  # in the cluster
-        self.index = index
         threads = launch.kernel.threads
         self.first = rank * threads  # its first thread, as the cluster's clocks number them
         self.strands = [Strand(self, launch.lanes, dict(zip(launch.kernel.blocks, index, strict=True)), {})]

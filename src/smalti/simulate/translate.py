@@ -15,6 +15,7 @@ from smalti.simulate.code import Code
 from smalti.simulate.expressions import Expressions, Known, normal
 from smalti.simulate.places import first
 from smalti.simulate.strands import Step, Strand
+from smalti.simulate.tenants import Tenancy
 
 
 def _let(statement: ir.Let, expressions: Expressions) -> Iterator[Step]:
@@ -136,6 +137,19 @@ def _jump(label: _Label) -> Step:
     return step
 
 
+def _begin_block(expressions: Expressions) -> Step:
+    """The step with which threads begin one of the user's blocks, which has a step limit of its own."""
+    places = [expressions.index(var) for var in expressions.launch.places]
+
+    def step(strand: Strand) -> None:
+        block, index = strand.block, tuple(int(np.ravel(place(strand))[0]) for place in places)
+        block.cluster.tenants.enter(Tenancy(block.launch.time.tick() + 1, strand.lanes.ids + block.first, index))
+        block.steps = 0
+        block.laps.clear()
+
+    return step
+
+
 def _polls(loop: ir.For | ir.While) -> bool:
     """Whether a loop may be waiting for another thread to change memory, and so must give way after each step."""
     if any(atomic.result for atomic in walk.find(loop.body, ir.Atomic)):
@@ -173,6 +187,8 @@ class _Translator:
                 case _:
                     for step in MODELS[type(statement)](statement, self.expressions):
                         self.code.add(step, span)
+            if isinstance(statement, ir.Let) and (statement.var,) == self.expressions.launch.places[-1:]:
+                self.code.add(_begin_block(self.expressions), span)
 
     def unless(self, condition: ir.Expr, label: _Label, span: Span | None) -> None:
         test = self.expressions.clean(condition, "this branch")
@@ -228,7 +244,6 @@ class _Translator:
     def repeat(self, statement: ir.For | ir.While, loop: _Loop, span: Span | None) -> None:
         """A loop from its top to the end of a step."""
         counts = isinstance(statement, ir.While) or statement.kind not in ("unrolled", "vector")
-        anew = isinstance(statement, ir.For) and statement.kind == "blocks"  # each step stands for a block
         nest, polls, limit = [*self.loops, loop], _polls(statement), self.expressions.launch.step_limit
 
         def begin(strand: Strand) -> None:
@@ -236,10 +251,8 @@ class _Translator:
 
         def lap(strand: Strand) -> None:
             block = strand.block
-            if anew:
-                block.steps, block.laps[loop] = 0, 0
             block.steps += 1
-            block.laps[loop] += 1
+            block.laps[loop] = block.laps.get(loop, 0) + 1
             if block.steps > limit:
                 raise _endless(strand, nest, limit)
             if polls:
@@ -264,7 +277,7 @@ def _endless(strand: Strand, nest: list[_Loop], limit: int) -> KernelFault:
     span = max(nest, key=lambda loop: block.laps.get(loop, 0)).span
     problem = f"this loop has not ended after the block took {limit:,} loop steps"
     remedy = "If it does end, raise SMALTI_STEP_LIMIT."
-    return KernelFault("steps", problem, span, block.index, int(strand.lanes.ids[0]), remedy=remedy)
+    return KernelFault("steps", problem, span, strand.place_in_grid(), int(strand.lanes.ids[0]), remedy=remedy)
 
 
 def translate(kernel: ir.Kernel, expressions: Expressions, code: Code) -> None:

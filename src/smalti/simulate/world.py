@@ -55,7 +55,7 @@ class Rank:
         self.past = {
             number: clock
             for number, clock in past.items()
-            if number < census.ranks or clock.max() > times[census.origins[number][0].rank]
+            if number < census.ranks or clock.max() > times[census.origins[number].legend.rank]
         }
         return min(times)
 
@@ -142,7 +142,9 @@ class World:
                 continue
             for strand in launch.resident[0].stuck():
                 span = launch.code.spans[launch.code.sites[strand.place]]
-                place = f"{self.describe(rank.number, strand.block.index)}, {strand.lanes.text}, at {span or 'no line'}"
+                place = (
+                    f"{self.describe(rank.number, strand.place_in_grid())}, {strand.lanes.text}, at {span or 'no line'}"
+                )
                 rows.append(f"  {place}: for {strand.waits_for or 'a change in memory that no running thread makes'}")
                 stuck.append((strand, span))
             if others := (len(launch.resident) - 1) * launch.cluster_size:
@@ -152,7 +154,8 @@ class World:
         first, (span, *spans) = stuck[0][0], dict.fromkeys(span for _, span in stuck)
         other = next(filter(None, spans), None)
         label = "others wait here" if other else ""
-        fault = KernelFault("deadlock", "\n".join(rows), span, first.block.index, int(first.lanes.ids[0]), other, label)
+        block, thread = first.place_in_grid(), int(first.lanes.ids[0])
+        fault = KernelFault("deadlock", "\n".join(rows), span, block, thread, other, label)
         fault.rank = first.block.launch.rank.number if self.several else None
         return fault
 
