@@ -16,6 +16,7 @@ class Note:
     topic: str
     text: str
     span: Span | None
+    kernel: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,6 +41,7 @@ class Kernel:
     blocks_per_processor: int = 0  # how many blocks the registers must leave room for; 0 leaves it open
     offsets: Mapping[Buffer, int] = field(default_factory=dict)  # of each root buffer in shared memory, in bytes
     shared_bytes: int = 0
+    places: tuple[Var, ...] = ()  # the user's block indices, if the schedule changed the grid and the body binds them
 
 
 @dataclass(frozen=True, slots=True, eq=False)

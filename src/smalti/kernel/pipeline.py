@@ -125,7 +125,7 @@ def _lower_kernel(kernel: ir.Kernel, context: Context, watch: Watch | None) -> i
         except SharedMemoryError:
             if spared is _THRIFT[-1] or not context.chip.tma:
                 raise
-    context.notes.extend(attempt.notes)
+    context.notes.extend(replace(note, kernel=kernel.name) for note in attempt.notes)
     for name, result in results if watch else ():
         assert watch
         watch(name, result)

@@ -158,7 +158,9 @@ class _Placer:
         head = self._hazards.touches(step, self._thread)
         state = state.having(head)
         if isinstance(step, ir.If):
-            (body, first), (otherwise, second) = (self._body(inner, state) for inner in walk.bodies(step))
+            body, first = self._body(step.body, state)
+            apart = self._uniformity.diverges(step) and not walk.contains([step], ir.TileOp, ir.Role)
+            otherwise, second = self._body(step.otherwise, first if apart else state)  # one arm after the other
             return replace(step, body=body, otherwise=otherwise), first | second
         start = state.having(self._all(step.body, self._thread)) if walk.contains(step.body, ir.Jump) else state
         while True:

@@ -59,7 +59,9 @@ def arrange_blocks(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
     body = _in_each_role(kernel, looping if persists else once)
     count += index.minimum(tiles - most, 1) * (1 << 31)  # so that the launcher refuses too many tiles
-    return replace(kernel, grid=(count,), blocks=(block,), body=body, cluster=(cluster, 1, 1), panel=None)
+    return replace(
+        kernel, grid=(count,), blocks=(block,), body=body, cluster=(cluster, 1, 1), panel=None, places=kernel.blocks
+    )
 
 
 def _narrow(count: Expr) -> Expr:

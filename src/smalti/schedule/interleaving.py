@@ -3,6 +3,7 @@
 Issued in one burst after a barrier, they keep every warp away from the tensor cores at the same time.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -16,15 +17,13 @@ def interleave_copies(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def visit(loop: Statement) -> Body | None:
         if not isinstance(loop, ir.For):
             return None
-        for position, commit in enumerate(loop.body[1:-1], 1):
-            *before, copies = loop.body[:position]
-            layers, *after = loop.body[position + 1 :]
-            if isinstance(commit, ir.Commit) and _only_starts_copies(copies) and _is_gemm(layers):
-                assert isinstance(layers, ir.For)
-                has_time = any(isinstance(each, ir.Wait) and each.pending for each in before)
-                unwise = "" if has_time else "the next step needs these tiles"
+        for position, (commit, layers) in enumerate(itertools.pairwise(loop.body)):
+            copies = tuple(itertools.takewhile(_only_starts_copies, reversed(loop.body[:position])))[::-1]
+            before, after = loop.body[: position - len(copies)], loop.body[position + 2 :]
+            if copies and isinstance(commit, ir.Commit) and isinstance(layers, ir.For) and _is_gemm(layers):
+                unwise = "the loads are under a branch" if any(isinstance(each, ir.If) for each in copies) else ""
                 if context.chooses("interleaving", layers.span, "the loads are issued within this gemm", "", unwise):
-                    body = (*layers.body[:-1], *_share((copies,), layers), layers.body[-1])
+                    body = (*layers.body[:-1], *_share(copies, layers), layers.body[-1])
                     return (replace(loop, body=(*before, replace(layers, body=body), commit, *after)),)
         return None
 

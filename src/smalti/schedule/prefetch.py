@@ -6,11 +6,13 @@ from dataclasses import replace
 from smalti import ir
 from smalti.analysis import effects
 from smalti.analysis.context import Context
-from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, values, walk
+from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, index, values, walk
 from smalti.schedule import slices
 from smalti.schedule.loads import Supply, supplies
 from smalti.schedule.rings import with_work, work
 from smalti.schedule.slots import InSlot, with_slots
+
+_LONG = 16  # steps
 
 
 def prefetch(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -38,7 +40,7 @@ def prefetch(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             ]
             if chosen and isinstance(inner, ir.For):
                 kernel, staged = with_slots(kernel, {supply.tile: inner.stages for supply in chosen})
-                yield from walk.located(_pipelined(inner, chosen, staged), step.span)
+                yield from walk.located(_pipelined(inner, chosen, staged, _is_long_product(inner, context)), step.span)
             else:
                 yield inner
 
@@ -61,17 +63,27 @@ def _needed(body: Body, loaders: tuple[Statement, ...]) -> set[Statement]:
     return slices.Slicer(body).needed(walk.statements(loaders)).intersection(body)
 
 
-def _pipelined(loop: ir.For, chosen: list[Supply], staged: dict[Buffer, Buffer]) -> Iterator[Statement]:
+def _is_long_product(loop: ir.For, context: Context) -> bool:
+    """Whether to clear the way for `interleaving`. ptxas schedules nothing across a branch, so there must be none."""
+    is_long = loop.stages > 2 and (loop.stop - loop.start).high >= _LONG
+    return walk.contains(loop.body, ir.Gemm) and context.is_on("interleaving", is_long)
+
+
+def _pipelined(loop: ir.For, chosen: list[Supply], staged: dict[Buffer, Buffer], always: bool) -> Iterator[Statement]:
+    """If steps `always` load, the last ones load the last tiles again, into slots that nothing reads."""
     loaders, ahead = tuple(step for supply in chosen for step in supply.loaders), loop.stages - 1
     loading = walk.transform(slices.only(loop.body, _needed(loop.body, loaders)), _asynchronous)
 
-    def start(number: Expr) -> Body:
+    def start(number: Expr, always: bool = False) -> Body:
         step = Var.ranging(loop.var.name, loop.stop, loop.start)
         fresh: dict[Var, Var] = {
             let.var: Var.holding(let.var.name, let.var) for let in loading if isinstance(let, ir.Let)
         }
         body = tuple(replace(each, var=fresh[each.var]) if isinstance(each, ir.Let) else each for each in loading)
         body = InSlot(staged, number % loop.stages)(walk.substitute(body, {**fresh, loop.var: step}))
+        if always:
+            naming = ir.Let(step, values.cast(index.minimum(loop.start + number, loop.stop - 1), step.dtype))
+            return naming, *body, ir.Commit("copy")
         naming = ir.Let(step, values.cast(loop.start + number, step.dtype))
         return *build.when(values.less(loop.start + number, loop.stop), (naming, *body)), ir.Commit("copy")
 
@@ -79,7 +91,9 @@ def _pipelined(loop: ir.For, chosen: list[Supply], staged: dict[Buffer, Buffer])
     rest = InSlot(staged, number % loop.stages)(tuple(step for step in loop.body if step not in loaders))
     landed = ir.Wait("copy", ahead - 1, writes=tuple(map(Region.whole, staged.values())))
     yield from build.repeat("stage", ahead, start)
-    yield replace(loop, body=(landed, *start(number + ahead), *rest), stages=0)
+    yield replace(loop, body=(landed, *start(number + ahead, always), *rest), stages=0)
+    if always:
+        yield replace(landed, pending=0)
 
 
 def _asynchronous(step: Statement) -> Body | None:
