@@ -138,12 +138,8 @@ class StandInDriver:
         put(c_int, out, self.device)
 
     @takes(c_uint64)
-    def cuCtxPushCurrent_v2(self, context):
-        self.stack.append(context)
-
-    @takes(c_uint64)
-    def cuCtxPopCurrent_v2(self, out):
-        put(c_uint64, out, self.stack.pop())
+    def cuCtxSetCurrent(self, context):
+        self.stack[-1:] = [context] if context else []
 
     @takes(c_uint64)
     def cuThreadExchangeStreamCaptureMode(self, mode):

@@ -20,11 +20,14 @@ def case(name, device):
     tiles = () if device == "cuda" else (16, 16)
     if name == "matmul":
         return matmul.matmul(length, 520, 136, *tiles), [(length, 136), (136, 520)], torch.matmul
+    if name == "split matmul":  # its lowering adds workspaces
+        sizes = (128, 4096, 4096) if device == "cuda" else (16, 32, 64)
+        return matmul.matmul(*sizes, *tiles), [sizes[::2], sizes[:0:-1]], torch.matmul
     return attention.attention(2, 3, length, 64, True, *tiles), [(2, 3, length, 64)] * 3, exact_attention
 
 
 @on_each_device
-@pytest.mark.parametrize("name", ["matmul", "attention"])
+@pytest.mark.parametrize("name", ["matmul", "split matmul", "attention"])
 def test_torch_jax_and_cupy_or_numpy(device, name):
     kernel, shapes, answer = case(name, device)
     random, arrays = np.random.default_rng(0), pytest.importorskip("cupy") if device == "cuda" else np

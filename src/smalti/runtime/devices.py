@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from smalti.errors import SmaltiError
 from smalti.runtime.driver import VENDORS, Driver, get_driver
+from smalti.runtime.vendors import arch_name, maca_poses_as_cuda
 
 _DLPACK_CPU = 1
 
@@ -21,7 +22,8 @@ class Device:
 
     @classmethod
     def from_key(cls, key: int) -> "Device":
-        platforms = {vendor.device_type: platform for platform, vendor in VENDORS.items()} | {_DLPACK_CPU: "cpu"}
+        present = (platform for platform in VENDORS if platform != "maca" or maca_poses_as_cuda())
+        platforms = {VENDORS[platform].device_type: platform for platform in present} | {_DLPACK_CPU: "cpu"}
         return cls(platforms.get(key >> 32, f"DLPack device type {key >> 32}"), key & 0xFFFFFFFF)
 
     @property
@@ -53,6 +55,8 @@ class Device:
     def arch(self) -> str:
         """The architecture to compile for. Only Hopper's own instructions are used, so only it gets the suffix."""
         major, minor = self.capability
+        if self.platform != "cuda":
+            return arch_name(self.platform, major, minor)
         return f"sm_{major}{minor}{'a' if major == 9 else ''}"
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from smalti import libraries
 from smalti.errors import SmaltiError
 from smalti.runtime.plan import Launch
+from smalti.runtime.vendors import OTHER_VENDORS
 
 
 class DriverError(SmaltiError, RuntimeError):
@@ -33,8 +34,7 @@ VENDORS = {
         device_type=2,
         symbols={
             "get_context": "cuCtxGetCurrent",
-            "push_context": "cuCtxPushCurrent_v2",
-            "pop_context": "cuCtxPopCurrent_v2",
+            "set_context": "cuCtxSetCurrent",
             "launch": "cuLaunchKernel",
             "launch_with_attributes": "cuLaunchKernelEx",
             "encode_map": "cuTensorMapEncodeTiled",
@@ -82,10 +82,11 @@ VENDORS = {
             "multicast": 132,
         },
     ),
+    **{platform: Vendor(platform, *facts) for platform, facts in OTHER_VENDORS.items()},
 }
 
 _LAUNCH_PATH = (  # the order of native/driver.h
-    *("get_context", "push_context", "pop_context", "launch", "launch_with_attributes", "encode_map", "fill"),
+    *("get_context", "set_context", "launch", "launch_with_attributes", "encode_map", "fill"),
     *("copy_to_host", "synchronize"),
 )
 _LARGEST_PORTABLE_CLUSTER = 8
@@ -119,7 +120,8 @@ class Driver:
 
     def explain(self, status: int) -> str:
         name = ctypes.c_char_p()
-        self._function("error_name")(status, ctypes.byref(name))
+        if self.offers("error_name"):
+            self._function("error_name")(status, ctypes.byref(name))
         return (name.value or b"error").decode() + f" ({status})"
 
     def device_count(self) -> int:
@@ -151,12 +153,13 @@ class Driver:
 
     @contextlib.contextmanager
     def using(self, device: int) -> Iterator[None]:
-        """Make a device current for this thread, and then restore what was."""
-        self.call("push_context", ctypes.c_void_p(self.context(device)))
+        """Make a device current for this thread, and then restore what was. Popping a context would not, in HIP."""
+        before = self.ask("get_context", ctypes.c_void_p())
+        self.call("set_context", ctypes.c_void_p(self.context(device)))
         try:
             yield
         finally:
-            self.call("pop_context", ctypes.byref(ctypes.c_void_p()))
+            self.call("set_context", ctypes.c_void_p(before))
 
     def function(self, device: int, binary: bytes, launch: Launch) -> int:
         """The handle of a launch's function, made ready for its shared memory and clusters."""
@@ -165,7 +168,7 @@ class Driver:
                 self._modules[device, binary] = self.ask("load_module", ctypes.c_void_p(), binary)
             module = ctypes.c_void_p(self._modules[device, binary])
             function = self.ask("get_function", ctypes.c_void_p(), module, launch.function.encode())
-            if launch.shared_bytes > self._shared_bytes.get(function, 0):
+            if self.offers("set_function_attribute") and launch.shared_bytes > self._shared_bytes.get(function, 0):
                 self._set_attribute(function, "shared_bytes", launch.shared_bytes)
                 self._shared_bytes[function] = launch.shared_bytes
             if launch.cluster[0] * launch.cluster[1] * launch.cluster[2] > _LARGEST_PORTABLE_CLUSTER:
@@ -191,6 +194,9 @@ class Driver:
         """A kernel's first call may come during a graph capture, which forbids allocations unless it is relaxed."""
         mode = ctypes.c_int(self._vendor.constants["relaxed_capture"])
         with self._lock, self.using(device):
+            if not self.offers("swap_capture_mode"):
+                yield
+                return
             self.call("swap_capture_mode", ctypes.byref(mode))
             try:
                 yield

@@ -28,6 +28,8 @@ def intercepted() -> bool:
 
 class _PyTorch(Framework):
     def stream(self, device: int) -> int:
+        if musa := getattr(torch, "musa", None):  # torch_musa adds it; the builds for ROCm and MACA keep CUDA's names
+            return int(musa.current_stream(device).musa_stream)
         return int(torch.cuda.current_stream(device).cuda_stream)
 
     def allocator(self, dtype: str, device: Device, strided: bool, example: Any) -> Allocate:

@@ -29,8 +29,7 @@ typedef struct {
 
 typedef struct {
     int (*get_context)(void **context);
-    int (*push_context)(void *context);
-    int (*pop_context)(void **context);
+    int (*set_context)(void *context);
     int (*launch)(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
                   unsigned block_z, unsigned shared_bytes, void *stream, void **arguments, void **extra);
     int (*launch_with_attributes)(const LaunchConfig *config, void *function, void **arguments, void **extra);

@@ -88,10 +88,10 @@ static bool run_on_device(const Executable *executable, int64_t *slots, void *st
     void *current = NULL;
     int status = executable->driver.get_context(&current);
     bool away = current != executable->context;
-    if (!status && away) status = executable->driver.push_context(executable->context);
+    if (!status && away) status = executable->driver.set_context(executable->context);
     if (status) return fail(fault, DRIVER_FAILED, 0, status);
     bool done = run_in_context(executable, slots, stream, fault);
-    if (away) executable->driver.pop_context(&current);
+    if (away) executable->driver.set_context(current);
     return done;
 }
 
