@@ -9,6 +9,17 @@ See docs/handlers.md.
 from smalti.ffi.annotations import BindingError, Input, Mutable, Result
 from smalti.ffi.buffers import Buffer
 from smalti.ffi.calls import Call, Stage
+from smalti.ffi.collectives import (
+    Clique,
+    CollectiveCliqueRequests,
+    CollectiveCliques,
+    CollectiveMemoryRequests,
+    CollectiveMultimemProvider,
+    CollectiveMultimemRequests,
+    CollectiveParams,
+    MultimemUnsupported,
+    NotRequested,
+)
 from smalti.ffi.contexts import (
     Allocator,
     ComputeCapability,
@@ -26,12 +37,21 @@ __all__ = [
     "BindingError",
     "Buffer",
     "Call",
+    "Clique",
+    "CollectiveCliqueRequests",
+    "CollectiveCliques",
+    "CollectiveMemoryRequests",
+    "CollectiveMultimemProvider",
+    "CollectiveMultimemRequests",
+    "CollectiveParams",
     "ComputeCapability",
     "Context",
     "DeviceOrdinal",
     "Handler",
     "Input",
+    "MultimemUnsupported",
     "Mutable",
+    "NotRequested",
     "PlatformStream",
     "Result",
     "ScratchAllocator",

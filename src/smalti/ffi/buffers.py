@@ -17,9 +17,10 @@ from smalti.runtime.views import Layout, View, dense_strides, host_array
 
 
 class Buffer:
-    """A row-major tensor in the caller's memory. Pass it to kernels as it is, or to any `from_dlpack`.
+    """A tensor in the caller's memory. Pass it to kernels as it is, or to any `from_dlpack`.
 
-    A kernel that is given one runs on the handler's stream, and its outputs are scratch buffers.
+    A kernel that is given one runs on the handler's stream, and its outputs are scratch buffers. Only a stack of
+    peers' memory is not row-major.
     """
 
     def __init__(
@@ -30,8 +31,10 @@ class Buffer:
         device: Device,
         read_only: bool = False,
         owner: object = None,
+        strides: Sequence[int] | None = None,
     ) -> None:
         self.shape = tuple(shape)
+        self.strides = dense_strides(self.shape) if strides is None else tuple(strides)
         self.dtype = dtype
         self.device = device
         self.read_only = read_only
@@ -59,9 +62,7 @@ class Buffer:
         """A view of a buffer on the CPU. It must not be kept for longer than the buffer lasts."""
         if self.device.platform != "cpu":
             raise SmaltiError(f"NumPy cannot view a buffer on {self.device}")
-        return host_array(
-            self.address, Layout(self.shape, dense_strides(self.shape), self.dtype), not self.read_only, self._owner
-        )
+        return host_array(self.address, Layout(self.shape, self.strides, self.dtype), not self.read_only, self._owner)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.numpy(), dtype, copy=copy)
@@ -80,14 +81,7 @@ class Buffer:
         """It never copies, and orders no stream: the consumer must work on the handler's."""
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a handler's buffer is only lent in place")
-        view = View(
-            self.address,
-            self.device.key,
-            dtypes.key_of(self.dtype),
-            len(self.shape),
-            self.shape,
-            dense_strides(self.shape),
-        )
+        view = View(self.address, self.device.key, dtypes.key_of(self.dtype), len(self.shape), self.shape, self.strides)
         return _native.export_tensor(view, self.read_only, self._owner)
 
 

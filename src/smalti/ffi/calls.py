@@ -32,14 +32,16 @@ _running = threading.local()
 class Call:
     """`stream` is the raw handle, 0 on the CPU. `state` is what the call site's instantiate function returned.
 
-    `site` is a dictionary that lasts as long as the call site, for contexts that keep something between calls.
+    For contexts that keep something between calls, `site` is a dictionary that lasts as long as the call site, and
+    `handler` is an object that all the handler's call sites share, to serve as a key.
     """
 
-    def __init__(self, device: Device, stream: int, memory: Memory, site: dict[Any, Any]) -> None:
+    def __init__(self, device: Device, stream: int, memory: Memory, site: dict[Any, Any], handler: object) -> None:
         self.device = device
         self.stream = stream
         self.memory = memory
         self.site = site
+        self.handler = handler
         self.state: Any = None
         self.stage = Stage.INSTANTIATE
         self.is_over = False

@@ -29,7 +29,7 @@ class _Seen(NamedTuple):
     stream: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Definition:
     name: str
     parameters: Sequence[Parameter]
@@ -115,7 +115,7 @@ class Site(Operator):
         self, device: Device, stream: int, frame: int, inputs: Sequence[Placed | None], results: Sequence[Placed]
     ) -> None:
         memory = FrameworkMemory() if device.platform == "cpu" else XlaMemory(device, frame)
-        self._run_stages(Call(device, stream, memory, self._kept), [*inputs, *results], None)
+        self._run_stages(Call(device, stream, memory, self._kept, self._definition), [*inputs, *results], None)
 
     def _inspect(self, tensors: Sequence[Any], real: bool) -> tuple[dict[str, str], list[Any], dict[Input, _Seen]]:
         """What is wrong with the buffers, their layouts, and if they are `real`, where they lie."""
@@ -152,7 +152,8 @@ class Site(Operator):
 
     def _start(self, first: Any, seen: _Seen) -> Call:
         device = Device.from_key(seen.view.device)
-        return Call(device, seen.stream, FrameworkMemory(kind_of_value(first).framework, device, first), self._kept)
+        memory = FrameworkMemory(kind_of_value(first).framework, device, first)
+        return Call(device, seen.stream, memory, self._kept, self._definition)
 
     def _run_stages(self, call: Call, placed: Sequence[Placed | None], owner: object) -> None:
         values = dict(self._attributes)

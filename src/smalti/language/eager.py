@@ -17,7 +17,7 @@ from smalti.language.buffers import Tile
 from smalti.language.outline import Place
 from smalti.language.tracer import Trace, fail
 
-_TYPED = re.compile(rf"(\w+\.)*(\w*Tensor|Buffer|ptr)\b|\w+\.({'|'.join(dtypes.NAMES)})$")
+_TYPED = re.compile(rf"(\w+\.)*(\w*Tensor|Buffer|ptr|Symmetric)\b|T\.Group$|\w+\.({'|'.join(dtypes.NAMES)})$")
 
 
 def runtime_parameters(function: Callable[..., Any]) -> tuple[str, ...] | None:
