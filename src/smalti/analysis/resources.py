@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from smalti import ir
+from smalti.analysis.gemms import is_wgmma, tiling_of
 from smalti.analysis.liveness import Liveness
-from smalti.ir import Body, Buffer
+from smalti.ir import Body, Buffer, walk
 from smalti.layout import FragmentLayout, SharedLayout
 from smalti.targets import Chip
 from smalti.targets.tensor_cores import GROUP_THREADS
@@ -12,6 +13,7 @@ from smalti.targets.tensor_cores import GROUP_THREADS
 SCALAR_REGISTERS = 40  # for addresses, counters and temporaries, beside the tiles
 _SCHEDULERS = 4  # each has its own share of the register file
 _GRANULE = 8
+_BESIDE_A_WGMMA = 30
 _MOST_SET = 240
 _FEEDER_REGISTERS = (40, 24)
 
@@ -38,6 +40,13 @@ def registers(kernel: ir.Kernel, body: Body) -> int:
     return SCALAR_REGISTERS + max((sum(map(size, live)) for live in Liveness(body).occupied()), default=0)
 
 
+def launch_registers(body: Body) -> int:
+    """The registers that each thread must start with: ptxas fits each wgmma in those, whatever setmaxnreg adds."""
+    products = [gemm for gemm in walk.find(body, ir.Gemm) if is_wgmma(gemm)]
+    sums = (tiling_of(gemm).chunk // 2 * gemm.total.buffer.dtype.bytes // 4 for gemm in products)
+    return max(sums, default=0) + _BESIDE_A_WGMMA
+
+
 @dataclass(frozen=True, slots=True)
 class Occupancy:
     """How a block with a feeding role uses a multiprocessor."""
@@ -55,14 +64,15 @@ def register_limit(threads: int, blocks: int, chip: Chip) -> int:
     return min(chip.thread_registers, share // _GRANULE * _GRANULE)
 
 
-def occupancy(threads: int, needed: int, shared_bytes: int, chip: Chip) -> Occupancy:
+def occupancy(threads: int, needed: int, shared_bytes: int, chip: Chip, at_launch: int = 0) -> Occupancy:
     """The most blocks that fit, each with `threads` workers that need so many registers, and a feeder."""
     most = chip.shared_per_processor // (shared_bytes + chip.shared_reserved)
     options: list[Occupancy] = []
     for blocks in range(max(1, min(most, chip.processor_threads // (threads + GROUP_THREADS))), 0, -1):
         options = [Occupancy(blocks, register_limit(threads + chip.warp, blocks, chip), chip.warp)]
-        if chip.set_registers and threads % GROUP_THREADS == 0:
-            pool = register_limit(threads + GROUP_THREADS, blocks, chip) * (threads + GROUP_THREADS)
+        even = register_limit(threads + GROUP_THREADS, blocks, chip)
+        if chip.set_registers and threads % GROUP_THREADS == 0 and even >= at_launch:
+            pool = even * (threads + GROUP_THREADS)
             for kept in _FEEDER_REGISTERS:
                 share = min(_MOST_SET, (pool - kept * GROUP_THREADS) // threads // _GRANULE * _GRANULE)
                 if share > options[-1].registers:

@@ -59,6 +59,10 @@ def _kernel_obstacle(kernel: ir.Kernel, context: Context) -> str:
         return "the kernel calls C code, which may wait for all the block's threads"
     if kernel.threads % context.chip.warp or kernel.threads + GROUP_THREADS > context.chip.block_threads:
         return f"a block of {kernel.threads} threads has no room for another warp"
+    if resources.register_limit(kernel.threads + GROUP_THREADS, 1, context.chip) < resources.launch_registers(
+        kernel.body
+    ):
+        return "another warp would leave too few registers for a wgmma"
     return ""
 
 
@@ -128,9 +132,8 @@ def share_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if not (both := roles(kernel)):
         return kernel
     workers, feeder = both
-    plan = resources.occupancy(
-        workers.count, resources.registers(kernel, workers.body), kernel.shared_bytes, context.chip
-    )
+    needed, at_launch = resources.registers(kernel, workers.body), resources.launch_registers(workers.body)
+    plan = resources.occupancy(workers.count, needed, kernel.shared_bytes, context.chip, at_launch)
     if plan.feeder_registers:
         workers = replace(workers, body=(ir.SetRegisters(plan.registers, True, span=kernel.span), *workers.body))
         body = (ir.SetRegisters(plan.feeder_registers, False, span=kernel.span), *feeder.body)
