@@ -192,6 +192,7 @@ def test_a_mistake_has_the_users_line(mistake, message):
                 mistake(x, flags, group)
 
 
+@pytest.mark.filterwarnings("ignore::smalti.PerformanceWarning")
 @pytest.mark.parametrize("target", ["cuda/sm_90a", "hip/gfx942", "musa/mp_31", "maca", "cpu"])
 def test_the_examples_lower_for_every_vendor(target):
     programs = [

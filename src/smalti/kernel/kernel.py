@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from smalti import ir
 from smalti.errors import CompileError
@@ -18,6 +18,9 @@ from smalti.prepare.checks import check
 from smalti.runtime.devices import Device, current_device, devices
 from smalti.runtime.launcher import Launcher
 from smalti.runtime.plan import Plan
+
+if TYPE_CHECKING:
+    from smalti.explain import Explanation
 
 
 class Kernel(Launcher):
@@ -78,6 +81,12 @@ class Kernel(Launcher):
         from smalti.profiler import Profiler
 
         return Profiler(self, *arguments, **keywords)
+
+    def explain(self, target: object = None) -> "Explanation":
+        """What the compiler made of each line for a GPU, and why. Print it, or write its `html()` to a file."""
+        from smalti.explain import explain
+
+        return explain(self, target)
 
 
 class _Builds:
