@@ -1,0 +1,139 @@
+// Those of sm_80's PTX instructions that the CUDA printer writes. Operands come in the order of the instruction's text.
+
+#include <deque>
+#include <string_view>
+#include <vector>
+
+#include "shim.h"
+
+extern "C" char sm_shared[];
+
+struct Copy {
+  char* to;
+  const char* from;
+  shim_word size, given;
+};
+static std::vector<Copy> open_copies[1024];
+static std::deque<std::vector<Copy>> copy_groups[1024];
+
+static char* shared_at(shim_word window) { return sm_shared + ((unsigned)window - __cvta_generic_to_shared(sm_shared)); }
+static float f32(shim_word bits) { return shim_as<float>(bits); }
+static shim_word bits_of(float x) { return shim_as<unsigned>(x); }
+static shim_word to_f16(float x) { return shim_as<unsigned short>((_Float16)x); }
+static shim_word to_bf16(float x) { return x != x ? 0x7fff : (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16; }
+
+struct Name : std::string_view {
+  bool has(const char* part) const { return find(part) != npos; }
+};
+
+static double number(Name type, shim_word bits) {
+  if (type.starts_with("f16")) return shim_as<_Float16>(bits);
+  if (type.starts_with("bf16")) return f32(bits << 16);
+  if (type.starts_with("tf32")) return f32(bits & 0xffffe000);
+  if (type.starts_with("f32")) return f32(bits);
+  if (type.starts_with("f64")) return shim_as<double>(bits);
+  return type.starts_with("s32") ? (int)bits : type.starts_with("s8") ? (signed char)bits : (unsigned char)bits;
+}
+
+static shim_word rounded(Name type, double x) {
+  if (type.starts_with("f16")) return to_f16(x);
+  return type.starts_with("f32") ? bits_of(x) : type.starts_with("f64") ? shim_as<shim_word>(x) : (unsigned)(long)x;
+}
+
+static int bits_in(Name type) { return type.has("64") ? 64 : type.has("32") ? 32 : type.has("16") ? 16 : 8; }
+
+static void access(Name name, shim_word* operands) {
+  const Name type{name.substr(name.rfind('.') + 1)};
+  const bool returns = name.starts_with("atom") || name.starts_with("ld");
+  const int unused = 64 - bits_in(type), size = bits_in(type) / 8;
+  char* const at = name.has(".shared") ? shared_at(operands[returns]) : (char*)operands[returns];
+  shim_word old = 0, value = name.starts_with("ld") ? 0 : operands[returns + 1] << unused >> unused;
+  __builtin_memcpy(&old, at, size);
+  const bool less = type[0] == 's' ? (long)(value << unused) < (long)(old << unused) : value < old;
+  if (name.starts_with("ld")) value = old;
+  if (name.has(".add")) value = type[0] == 'f' ? rounded(type, number(type, old) + number(type, value)) : old + value;
+  if (name.has(".min")) value = less ? value : old;
+  if (name.has(".max")) value = less ? old : value;
+  if (name.has(".and")) value &= old;
+  if (name.has(".or")) value |= old;
+  if (name.has(".xor")) value ^= old;
+  if (name.has(".cas")) value = old == value ? operands[3] : old;
+  __builtin_memcpy(at, &value, size);
+  if (returns) operands[0] = old;
+}
+
+static void load_matrices(Name name, shim_word* operands, void* place) {
+  const int count = name.has(".x4") ? 4 : name.has(".x2") ? 2 : 1, group = shim_lane() / 4, pair = shim_lane() % 4 * 2;
+  shim_word rows[32];
+  if (shim_meet(&operands[count], 8, rows, place) != 0xffffffff) shim_fail("ldmatrix needs a whole warp");
+  for (int matrix = 0; matrix < count; ++matrix) {
+    const auto element = [&](int column) -> unsigned {
+      const bool turned = name.has(".trans");
+      return ((unsigned short*)shared_at(rows[8 * matrix + (turned ? column : group)]))[turned ? group : column];
+    };
+    operands[matrix] = element(pair) | element(pair + 1) << 16;
+  }
+  shim_meet(&operands[count], 8, rows, place);  // no lane writes those rows before all have read them
+}
+
+static void multiply(Name name, shim_word* operands, void* place) {
+  const Name total{name.substr(name.find(".col.") + 5)}, left{total.substr(total.find('.') + 1)};
+  const Name right{left.substr(left.find('.') + 1)};
+  const int bits = bits_in({left.substr(0, left.find('.'))}), packed = 32 / bits;
+  const int halves = total.starts_with("f16"), count = 4 >> halves, group = shim_lane() / 4;
+  shim_word all[32][6], results[4] = {};
+  if (shim_meet(operands + count, sizeof *all, all, place) != 0xffffffff) shim_fail("mma needs a whole warp");
+  for (int item = 0; item < 4; ++item) {
+    const int column = shim_lane() % 4 * 2 + item % 2, shift = halves * item % 2 * 16;
+    double sum = number(total, operands[count + 6 + (item >> halves)] >> shift);
+    for (int k = 0; k < 8 * packed; ++k) {
+      const int word = k / packed, within = k % packed * bits;
+      const shim_word a = all[4 * group + word % 4][word / 4 * 2 + item / 2], b = all[4 * column + word % 4][4 + word / 4];
+      sum += number(left, a >> within) * number(right, b >> within);
+    }
+    results[item >> halves] |= rounded(total, sum) << shift;
+  }
+  __builtin_memcpy(operands, results, 8 * count);
+}
+
+static void copy(Name name, shim_word* operands, int count) {
+  auto& open = open_copies[threadIdx.x];
+  auto& groups = copy_groups[threadIdx.x];
+  if (name.has("commit")) {
+    groups.push_back(open), open.clear();
+  } else if (name.has("wait")) {
+    for (; groups.size() > operands[0]; groups.pop_front())
+      for (Copy& each : groups.front())
+        for (shim_word i = 0; i < each.size; ++i) each.to[i] = i < each.given ? each.from[i] : 0;
+  } else {
+    open.push_back({shared_at(operands[0]), (char*)operands[1], operands[2], (unsigned)operands[count - 1]});
+  }
+}
+
+void shim_ptx(const char* instruction, shim_word* operands, int count) {
+  const Name name{instruction};
+  void* const place = __builtin_return_address(0);
+  if (name.starts_with("fence.")) return;
+  if (name.starts_with("bar.")) return shim_barrier(operands[0], operands[1], name == "bar.sync");
+  if (name.starts_with("cp.async.")) return copy(name, operands, count);
+  if (name.starts_with("ldmatrix.")) return load_matrices(name, operands, place);
+  if (name.starts_with("mma.")) return multiply(name, operands, place);
+  for (const char* verb : {"atom.", "red.", "ld.", "st."})
+    if (name.starts_with(verb)) return access(name, operands);
+  const float x = f32(operands[1]);
+  shim_word& result = operands[0];
+  if (name == "cvt.f32.f16") result = bits_of(shim_as<_Float16>(operands[1]));
+  else if (name == "cvt.rn.f16.f32") result = to_f16(x);
+  else if (name == "cvt.rn.bf16.f32") result = to_bf16(x);
+  else if (name == "cvt.rn.f16x2.f32") result = to_f16(x) << 16 | to_f16(f32(operands[2]));
+  else if (name == "cvt.rn.bf16x2.f32") result = to_bf16(x) << 16 | to_bf16(f32(operands[2]));
+  else if (name.starts_with("ex2.")) result = bits_of(exp2f(x));
+  else if (name.starts_with("lg2.")) result = bits_of(log2f(x));
+  else if (name.starts_with("sqrt.")) result = bits_of(sqrtf(x));
+  else if (name.starts_with("rsqrt.")) result = bits_of(rsqrtf(x));
+  else if (name.starts_with("rcp.")) result = bits_of(1 / x);
+  else if (name.starts_with("tanh.")) result = bits_of(tanhf(x));
+  else shim_fail(instruction);
+}
+
+void shim_forget_copies(int thread) { open_copies[thread].clear(), copy_groups[thread].clear(); }
