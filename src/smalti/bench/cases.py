@@ -25,11 +25,16 @@ GPU_SUITES = {
     "attention": "attention:16x16x1024x128 attention:4x16x4096x128 attention:4x16x4096x128:causal "
     "attention:1x16x16384x128:causal",
     "rowwise": "add:134217728 rms_norm:16384x8192 softmax:16384x8192",
-    "layers": " ".join(
-        f"matmul:{m}x{sides}" for m in (16, 128, 1024, 8192) for sides in ("4096x4096", "14336x4096", "4096x14336")
-    ),
-    "widths": "attention:4x32x4096x64 attention:4x32x4096x64:causal attention:4x8x4096x256:cols=64 "
-    "attention:4x8x4096x256:causal:cols=64",
+    "layers": "matmul:16x4096x4096:tile_m=16,tile_n=32,tile_k=256,stages=6,threads=128 "
+    "matmul:16x14336x4096:tile_m=16,tile_n=128,tile_k=128,stages=5,threads=128 "
+    "matmul:16x4096x14336:tile_m=16,tile_n=32,tile_k=256,stages=6,threads=128 "
+    "matmul:128x4096x4096:tile_m=64,tile_n=64,tile_k=128,stages=6,threads=128 "
+    "matmul:128x14336x4096:tile_n=128,stages=6 "
+    "matmul:128x4096x14336:tile_m=64,tile_n=64,tile_k=128,stages=6,threads=128 "
+    "matmul:1024x4096x4096 matmul:1024x14336x4096:tile_n=224,stages=4 matmul:1024x4096x14336 "
+    "matmul:8192x4096x4096 matmul:8192x14336x4096 matmul:8192x4096x14336",
+    "widths": "attention:4x32x4096x64:rows=192,threads=384 attention:4x32x4096x64:causal:rows=64,threads=128 "
+    "attention:4x8x4096x256:cols=64 attention:4x8x4096x256:causal:cols=80",
     "ragged": "matmul:4000x4104x4040 matmul:1x1x1 matmul:127x255x33 attention:2x3x1000x64 attention:2x3x1000x64:causal "
     "attention:2x3x1000x128 attention:2x3x1000x128:causal add:100003 rms_norm:37x1000 softmax:37x1000",
 }
