@@ -1,0 +1,301 @@
+"""Each collective, as steps on a plane.
+
+A call is checked when it is made, and reads its tensors only when its turn comes. It may be attempted in several views,
+so only its last step writes anything that the caller can see. Ranks are numbered within the group.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from smalti.distributed.data.plane import Plane, Reduction
+from smalti.distributed.errors import CollectiveMismatch, UsageError
+from smalti.distributed.operands import check, check_all, describe, describe_all, is_dense, label, reduction, type_name
+
+NOTHING = torch.empty(0, device="cpu")
+ReduceOp = Any  # torch's stubs lack its attributes
+_PREMUL_SUM = dist.ReduceOp.PREMUL_SUM
+
+
+class Attempt:
+    """One try at a call, among `ranks`, the ranks of the plane. It is also the stamp of the call's steps."""
+
+    __slots__ = ("_later", "alone", "deadline", "label", "plane", "ranks", "sequence", "staged")
+
+    def __init__(self, plane: Plane, ranks: tuple[int, ...], sequence: int, label: bytes, deadline: float) -> None:
+        self.plane, self.ranks, self.sequence, self.label, self.deadline = plane, ranks, sequence, label, deadline
+        self.alone = False  # a joiner's warm-up
+        self.staged = False  # more steps follow those that produce results
+        self._later: list[tuple[Tensor, Tensor | None]] = []
+
+    def source(self, tensor: Tensor) -> Tensor:
+        return tensor if is_dense(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+    def target(self, tensor: Tensor) -> Tensor:
+        if is_dense(tensor) and not self.staged:
+            return tensor
+        stand_in = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        self._later.append((tensor, stand_in))
+        return stand_in
+
+    def sources(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Of one tensor for each rank of the group, those for the ranks that take part."""
+        return [self.source(tensors[rank]) for rank in self.ranks]
+
+    def targets(self, tensors: Sequence[Tensor], own: Tensor | None = None) -> list[Tensor]:
+        """The same for outputs. The others get zeros, or in a warm-up `own`, as if all ranks were alike."""
+        for rank, tensor in enumerate(tensors):
+            if rank not in self.ranks:
+                alike = self.alone and own is not None and own.numel() == tensor.numel()
+                self._later.append((tensor, own.detach().reshape(tensor.shape) if alike and own is not None else None))
+        return [self.target(tensors[rank]) for rank in self.ranks]
+
+    def only(self, rank: int, tensor: Tensor) -> list[Tensor]:
+        return [tensor if each == rank else NOTHING for each in self.ranks]
+
+    def barrier(self) -> None:
+        self.plane.gather(self, NOTHING, [NOTHING] * len(self.ranks))
+
+    def share(self, numbers: Sequence[int]) -> dict[int, list[int]]:
+        """Every rank's numbers. All must bring equally many."""
+        table = torch.empty(len(self.ranks), len(numbers), dtype=torch.int64, device="cpu")
+        self.plane.gather(self, torch.tensor(numbers, dtype=torch.int64, device="cpu"), table.unbind())
+        return dict(zip(self.ranks, table.tolist(), strict=True))
+
+    def commit(self) -> None:
+        if self._later:
+            with torch.inference_mode():
+                for tensor, value in self._later:
+                    tensor.zero_() if value is None else tensor.copy_(value)
+
+
+@dataclass(slots=True)
+class Call:
+    label: bytes
+    run: Callable[[Attempt], None]
+    outputs: list[Tensor]
+    needs: Sequence[int] = ()  # the ranks without which there is no result
+    why: str = ""  # it needs them
+    tolerant: bool = False  # leave it to a later call to report lost ranks
+    without: tuple[int, ...] = ()  # the ranks that are not to take part
+
+
+def _check_count(tensors: Sequence[Tensor], size: int) -> None:
+    if len(tensors) != size:
+        raise UsageError(f"the list must have one tensor for each of the group's {size} ranks, not {len(tensors)}")
+
+
+def _check_root(root: int, size: int) -> None:
+    if not 0 <= root < size:
+        raise UsageError(f"there is no rank {root} in a group of {size}")
+
+
+def _check_same_size(tensors: Sequence[Tensor], model: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.numel() != model.numel():
+            raise UsageError(f"{describe(tensor)} and {describe(model)} must have equally many elements")
+
+
+def _term(attempt: Attempt, tensor: Tensor, op: ReduceOp) -> Tensor:
+    if op.op != _PREMUL_SUM:
+        return attempt.source(tensor)
+    return attempt.source((tensor.detach() * op.__getstate__()[1]).to(tensor.dtype))
+
+
+@lru_cache(maxsize=1024)
+def _plan(
+    name: str, kind: dist.ReduceOp.RedOpType, dtype: torch.dtype, shape: torch.Size
+) -> tuple[bytes, Reduction, bool]:
+    return label(f"{name}({type_name(dtype)}{list(shape)}, {kind.name})"), reduction(kind, dtype), kind == _PREMUL_SUM
+
+
+def barrier() -> Call:
+    return Call(b"barrier()", Attempt.barrier, [])
+
+
+def all_reduce(tensor: Tensor, op: ReduceOp) -> Call:
+    check(tensor, written=True)
+    text, how, scaled = _plan("all_reduce", op.op, tensor.dtype, tensor.shape)
+
+    def run(attempt: Attempt) -> None:
+        target = attempt.target(tensor)
+        source = _term(attempt, tensor, op) if scaled or target is not tensor else tensor
+        attempt.plane.all_reduce(attempt, source, target, how)
+
+    return Call(text, run, [tensor])
+
+
+def reduce(tensor: Tensor, op: ReduceOp, root: int, rank: int, size: int) -> Call:
+    check(tensor, written=rank == root)
+    _check_root(root, size)
+    text, how, _ = _plan(f"reduce to rank {root} ", op.op, tensor.dtype, tensor.shape)
+
+    def run(attempt: Attempt) -> None:
+        source = _term(attempt, tensor, op)
+        target = attempt.target(tensor) if rank == root else torch.empty_like(source)
+        attempt.plane.all_reduce(attempt, source, target, how)
+
+    return Call(text, run, [tensor], [root], "it is the root")
+
+
+def broadcast(tensor: Tensor, root: int, rank: int, size: int) -> Call:
+    check(tensor, written=rank != root)
+    _check_root(root, size)
+
+    def run(attempt: Attempt) -> None:
+        if rank == root or attempt.alone:
+            attempt.plane.gather(attempt, attempt.source(tensor), attempt.only(root, NOTHING))
+        else:
+            attempt.plane.gather(attempt, NOTHING, attempt.only(root, attempt.target(tensor)))
+
+    return Call(label(f"broadcast from rank {root} ({describe(tensor)})"), run, [tensor], [root], "it is the root")
+
+
+def all_gather(outputs: list[Tensor], tensor: Tensor, rank: int, size: int) -> Call:
+    check(tensor)
+    check_all(outputs, tensor.dtype, written=True)
+    _check_count(outputs, size)
+    _check_same_size([outputs[rank]], tensor)
+
+    def run(attempt: Attempt) -> None:
+        attempt.plane.gather(attempt, attempt.source(tensor), attempt.targets(outputs, tensor))
+
+    return Call(label(f"all_gather({describe_all(outputs)})"), run, outputs)
+
+
+def all_gather_single(output: Tensor, tensor: Tensor, size: int, active: Sequence[int]) -> Call:
+    """One flat tensor cannot show a gap, and FSDP would take zeros for a shard. So every part needs its rank."""
+    check(tensor)
+    check_all([output], tensor.dtype, written=True)
+    ranks = range(size) if output.numel() == size * tensor.numel() else active
+    if output.numel() != len(ranks) * tensor.numel():
+        raise UsageError(f"the output, {describe(output)}, must hold the input, {describe(tensor)}, {size} times")
+
+    def run(attempt: Attempt) -> None:
+        rows = attempt.target(output).detach().view(len(ranks), tensor.numel()).unbind()
+        attempt.plane.gather(attempt, attempt.source(tensor), attempt.targets(rows, tensor) if attempt.alone else rows)
+
+    text = label(f"all_gather_into_tensor({len(ranks)} x {describe(tensor)})")
+    return Call(text, run, [output], ranks if output.numel() else active, "the output has a part for it")
+
+
+def reduce_scatter(output: Tensor, tensors: list[Tensor], op: ReduceOp, rank: int, size: int) -> Call:
+    check(output, written=True)
+    check_all(tensors, output.dtype)
+    _check_count(tensors, size)
+    _check_same_size([tensors[rank]], output)
+    how = reduction(op.op, output.dtype)
+
+    def run(attempt: Attempt) -> None:
+        terms = [_term(attempt, tensors[each], op) for each in attempt.ranks]
+        attempt.plane.reduce_scatter(attempt, terms, attempt.target(output), how)
+
+    return Call(label(f"reduce_scatter({describe_all(tensors)}, {op.op.name})"), run, [output])
+
+
+def reduce_scatter_single(output: Tensor, tensor: Tensor, op: ReduceOp, size: int) -> Call:
+    check(output, written=True)
+    check_all([tensor], output.dtype)
+    if tensor.numel() != size * output.numel():
+        raise UsageError(f"the input, {describe(tensor)}, must hold the output, {describe(output)}, {size} times")
+    text, how, _ = _plan(f"reduce_scatter_tensor to {size} x ", op.op, output.dtype, output.shape)
+
+    def run(attempt: Attempt) -> None:
+        rows = _term(attempt, tensor, op).detach().view(size, output.numel()).unbind()
+        attempt.plane.reduce_scatter(attempt, attempt.sources(rows), attempt.target(output), how)
+
+    return Call(text, run, [output])
+
+
+def gather(outputs: list[Tensor], tensor: Tensor, root: int, rank: int, size: int) -> Call:
+    check(tensor)
+    _check_root(root, size)
+    if rank == root:
+        check_all(outputs, tensor.dtype, written=True)
+        _check_count(outputs, size)
+        _check_same_size(outputs, tensor)
+
+    def run(attempt: Attempt) -> None:
+        targets = attempt.targets(outputs, tensor) if rank == root else attempt.only(root, NOTHING)
+        attempt.plane.exchange(attempt, attempt.only(root, attempt.source(tensor)), targets)
+
+    return Call(label(f"gather to rank {root} ({describe(tensor)})"), run, outputs, [root], "it is the root")
+
+
+def scatter(output: Tensor, tensors: list[Tensor], root: int, rank: int, size: int) -> Call:
+    check(output, written=True)
+    _check_root(root, size)
+    if rank == root:
+        check_all(tensors, output.dtype)
+        _check_count(tensors, size)
+        _check_same_size(tensors, output)
+
+    def run(attempt: Attempt) -> None:
+        sources = attempt.sources(tensors) if rank == root else attempt.only(root, NOTHING)
+        target = attempt.target(output) if root in attempt.ranks else NOTHING
+        attempt.plane.exchange(attempt, sources, attempt.only(root, target))
+
+    return Call(label(f"scatter from rank {root} ({describe(output)})"), run, [output], [root], "it is the root")
+
+
+def _exchange(attempt: Attempt, outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+    """The ranks' sizes differ, so no label can hold them. They are compared in a step of their own."""
+    counts = attempt.share([tensor.numel() for tensor in (*tensors, *outputs)])
+    for sender in attempt.ranks:
+        for receiver in attempt.ranks:
+            sent, expected = counts[sender][receiver], counts[receiver][len(tensors) + sender]
+            if sent != expected:
+                raise CollectiveMismatch(
+                    f"in all_to_all, rank {sender} sends {sent} elements to rank {receiver}, which expects {expected}"
+                )
+    attempt.plane.exchange(attempt, attempt.sources(tensors), attempt.targets(outputs))
+
+
+def all_to_all(outputs: list[Tensor], tensors: list[Tensor], size: int) -> Call:
+    _check_count(outputs, size)
+    _check_count(tensors, size)
+    check_all(tensors, tensors[0].dtype)
+    check_all(outputs, tensors[0].dtype, written=True)
+    text = label(f"all_to_all({size} x {type_name(tensors[0].dtype)})")
+    return Call(text, lambda attempt: _exchange(attempt, outputs, tensors), outputs)
+
+
+def _splits(tensor: Tensor, given: Sequence[int], size: int) -> list[int]:
+    rows = tensor.shape[0] if tensor.dim() else 1
+    splits = list(given) or [rows // size] * size
+    if len(splits) != size or sum(splits) != rows or min(splits) < 0:
+        raise UsageError(f"{describe(tensor)} cannot be split among {size} ranks" + f" as {splits}" * bool(given))
+    return splits
+
+
+def all_to_all_single(output: Tensor, tensor: Tensor, receives: list[int], sends: list[int], size: int) -> Call:
+    check(tensor)
+    check_all([output], tensor.dtype, written=True)
+    receives, sends = _splits(output, receives, size), _splits(tensor, sends, size)
+
+    def run(attempt: Attempt) -> None:
+        outputs = output.detach().view(output.shape or 1).split_with_sizes(receives)
+        _exchange(attempt, outputs, tensor.detach().view(tensor.shape or 1).split_with_sizes(sends))
+
+    rows = ", ".join(["*", *map(str, tensor.shape[1:])])
+    return Call(label(f"all_to_all_single({size} x {type_name(tensor.dtype)}[{rows}])"), run, [output])
+
+
+def coalesced(calls: Sequence[Call]) -> Call:
+    """All of the calls, or none."""
+    if len(calls) < 2:
+        return calls[0] if calls else barrier()
+
+    def run(attempt: Attempt) -> None:
+        attempt.staged = True
+        for call in calls:
+            call.run(attempt)
+
+    text = label("; ".join(call.label.decode() for call in calls))
+    needs = sorted({rank for call in calls for rank in call.needs})
+    return Call(text, run, [output for call in calls for output in call.outputs], needs, calls[0].why)

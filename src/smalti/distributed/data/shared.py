@@ -1,0 +1,86 @@
+"""The plane of ranks that are all on one host. native/segment.c does the work."""
+
+import os
+from collections.abc import Sequence
+from io import FileIO
+
+from torch import Tensor
+
+from smalti.distributed._native import SLOT_BYTES, Segment, segment_bytes
+from smalti.distributed.control.messages import Member
+from smalti.distributed.control.node import Expired, Interrupted, Lease
+from smalti.distributed.data.plane import Differ, Reduction, Stamp
+from smalti.distributed.data.scratch import Scratch
+
+_CLOSED, _DIFFERENT = 1, 2
+COPY = -1  # in place of a reduction kernel
+
+
+def _new_file(ranks: int) -> FileIO:
+    file = FileIO(os.memfd_create("smalti-segment"), "r+")
+    file.truncate(segment_bytes(ranks))
+    return file
+
+
+def private_segment() -> Segment:
+    with _new_file(1) as file:
+        return Segment(file.fileno(), 0, 1)
+
+
+def open_segment(lease: Lease, members: Sequence[Member], deadline: float) -> Segment:
+    """The first member makes the file and passes it on. It has no name, so it ends with its last holder."""
+    index = members.index(lease.node.me)
+    with lease.take_file("segment", deadline) if index else _new_file(len(members)) as file:
+        segment = Segment(file.fileno(), index, len(members))
+        lease.on_close(segment.close)
+        if not index:
+            lease.post(members[1:], "segment", file=file)
+    return segment
+
+
+def spans(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    return [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
+
+
+def failure(status: int) -> Interrupted:
+    return Interrupted() if status == _CLOSED else Expired()
+
+
+class SharedPlane:
+    def __init__(self, segment: Segment, size: int) -> None:
+        self._segment, self._size = segment, size
+
+    def gather(self, stamp: Stamp, source: Tensor, targets: Sequence[Tensor]) -> None:
+        self._move(stamp, [source], targets, COPY, 1)
+
+    def exchange(self, stamp: Stamp, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        self._move(stamp, sources, targets, COPY, 1)
+
+    def reduce_scatter(self, stamp: Stamp, sources: Sequence[Tensor], target: Tensor, reduction: Reduction) -> None:
+        self._move(stamp, sources, [target], reduction.kernel, self._size if reduction.average else 1)
+
+    def all_reduce(self, stamp: Stamp, source: Tensor, target: Tensor, reduction: Reduction) -> None:
+        size = source.nbytes
+        call = stamp.sequence, stamp.label, stamp.deadline, source.data_ptr(), target.data_ptr(), size
+        divisor = self._size if reduction.average else 1
+        if size <= SLOT_BYTES:  # one round, so no result has to wait
+            status = self._segment.all_reduce(*call, 0, reduction.kernel, divisor)
+        else:
+            with Scratch() as scratch:
+                status = self._segment.all_reduce(*call, scratch.take(size).data_ptr(), reduction.kernel, divisor)
+        if status:
+            raise self._failure(status)
+
+    def _move(self, stamp: Stamp, sources: Sequence[Tensor], targets: Sequence[Tensor], kernel: int, by: int) -> None:
+        with Scratch() as scratch:
+            held = scratch.take(sum(target.nbytes for target in targets))
+            status = self._segment.move(
+                stamp.sequence, stamp.label, stamp.deadline, spans(sources), spans(targets), held.data_ptr(), kernel, by
+            )
+        if status:
+            raise self._failure(status)
+
+    def _failure(self, status: int) -> Exception:
+        if status == _DIFFERENT:
+            return Differ([self._segment.header(index) for index in range(self._size)])
+        return failure(status)

@@ -1,0 +1,50 @@
+"""What a process group raises."""
+
+from collections.abc import Iterable
+
+from smalti.errors import SmaltiError
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """ "rank 1", or "ranks 0, 2"."""
+    numbers = sorted(ranks)
+    return f"rank{'s' if len(numbers) != 1 else ''} {', '.join(map(str, numbers))}"
+
+
+class DistributedError(SmaltiError, RuntimeError):
+    """The base of the process group's errors."""
+
+
+class UsageError(DistributedError, ValueError):
+    """A call or an option that cannot be right. The other ranks have seen nothing of it."""
+
+
+class RankFailure(DistributedError):
+    """The call failed on every survivor and changed no buffer, because `ranks`, numbered within the group, are gone."""
+
+    def __init__(self, ranks: Iterable[int], message: str) -> None:
+        self.ranks = tuple(sorted(ranks))
+        super().__init__(self.ranks, message)
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class CollectiveMismatch(DistributedError):
+    """The ranks made calls that do not fit together. All of them get this error, and no buffer has changed."""
+
+
+class CollectiveTimeout(DistributedError, TimeoutError):
+    """A live rank did not make the call in time. The call fails there too, and the group stays usable."""
+
+
+class Evicted(DistributedError):
+    """The other ranks go on without this one."""
+
+
+class QuorumLost(DistributedError):
+    """Too few ranks are left to be sure that the others have not gone on as a group of their own."""
+
+
+class Refused(DistributedError):
+    """A job did not let this process in."""

@@ -1,0 +1,245 @@
+"""Runs the calls of one group in order, and carries each across changes of the view.
+
+A call is attempted among those of the group's roster who are in the current view. An interrupted attempt has failed for
+all of them, so all try again in the next view. A lost rank leaves the roster only through a call that all survivors
+finish, which is why they agree on which call lost it. If that call is to raise, it is finished as a mere barrier.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+
+from smalti.distributed.calls import Attempt, Call
+from smalti.distributed.control.messages import Member, Roster
+from smalti.distributed.control.node import Interrupted, Lease, Node
+from smalti.distributed.data.opening import open_plane
+from smalti.distributed.data.plane import Differ, Plane
+from smalti.distributed.data.shared import SharedPlane, private_segment
+from smalti.distributed.errors import (
+    CollectiveMismatch,
+    CollectiveTimeout,
+    DistributedError,
+    Evicted,
+    RankFailure,
+    name_ranks,
+)
+from smalti.distributed.work import PendingWork, Work
+
+_LONGEST_PAUSE = 1.0
+
+
+@dataclass(slots=True)
+class _Session:
+    lease: Lease
+    ranks: tuple[int, ...]
+    plane: Plane
+
+
+class Sequencer:
+    """`ranks` has the job's rank for each of the group's. A roster of generation -1 is that of a joiner, alone."""
+
+    def __init__(self, node: Node, name: str, ranks: Sequence[int], roster: Roster, on_failure: str) -> None:
+        self.node, self.name, self.ranks, self.roster = node, name, ranks, roster
+        self.sequence = 0
+        self.dismissed = False
+        self.raises = on_failure == "raise"
+        self._sessions: dict[tuple[int, ...], _Session] = {}  # by the ranks that they leave out
+        self._leases: list[Lease] = []
+        self._spent_view = -1
+        self._turn = threading.Lock()
+        self._backlog: deque[PendingWork] = deque()
+        self._queue: SimpleQueue[tuple[Call, float, PendingWork] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    def rank_of(self, member: Member) -> int:
+        return self.ranks.index(member.rank)
+
+    def active_ranks(self) -> list[int]:
+        return sorted(map(self.rank_of, self.roster.members))
+
+    def submit(self, call: Call, seconds: float, asynchronous: bool) -> Work:
+        if asynchronous or self._backlog or self._closed:
+            return self.enqueue(call, seconds, PendingWork(call.outputs))
+        return Work(call.outputs, self._run(call, seconds))
+
+    def enqueue(self, call: Call, seconds: float, work: PendingWork) -> Work:
+        if threading.current_thread() is self._thread:
+            # A future's callback may wait for a call that it makes. It has the same place in the order on every rank.
+            self._serve_one(call, seconds, work)
+            return work
+        with self.node.changed:
+            if not (self._closed or self.node.error):
+                self._thread = self._thread or self.node.start_thread("calls", self._serve)
+                self._backlog.append(work)
+                self._queue.put((call, seconds, work))
+                return work
+        work.finish((), self.node.failure() or DistributedError("this process group was destroyed"))
+        return work
+
+    def drain(self) -> None:
+        """Wait for the calls that were already made."""
+        for work in list(self._backlog):
+            work.settle()
+
+    def close(self, wait: bool) -> None:
+        """Calls that were already made still run."""
+        with self.node.changed:
+            self._closed = True
+            self._queue.put(None)
+            if self._thread is None:
+                self._release()
+        if wait and self._thread and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    # Changes of the roster by request
+
+    def adopt(self, roster: Roster, sequence: int) -> None:
+        """Start a new generation. No call may be in flight, but for the one that has decided on it."""
+        with self.node.changed:
+            self._release()
+            self.roster, self.sequence, self.dismissed = roster, sequence, False
+
+    def dismiss(self, generation: int) -> None:
+        with self.node.changed:
+            if 0 <= self.roster.generation <= generation:
+                self.dismissed = True
+                for lease in self._leases:
+                    lease.close()
+                self.node.changed.notify_all()
+
+    def _release(self) -> None:
+        self._sessions.clear()
+        while self._leases:
+            self.node.release(self._leases.pop())
+
+    # Running
+
+    def _serve(self) -> None:
+        while job := self._queue.get():
+            self._serve_one(*job)
+            del job
+            self._backlog.popleft()
+        with self.node.changed:
+            self._release()
+
+    def _serve_one(self, call: Call, seconds: float, work: PendingWork) -> None:
+        try:
+            ranks = self._run(call, seconds)
+        except Exception as error:
+            work.finish((), error)
+        else:
+            work.finish(ranks, None)
+
+    def _run(self, call: Call, seconds: float) -> tuple[int, ...]:
+        """Returns the contributors."""
+        with self._turn:
+            self.sequence += 1
+            try:
+                return self._persist(call, seconds) if self.roster.generation >= 0 else self._warm_up(call)
+            except DistributedError:
+                raise
+            except BaseException as error:
+                # Nobody knows how far the call got, so the others must not count on this rank any more.
+                reason = f"rank {self.node.me.rank} left the job when a call was cut short by {error!r}"
+                self.node.leave(DistributedError(reason), "stopped")
+                raise
+
+    def _warm_up(self, call: Call) -> tuple[int, ...]:
+        self.node.check()
+        attempt = Attempt(SharedPlane(private_segment(), 1), (self.rank_of(self.node.me),), 0, b"", 0.0)
+        attempt.alone = True
+        call.run(attempt)
+        attempt.commit()
+        return attempt.ranks
+
+    def _persist(self, call: Call, seconds: float) -> tuple[int, ...]:
+        deadline = time.monotonic() + seconds
+        trouble, pause = "", 0.0
+        while True:
+            try:
+                session = self._sessions.get(call.without)
+                if session is None or session.lease.closed:
+                    session = self._open(call.without, deadline)
+                self._attempt(call, session, deadline)
+                return session.ranks
+            except Differ as difference:
+                assert session
+                self._compare(dict(zip(session.ranks, difference.stamps, strict=True)))
+            except Interrupted as interruption:
+                self._abandon_view()
+                self.node.check()
+                if cause := str(interruption):  # the engine itself failed, and may keep failing
+                    time.sleep(pause)
+                    trouble, pause = f" ({cause})", min(2 * pause + 0.005, _LONGEST_PAUSE)
+                if time.monotonic() >= deadline:
+                    raise CollectiveTimeout(
+                        f"{call.label.decode()} did not finish in {seconds:g} s: a live rank has not made the call"
+                        f"{trouble and ', or cannot be reached'}{trouble}"
+                    ) from None
+
+    def _abandon_view(self) -> None:
+        with self.node.changed:
+            self._sessions.clear()
+            while self._leases:
+                lease = self._leases.pop()
+                lease.close()
+                self._spent_view = max(self._spent_view, lease.view)
+        self.node.refresh(self._spent_view)
+
+    def _open(self, without: tuple[int, ...], deadline: float) -> _Session:
+        with self.node.changed:
+            if self.dismissed:
+                raise Evicted(f"rank {self.rank_of(self.node.me)} was deactivated: call join_group to come back")
+            if any(lease.closed for lease in self._leases):
+                self._abandon_view()
+            view = self.node.settled_view(self._spent_view, deadline)
+            if view is None or self.dismissed:
+                raise Interrupted
+            lease = self.node.lease(view.number, f"{self.name}/{self.roster.generation}{list(without)}")
+            self._leases.append(lease)
+        present = {self.rank_of(member): member for member in set(self.roster.members) & set(view.members)}
+        ranks = tuple(sorted(present.keys() - set(without)))
+        self._sessions[without] = _Session(lease, ranks, open_plane(lease, [present[rank] for rank in ranks], deadline))
+        return self._sessions[without]
+
+    def _attempt(self, call: Call, session: _Session, deadline: float) -> None:
+        ranks = session.ranks
+        attempt = Attempt(session.plane, ranks, self.sequence, call.label, deadline)
+        lost = len(ranks) < len(self.roster.members) and not call.tolerant
+        missing = call.needs and [rank for rank in call.needs if rank not in ranks]
+        if missing or (lost and self.raises):
+            attempt.barrier()
+            gone = self._drop_all_but(ranks)
+            cause = f"{name_ranks(missing)} is not active, and {call.why}" if missing else f"lost {name_ranks(gone)}"
+            raise RankFailure(
+                {*gone, *missing},
+                f"{call.label.decode()} failed and changed nothing: {cause}. "
+                f"The group goes on with {name_ranks(ranks)}",
+            )
+        call.run(attempt)
+        attempt.commit()
+        if lost:
+            self._drop_all_but(ranks)
+
+    def _drop_all_but(self, ranks: tuple[int, ...]) -> list[int]:
+        gone = [rank for rank in self.active_ranks() if rank not in ranks]
+        if gone:
+            members = tuple(member for member in self.roster.members if self.rank_of(member) in ranks)
+            self.roster = replace(self.roster, members=members, epoch=self.roster.epoch + 1)
+        return gone
+
+    def _compare(self, stamps: dict[int, tuple[int, bytes]]) -> None:
+        """Returns if this rank is to try again, because others were only catching up with calls that have timed out."""
+        if ahead := [rank for rank, (sequence, _) in stamps.items() if sequence > self.sequence]:
+            own = stamps[self.rank_of(self.node.me)][1].decode()
+            raise CollectiveTimeout(f"{own} failed: {name_ranks(ahead)} had stopped waiting for it")
+        if all(sequence == self.sequence for sequence, _ in stamps.values()):
+            sides: dict[bytes, list[int]] = {}
+            for rank, (_, text) in stamps.items():
+                sides.setdefault(text, []).append(rank)
+            rows = [f"{name_ranks(ranks)}: {text.decode()}" for text, ranks in sides.items()]
+            raise CollectiveMismatch("\n  ".join(["the ranks made different calls, and no buffer has changed", *rows]))

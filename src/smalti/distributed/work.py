@@ -1,0 +1,115 @@
+"""What a call returns."""
+
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from smalti.distributed.errors import UsageError
+
+_futures = threading.Lock()
+
+
+class Work(dist.Work):
+    """A call that has finished. The subclass is for those that may not have."""
+
+    error: BaseException | None = None
+
+    def __init__(self, outputs: list[Tensor], ranks: tuple[int, ...]) -> None:
+        dist.Work.__init__(self)
+        self.outputs, self.ranks = outputs, ranks
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def is_success(self) -> bool:
+        return self.is_completed() and self.error is None
+
+    def exception(self) -> BaseException | None:
+        return self.error
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self.outputs
+
+    def get_future(self) -> Any:
+        future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+        future.set_result(self.outputs)
+        return future
+
+
+class PendingWork(Work):
+    def __init__(self, outputs: list[Tensor]) -> None:
+        super().__init__(outputs, ())
+        self._done = threading.Event()
+        self._trigger: torch.futures.Future[None] | None = None
+
+    def finish(self, ranks: tuple[int, ...], error: BaseException | None) -> None:
+        """This runs the callbacks of the work's futures."""
+        self.ranks, self.error = ranks, error
+        with _futures:
+            self._done.set()
+            trigger, self._trigger = self._trigger, None
+        if trigger:
+            trigger.set_result(None)
+
+    def settle(self) -> None:
+        self._done.wait()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if not self._done.wait(timeout.total_seconds() if timeout else None):
+            raise TimeoutError(f"the call has not finished after {timeout}. It goes on, and can be waited for again")
+        if self.error:
+            raise self.error
+        return True
+
+    def is_completed(self) -> bool:
+        return self._done.is_set()
+
+    def get_future(self) -> Any:
+        """An error comes out of a callback, as a RuntimeError with its text: `set_exception` would crash DDP."""
+        with _futures:
+            finished = self._done.is_set()
+            trigger = self._trigger or torch.futures.Future()
+            self._trigger = None if finished else trigger
+        if finished:
+            trigger.set_result(None)
+        return trigger.then(lambda _: self.result())
+
+
+class Batch(Work):
+    """Several calls as one."""
+
+    def __init__(self, works: Sequence[Work]) -> None:
+        super().__init__([output for work in works for output in work.outputs], ())
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for work in self._works:
+            work.wait(timeout)
+            self.ranks = work.ranks
+        return True
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+    def get_future(self) -> Any:
+        return torch.futures.collect_all([work.get_future() for work in self._works]).then(lambda _: self.result())
+
+
+def contributors(work: dist.Work | None) -> list[int]:
+    """The ranks, numbered within the group, whose data went into a call. Waits for the call, and raises its error."""
+    if not isinstance(work, Work):
+        raise UsageError(f'contributors takes what a call on a "smalti" group returns with async_op=True, not {work!r}')
+    work.wait()
+    return list(work.ranks)

@@ -1,0 +1,240 @@
+"""Random faults under a job that keeps making calls: `PYTHONPATH=tests python -m distributed.soak --help`.
+
+Each rank checks its own results and buffers, and writes down how each call ended. The records must agree, the victims'
+too. The last rank is never a victim, so that leaks would pile up in it.
+"""
+
+import argparse
+import collections
+import json
+import os
+import random
+import signal
+import statistics
+import tempfile
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+from distributed.cluster import PATIENCE, Cluster
+from distributed.network import Network
+from distributed.trials import NAMES, Trial
+
+import smalti.distributed as elastic
+
+COUNTS = [2, 2, 300, 300, 20_000, 150_000]
+
+
+def work(rank, file, joins, counts, device):
+    """Runs until this rank is out of the job."""
+    state = {"step": 0, "weights": torch.arange(200_000)}
+    elastic.register_state(lambda: state, state.update)
+    try:
+        if joins:
+            elastic.join_group()
+        with open(file, "a", buffering=1) as log:
+            while True:
+                outcome = _step(state["step"], counts, device)
+                print(json.dumps([state["step"], outcome, time.monotonic(), elastic.get_addresses()]), file=log)
+                state["step"] += 1
+                idle = (elastic.get_active_ranks() == 0).nonzero().flatten().tolist()
+                if ready := idle and [r for r, up in zip(idle, elastic.get_peer_state(None, idle), strict=True) if up]:
+                    elastic.activate_ranks(None, ready)
+    except (elastic.Evicted, elastic.QuorumLost) as error:
+        return type(error).__name__
+
+
+def _step(step, counts, device):
+    draw = random.Random(step)
+    trial = Trial(draw.choice([*NAMES, *["all_reduce"] * 6]), draw.choice(counts), step, device=device)
+    try:
+        return {"ranks": trial.start().finish()}
+    except elastic.RankFailure as failure:
+        trial.assert_untouched()
+        return {"lost": list(failure.ranks)}
+
+
+class Soak:
+    def __init__(self, cluster, folder, seed, counts=COUNTS, device="cpu"):
+        self.cluster, self.folder, self.random = cluster, Path(folder), random.Random(seed)
+        self.setting = counts, device
+        self.timeout = cluster.options["heartbeat_timeout"]
+        self.everyone = list(range(len(cluster.hosts)))
+        self.witness = cluster[self.everyone[-1]]
+        self.outcomes, self.logs, self.recent = {}, {}, []
+        self.tally, self.delays, self.usage = collections.Counter(), [], []
+        for process in cluster.ranks.values():
+            self._put_to_work(process, joins=False)
+        self._heal()
+
+    def run(self, kinds, faults):
+        for _ in range(faults):
+            kind = self.random.choice(kinds)
+            time.sleep(self.random.uniform(0, 0.03))
+            getattr(self, kind)()
+            self.tally[kind] += 1
+            self._heal()
+            self.usage.append(usage_of(self.witness.pid))
+
+    # Faults
+
+    def kill(self):
+        self._kill(self._victim())
+
+    def kill_rank_0(self):
+        self._kill(0)
+
+    def kill_two(self):
+        self._kill(*self.random.sample(self.everyone[:-1], 2))
+
+    def kill_during_join(self):
+        self._kill(rank := self._victim())
+        self._replace(rank)
+        time.sleep(self.random.uniform(0, 0.02))
+        self.cluster.kill(self.random.choice([rank, 0, 1, self._victim()]))
+
+    def pause(self):
+        victim = self.cluster[self._victim()]
+        victim.signal(signal.SIGSTOP)
+        time.sleep(self.random.uniform(0, 1.2 * self.timeout))
+        victim.signal(signal.SIGCONT)
+
+    def pause_until_evicted(self):
+        victim = self.cluster[self._victim()]
+        victim.signal(signal.SIGSTOP)
+        self._await_call(lambda ranks: victim.rank not in ranks)
+        victim.signal(signal.SIGCONT)
+        assert victim.result() == "Evicted"
+        self.cluster.kill(victim.rank)
+
+    def partition(self):
+        hosts = self.cluster.hosts
+        host = self.random.choice(sorted(set(hosts) - {hosts[-1]}))
+        self.cluster.network.cut_off(host)
+        if self.random.random() < 0.3:
+            time.sleep(self.random.uniform(0, 1.2 * self.timeout))
+        else:
+            self._await_call(lambda ranks: all(hosts[rank] != host for rank in ranks))
+        self.cluster.network.reconnect(host)
+
+    def _victim(self):
+        return self.random.choice(self.everyone[:-1])
+
+    def _kill(self, *ranks):
+        moment = time.monotonic()
+        for rank in ranks:
+            self.cluster[rank].signal(signal.SIGKILL)
+        self.delays.append(self._await_call(lambda present: not set(ranks) & set(present)) - moment)
+        self.cluster.kill(*ranks)
+
+    # Watching and mending
+
+    def _put_to_work(self, process, joins):
+        file = self.folder / str(process.pid)
+        file.write_text("")
+        self.logs[process] = file.open("rb")
+        self.cluster.ranks[process.rank] = process.start(work, str(file), joins, *self.setting)
+
+    def _replace(self, rank):
+        self._put_to_work(self.cluster.joiner(rank), joins=True)
+
+    def _read(self):
+        assert not self.witness.is_done(), f"the last rank has stopped: {self.witness.result()}"
+        for process, log in list(self.logs.items()):
+            is_dead = self.cluster.ranks.get(process.rank) is not process
+            while (line := log.readline()).endswith(b"\n"):
+                step, outcome, moment, addresses = json.loads(line)
+                assert self.outcomes.setdefault(step, outcome) == outcome, f"the ranks disagree on call {step}"
+                if process is self.witness:
+                    self.recent.append((outcome.get("ranks"), moment))
+                    self.cluster.addresses = addresses
+            log.seek(-len(line), os.SEEK_CUR)
+            if is_dead:
+                self.logs.pop(process).close()
+
+    def _await_call(self, fits, meanwhile=lambda: None):
+        """When the last rank finished the next call whose contributors fit."""
+        self.recent.clear()
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            time.sleep(0.03)
+            self._read()
+            for ranks, moment in self.recent:
+                if ranks and fits(ranks):
+                    return moment
+            self.recent.clear()
+            meanwhile()
+        raise AssertionError(f"the job hangs after call {max(self.outcomes, default=None)}")
+
+    def _heal(self):
+        def replace_the_lost():
+            for rank in self.everyone[:-1]:
+                if rank in self.cluster.ranks and self.cluster[rank].is_done():
+                    self.tally[self.cluster[rank].result()] += 1
+                    self.cluster.kill(rank)
+                if rank not in self.cluster.ranks:
+                    self._replace(rank)
+
+        for _ in range(2):
+            self._read()
+            replace_the_lost()
+            self._await_call(lambda ranks: ranks == self.everyone, replace_the_lost)
+
+
+def usage_of(pid):
+    """Open files, threads, mapped segments and resident MiB."""
+    folder = Path(f"/proc/{pid}")
+    counts = [len(os.listdir(folder / name)) for name in ("fd", "task")]
+    resident = int((folder / "statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
+    return *counts, (folder / "maps").read_text().count("smalti-segment"), resident
+
+
+def soak(hosts, kinds, faults, seed, on_failure, namespaces=False, heartbeat_timeout=1.0, **setting):
+    with (
+        Network(hosts) if namespaces else nullcontext() as network,
+        Cluster(hosts, network=network, on_failure=on_failure, heartbeat_timeout=heartbeat_timeout) as cluster,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        run = Soak(cluster, folder, seed, **setting)
+        try:
+            run.run(kinds, faults)
+        finally:
+            for log in run.logs.values():
+                log.close()
+        return run
+
+
+KINDS = ["kill", "kill", "kill_rank_0", "kill_two", "kill_during_join", "pause", "pause_until_evicted"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Inject random faults into a running job.")
+    parser.add_argument("--hosts", default="aaaaa", help="a letter for each rank; several need root, for namespaces")
+    parser.add_argument("--faults", type=int, default=250)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--on-failure", default="raise", choices=["raise", "continue"])
+    parser.add_argument("--heartbeat-timeout", type=float, default=1.0)
+    parser.add_argument("--loopback", action="store_true", help="no namespaces, and so no partitions")
+    parser.add_argument("--kinds", nargs="+", help="the faults to draw from")
+    parser.add_argument("--counts", nargs="+", type=int, default=COUNTS, help="the tensor sizes to draw from")
+    parser.add_argument("--device", default="cpu")
+    given = parser.parse_args()
+    namespaces = len(set(given.hosts)) > 1 and not given.loopback
+    kinds = given.kinds or KINDS + ["partition"] * 2 * namespaces
+    files = set(os.listdir("/dev/shm"))
+    job = given.hosts, kinds, given.faults, given.seed, given.on_failure, namespaces, given.heartbeat_timeout
+    run = soak(*job, counts=given.counts, device=given.device)
+    print(f"{given.faults} faults in {len(run.outcomes)} calls, all right and agreed on: {dict(run.tally)}")
+    if run.delays:
+        middle, worst = 1e3 * statistics.median(run.delays), 1e3 * max(run.delays)
+        print(f"from a kill to the next finished collective: median {middle:.1f} ms, worst {worst:.0f} ms")
+    fifth = max(len(run.usage) // 5, 1)
+    for name, part in ("second", run.usage[fifth : 2 * fifth]), ("last", run.usage[-fifth:]):
+        medians = list(map(statistics.median, zip(*part, strict=True)))
+        print(f"files, threads, segments and MiB in the {name} fifth: {medians}")
+    print(f"new files in /dev/shm: {sorted(set(os.listdir('/dev/shm')) - files)}")
+
+
+if __name__ == "__main__":
+    main()

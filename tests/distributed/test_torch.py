@@ -1,0 +1,100 @@
+"""What torch builds on a process group, and the ways to launch one."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from distributed.cluster import Cluster
+from torch import nn
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+import smalti.distributed as elastic
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "elastic_training.py"
+
+
+@pytest.fixture(scope="module")
+def four():
+    with Cluster("aabb") as started:
+        yield started
+
+
+def train_beside_one_process(rank, wrapper, device="cpu"):
+    torch.manual_seed(0)
+    alone = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)).to(device, torch.float64)
+    model, size = copy.deepcopy(alone), dist.get_world_size()
+    if "ddp" in wrapper:
+        model = nn.parallel.DistributedDataParallel(model, find_unused_parameters="unused" in wrapper)
+        if "hook" in wrapper:
+            model.register_comm_hook(None, elastic.average_hook)
+    else:
+        shape, names = ((2, size // 2), ("copy", "shard")) if wrapper == "hsdp" else ((size,), ("shard",))
+        fully_shard(model, mesh=init_device_mesh(device, shape, mesh_dim_names=names))
+    batches = torch.randn(3, size, 6, 5, dtype=torch.float64).to(device)
+    for module, inputs in (alone, batches), (model, batches[:, rank]):
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.5)
+        for batch in inputs:
+            optimizer.zero_grad()
+            module(batch).square().mean().backward()
+            optimizer.step()
+    for found, expected in zip(model.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(found.full_tensor() if isinstance(found, DTensor) else found, expected)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "ddp hook", "ddp unused", "fsdp", "hsdp"])
+def test_training_matches_one_process(four, wrapper):
+    four.run(train_beside_one_process, wrapper)
+
+
+def test_meshes_and_functional_collectives(four):
+    def run(rank):
+        mesh, whole = init_device_mesh("cpu", (2, 2)), torch.arange(24.0).view(4, 6)
+        spread = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
+        assert torch.equal((spread @ spread.T).full_tensor(), whole @ whole.T)
+        own, world = torch.arange(4.0) + 10 * rank, dist.group.WORLD
+        summed = torch.compile(lambda x: functional.all_reduce(x, "sum", world) + 1, backend="aot_eager")(own)
+        return summed.tolist(), functional.all_to_all_single(own, None, None, world).tolist()
+
+    assert four.run(run) == [([61, 65, 69, 73], [rank, 10 + rank, 20 + rank, 30 + rank]) for rank in range(4)]
+
+
+def test_ddp_reports_a_lost_rank():
+    def wrap(_):
+        global model
+        model = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+
+    def step(_):
+        with pytest.raises(RuntimeError, match="lost rank 1"):
+            model(torch.ones(2)).sum().backward()
+
+    with Cluster("aa") as cluster:
+        cluster.run(wrap)
+        cluster.kill(1)
+        cluster.run(step)
+
+
+def test_the_example_replaces_every_rank_and_ends_with_equal_weights():
+    output = subprocess.check_output([sys.executable, EXAMPLE, "--steps", "100"], text=True, timeout=300)
+    endings = [line.split() for line in output.splitlines() if "ends with" in line]
+    assert output.count("killing") == len(endings) == 3
+    assert len({ending[-1] for ending in endings}) == 1
+    assert all(float(ending[5]) < 1 for ending in endings)  # it starts near 3.5
+
+
+def test_plain_torchrun(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch, torch.distributed as dist, smalti.distributed\n"
+        "dist.init_process_group('smalti')\n"
+        "dist.all_reduce(total := torch.tensor(dist.get_rank() + 20))\n"
+        "print(f'<{total}>')\n"
+    )
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [*launcher, "--local-addr=127.0.0.1", "--nproc-per-node=2", tmp_path / "job.py"]
+    assert subprocess.check_output(command, text=True, timeout=300).count("<41>") == 2
