@@ -114,6 +114,8 @@ class Expressions:
         relation = w.pick(("<", ">=", "<=", "==", "!=", ">"))
         if w.chance(50) or not self.points:
             return f"{self._leaf()} {relation} {self._leaf()}"
+        if w.chance(20):
+            return f"{self.index()} {relation} {self.index(1)}"
         name, extent = w.pick(self.points)
         if w.indices and w.chance(50):
             index = w.pick(w.indices)
@@ -132,10 +134,18 @@ class Expressions:
             return element(tile, *self.subscripts(tile.shape))
         if kind == "global":
             return Number(tensors.input_element(w, self.points), SMALL)
-        terms = [*(name for name, _ in self.points), *w.indices]
-        if kind == "constant" or not terms:
+        if kind == "constant":
             return Number(f"T.int32({w.between(0, 8) - 4})", SMALL)
-        return narrowed(Number(f"{w.pick(terms)} * {w.between(1, 5)} + {w.pick(terms)}", float("inf")))
+        return narrowed(Number(self.index(), float("inf")))
+
+    def index(self, depth=2):
+        """Integer arithmetic on points and indices, of the kind that the compiler simplifies. It may be negative."""
+        w = self.w
+        if not depth or not w.chance(85):
+            return str(w.pick([*(name for name, _ in self.points[::-1]), *w.indices]))
+        forms = ("({0} + {1})", "({0} * {2} + {1})", "({0} - {1})", "({0} - {2})", "({2} - {0})", "({0} // {2})")
+        forms += ("({0} % {2})", "T.min({0}, {2})", "T.max({0}, {2})", "({0} * {1} % 64)", "({0} & {2})", "({0} >> 1)")
+        return w.pick(forms).format(self.index(depth - 1), self.index(depth - 1), w.pick((2, 4, 8, 3, 16, 7, 32, 1)))
 
     def subscripts(self, shape):
         """Indices within a shape: mostly the points of the same extents, in order."""
@@ -157,5 +167,7 @@ class Expressions:
         name, _ = w.pick(self.points)
         if w.chance(12):
             return f"T.int32({tensors.input_element(w, self.points)}) % {extent}"
+        if w.chance(25):
+            return f"{self.index()} % {extent}"
         forms = ("{}", "{} // 2", "({} + 1)", "{} * 2", "{} // 8", "(-1 - {})", "({} ^ 1)")
         return f"{w.pick(forms).format(name)} % {extent}"

@@ -29,7 +29,7 @@ def generate(choices, can, crowded=False):
         w.values[size], grid[0] = grid[0], size
     with scope(w):
         main = w.weighted({_sequence: 9, product_loop: 5 if w.tidy else 2, chained_loop: 6 if w.tidy else 1})
-        _perhaps(w, 10)
+        _perhaps(w, 15)
         main(w)
         _perhaps(w, 10)
     body = ["thread = T.get_thread_binding()", *w.head, *w.lines]
@@ -65,7 +65,7 @@ def step(w):
     nested = int(w.depth < 2 and not w.is_full)
     kinds = {tiles.elementwise: 8, tiles.copy: 4, tiles.gemm: 4, tiles.reduce: 5, tiles.load: 3, tiles.store: 2}
     kinds |= {tiles.fill: 1, tiles.scan: 2, tiles.view: 1, tiles.reducer: 1, tiles.histogram: 1, threads.per_thread: 5}
-    kinds |= {tiles.formulas: 3}
+    kinds |= {tiles.formulas: 3, tiles.part: 3, tiles.gather: 3, _leave: int(not w.depth)}
     kinds |= {_loop: 6 * nested, _branch: 2 * nested, _roles: 2 * nested * (w.threads in (256, 384))}
     w.choices.together(lambda: w.weighted(kinds)(w))
 
@@ -91,6 +91,10 @@ def _branch(w):
     for header in (f"if {_condition(w)}:", "else:")[: w.between(1, 2)]:
         with w.indented(header), scope(w):
             _sequence(w, 2)
+
+
+def _leave(w):
+    w.write(f"if {_condition(w)}:", "    T.thread_return()")
 
 
 def _roles(w):
@@ -148,7 +152,7 @@ def _matrix_sizes(w):
     if not w.tidy:
         return w.sizes
     rows = w.pick((w.threads // 2, w.threads // 2, 128, 64))
-    return rows, w.pick((32, 64, 16, 48)), w.pick((32, 16, 64, 48))
+    return rows, w.pick((*(32, 64, 16, 48) * 3, 24, 96, 128)), w.pick((*(32, 16, 64, 48) * 3, 80, 128))
 
 
 def _loaded(w, tile, along):

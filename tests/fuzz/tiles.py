@@ -67,6 +67,32 @@ def copy(w):
     w.wrote(target)
 
 
+def part(w):
+    """A box of a tile becomes a tile too, and is written or read at once."""
+    tile = some(w)
+    if tile.whole:
+        extents = [w.pick((size, max(size // 2, 1), min(size, 16), min(size, w.pick(w.sizes)))) for size in tile.shape]
+        spare = [size - extent for size, extent in zip(tile.shape, extents, strict=True)]
+        starts = [w.pick((0, room, room // 2, f"{w.blocks[0]} % 2 * {room}")) if room else 0 for room in spare]
+        w.tiles.append(box := Tile(tile.name, tile.scope, tile.dtype, tile.wide, tuple(starts), tuple(extents), False))
+        w.pick((elementwise, tensors.load, tensors.store))(w, box)
+        w.unread = [other for other in w.unread if other.name != tile.name]
+        w.wrote(tile)
+
+
+def gather(w):
+    """Elements of an input at computed places, some of them outside it."""
+    tile = some(w, wide=False, filled=False, reuse=40)
+    header, points = parallel(w, tile.shape)
+    names, expressions = [name for name, _ in points], Expressions(w, points, [])
+    shape = [w.pick(w.sizes) for _ in range(w.between(1, 2))]
+    places = [expressions.index() for _ in shape]
+    if w.chance(50):  # rows, which may move as vectors
+        places[-1] = f"{Expressions(w, points[:-1], []).index()} * {w.pick((8, 4, 1, 2))} + {names[-1]}"
+    w.write(header, f"    {tile.at(*names)} = {w.tensor('source', shape, tile.dtype)}[{listed(places)}]")
+    w.wrote(tile)
+
+
 def view(w):
     tile = some(w)
     if tile.whole:
@@ -77,10 +103,13 @@ def view(w):
         tensors.store(w, Tile(name, tile.scope, tile.dtype, tile.wide, (0,) * len(shape), shape))
 
 
-def parallel(w, shape):
-    """The header of a parallel loop, and its points."""
+def parallel(w, shape, partial=0):
+    """The header of a parallel loop, and its points. For `partial` percent, one extent is cut short at run time."""
     points = list(zip("ijk", shape, strict=False))
-    order = points[::-1] if w.chance(5) else points
+    order = points[::-1] if w.chance(5) else list(points)
+    if w.chance(partial):
+        name, size = order[dim := w.between(0, len(order) - 1)]
+        order[dim] = name, f"T.min({w.pick(w.indices)} * {w.pick((8, 5))}, {size})"
     return f"for {listed(name for name, _ in order)} in T.Parallel({listed(size for _, size in order)}):", points
 
 
@@ -94,7 +123,7 @@ def elementwise(w, target=None):
     is_new = not target and w.chance(30)
     direct = not target and not is_new and w.chance(12)
     target = target or (fresh(w, w.shape(), wide=w.chance(20), filled=False) if is_new else some(w, reuse=90))
-    header, points = parallel(w, target.shape)
+    header, points = parallel(w, target.shape, partial=0 if is_new else 6)
     names = [name for name, _ in points]
     expressions = Expressions(w, points, _operands(w, target.shape, target), target)
     if not is_new:

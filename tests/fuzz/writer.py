@@ -83,7 +83,9 @@ class Writer:
         self.pick, self.between, self.chance = choices.pick, choices.between, choices.chance
         self.weighted = choices.weighted
         self.tidy = not self.chance(35)  # whether sizes suit the tensor cores and TMA
-        self.threads = self.pick((128, 128, 256) if self.tidy else (32, 64, 128, 96, 100, 160, 33, 192, 384, 1))
+        self.threads = self.pick(
+            (*(128, 256) * 4, 128, 384) if self.tidy else (32, 64, 128, 96, 100, 160, 33, 192, 384, 1)
+        )
         self.sizes = [self.pick(_EVEN[:5] if self.tidy and not self.chance(30) else _EVEN) for _ in range(3)]
         if not self.tidy:
             most = 5 if self.threads == 1 else 24 if self.threads < 96 else 40  # a simulator's time goes by registers
@@ -166,10 +168,20 @@ class Writer:
                 starts[dim] = times(self.position(2), spare)
                 full[dim] += spare
         self.write(f"{name} = T.alloc_{scope}({tuple(full)}, T.{dtype})")
+        if len(full) == 2 and self.chance(3):
+            self.write(f"T.annotate_layout({{{name}: {self._layout(scope, *full)}}})")
         self.elements += math.prod(full)
         whole = Tile(name, scope, dtype, wide, (0,) * len(full), tuple(full))
         part = Tile(name, scope, dtype, wide, tuple(starts), tuple(extents), whole=False)
         return whole, whole if tuple(full) == tuple(shape) else part
+
+    def _layout(self, scope, rows, columns):
+        if scope == "shared":
+            place = self.pick((f"i * {columns + 8} + j", f"i * {columns + 1} + j", f"j * {rows} + i"))
+            return f"T.Layout({rows, columns}, lambda i, j: {place})"
+        flat = self.pick((f"(i * {columns} + j)", f"(j * {rows} + i)"))
+        place = f"({flat} % {self.threads}, {flat} // {self.threads})"
+        return f"T.Fragment({rows, columns}, forward_fn=lambda i, j: {place})"
 
     def position(self, count):
         """A number in range(count), known at compile time or not."""
