@@ -2,7 +2,7 @@
 
 import typer
 
-from smalti.cli import cache, doctor, run
+from smalti.cli import cache, doctor, explain, group, run
 from smalti.cli.bench import bench
 from smalti.cli.build import build
 from smalti.cli.check import check
@@ -10,8 +10,10 @@ from smalti.cli.demo import demo
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(cache.app, name="cache")
+app.add_typer(group.app, name="group")
 app.command()(doctor.doctor)
 app.command()(build)
+app.command(context_settings=explain.SETTINGS)(explain.explain)
 app.command()(demo)
 app.command(context_settings=run.SETTINGS)(run.run)
 app.command(context_settings=run.SETTINGS)(check)

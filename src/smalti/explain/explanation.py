@@ -65,7 +65,11 @@ def _shares(notes: Sequence[Note], kernels: Sequence[ir.Kernel]) -> list[list[No
     places = [{kernel.span, *(step.span for step in walk.statements(kernel.body))} for kernel in kernels]
     known = set().union(*places)
     return [
-        [note for note in notes if note.span in spans or note.span not in known]
+        [
+            note
+            for note in notes
+            if (note.kernel == kernel.name if note.kernel else note.span in spans or note.span not in known)
+        ]
         for kernel, spans in zip(kernels, places, strict=True)
     ]
 

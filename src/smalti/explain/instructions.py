@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from smalti import ir
 from smalti.emit import ptx
 from smalti.ir import Buffer, walk
+from smalti.targets import Chip
 
 _PLUMBING = (ir.Let, ir.If, ir.For, ir.While, ir.Jump, ir.Pin, ir.Commit, ir.Expect, ir.PrefetchMap, ir.InitBarrier)
 _WAITS = {"copy": "cp.async.wait_group", "gemm": "wgmma.wait_group", "store": "cp.async.bulk.wait_group"}
 _BARRIERS = {"warp": "bar.warp.sync", "block": "bar.sync", "cluster": "barrier.cluster", "grid": "a grid-wide barrier"}
 
 
-def instructions(step: ir.Statement) -> Iterator[str]:
-    """In PTX's names. Arithmetic is left out."""
+def instructions(step: ir.Statement, chip: Chip) -> Iterator[str]:
+    """In PTX's names on every chip, but for MFMA. Arithmetic is left out."""
     if isinstance(step, ir.Assert) and step.assumed:
         return
     for load in walk.loads(walk.expressions(step)):
@@ -23,6 +24,8 @@ def instructions(step: ir.Statement) -> Iterator[str]:
     elif type(step) is ir.Move:
         yield from _plain("ld", step.source.buffer, step.source.extents[0])
         yield from _plain("st", step.target.buffer, step.target.extents[0])
+    elif isinstance(step, ir.Mma) and chip.mfma:
+        yield f"MFMA of {step.left.buffer.dtype}, with a result of 16 x 16"
     elif not isinstance(step, _PLUMBING) and (name := _special(step)):
         yield name
 

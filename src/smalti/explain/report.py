@@ -68,11 +68,7 @@ def report(
         *((note.span, Remark(note.kind, f"{note.topic}: {note.text}")) for note in notes),
         *((tile.span, Remark("layout", str(tile))) for tile in used),
         *_operations(scheduled),
-        *(
-            (step.span, Remark("instruction", text))
-            for step in walk.statements(final.body)
-            for text in instructions(step)
-        ),
+        *_instructions(final.body, None, chip),
         *((each.span, Remark("conflict" if (each.ways or 0) > 1 else "banks", str(each))) for each in accesses or ()),
     ]
     return KernelReport(
@@ -98,6 +94,13 @@ def _operations(kernel: ir.Kernel) -> Iterator[tuple[Span | None, Remark]]:
         elif isinstance(step, ir.Parallel | ir.Copy) and isinstance(step.layout, FragmentLayout):
             if not (isinstance(step, ir.Copy) and step.via == "tma"):
                 yield step.span, Remark("layout", describe(step.layout))
+
+
+def _instructions(body: ir.Body, around: Span | None, chip: Chip) -> Iterator[tuple[Span | None, Remark]]:
+    for step in body:
+        yield from ((step.span or around, Remark("instruction", text)) for text in instructions(step, chip))
+        for inner in walk.bodies(step):
+            yield from _instructions(inner, step.span or around, chip)
 
 
 def _lines(remarks: list[tuple[Span | None, Remark]], traced: ir.Kernel) -> Iterator[Line]:
