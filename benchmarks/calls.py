@@ -22,7 +22,7 @@ from smalti.examples import rowwise
 
 _SIZE = 1024
 _BATCH = 100
-_ROUNDS = 300
+_ROUNDS = 150
 _MANY_CALLS = 1_000_000
 
 
@@ -38,20 +38,24 @@ def eager_add(x, y):
     return out
 
 
-def host_times(statements: Mapping[str, str], names: dict[str, Any], wait: Callable[[], object]) -> dict[str, float]:
+def host_times(
+    statements: Mapping[str, str], names: dict[str, Any], wait: Callable[[], object], rounds: int
+) -> dict[str, float]:
     """Each statement's median microseconds. They take turns, so that a change of clock hits them alike."""
     timers = {label: timeit.Timer(statement, globals=names) for label, statement in statements.items()}
     laps: dict[str, list[float]] = {label: [] for label in timers}
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for label, timer in timers.items():
             laps[label].append(timer.timeit(_BATCH) / _BATCH * 1e6)
             wait()
     return {label: statistics.median(times) for label, times in laps.items()}
 
 
-def compare(groups: list[dict[str, str]], names: dict[str, Any], wait: Callable[[], object]) -> None:
+def compare(
+    groups: list[dict[str, str]], names: dict[str, Any], wait: Callable[[], object], rounds: int = _ROUNDS
+) -> None:
     """The first statement of each group is the framework's own."""
-    times = host_times({label: text for group in groups for label, text in group.items()}, names, wait)
+    times = host_times({label: text for group in groups for label, text in group.items()}, names, wait, rounds)
     for group in groups:
         for label in group:
             print(f"{label:48}{times[label]:8.2f} us{times[label] / times[next(iter(group))]:7.2f}x")
@@ -63,7 +67,7 @@ def growth(label: str, call: Callable[[], object], count: int, device_bytes: Cal
         on_device = device_bytes()
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"), on_device
 
-    timeit.timeit(call, "import gc; gc.enable()", number=count // 20)
+    timeit.timeit(call, "import gc; gc.enable()", number=count // 50)
     before, start = used(), time.perf_counter()
     timeit.timeit(call, "import gc; gc.enable()", number=count)
     host, device = (now - then for now, then in zip(used(), before, strict=True))
@@ -95,7 +99,7 @@ def main() -> None:
     }
     mapped = {"torch.matmul": "torch.matmul(square, square)", "matmul kernel": "matmul(square, square)"}
     compare([given, allocating, *[mapped] * (device == "cuda")], names, wait)
-    compare([{"torch.add": "torch.add(x, y)", "a handler with one kernel": "handler(x, y)"}], names, wait)
+    compare([{"torch.add": "torch.add(x, y)", "a handler with one kernel": "handler(x, y)"}], names, wait, rounds=20)
 
     def device_bytes() -> int:
         wait()
@@ -104,19 +108,19 @@ def main() -> None:
     growth("torch", lambda: eager_add(x, y), _MANY_CALLS, device_bytes)
     if device == "cuda":
         growth("torch, tensor maps", lambda: matmul(square, square), _MANY_CALLS // 10, device_bytes)
-    growth("torch, handler", lambda: handler(x, y), _MANY_CALLS // 50, device_bytes)
+    growth("torch, handler", lambda: handler(x, y), _MANY_CALLS // 200, device_bytes)
     print()
     arrays = "cupy" if device == "cuda" else "numpy"
     if importlib.util.find_spec(arrays):
         module = importlib.import_module(arrays)
         names |= {"module": module, "x": module.ones(_SIZE, "float32"), "wide": rowwise.add(_SIZE, dtype="float32")}
-        compare([{f"{arrays}.add": "module.add(x, x)", "kernel, allocating": "wide(x, x)"}], names, wait)
+        compare([{f"{arrays}.add": "module.add(x, x)", "kernel, allocating": "wide(x, x)"}], names, wait, rounds=50)
     if importlib.util.find_spec("jax"):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         import jax
 
         names |= {"theirs": jax.jit(jax.numpy.add), "ours": jax.jit(add), "x": jax.numpy.ones(_SIZE, "bfloat16")}
-        compare([{"jax.jit(jnp.add)": "theirs(x, x)", "jax.jit(kernel)": "ours(x, x)"}], names, wait)
+        compare([{"jax.jit(jnp.add)": "theirs(x, x)", "jax.jit(kernel)": "ours(x, x)"}], names, wait, rounds=30)
         loop = jax.jit(lambda x: jax.lax.fori_loop(0, 1000, lambda _, total: add(total, x), x))
         label = "jax, loops of 1,000 kernels"
         growth(label, lambda: loop(names["x"]).block_until_ready(), _MANY_CALLS // 1000, device_bytes)

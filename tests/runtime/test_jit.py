@@ -36,7 +36,7 @@ def test_a_lazy_function_traces_once_for_each_set_of_values():
     assert fill(2) is fill(2) is fill(2, 4) is fill(length=4, value=2) is fill.compile(2)
     values = [2, 2.0, True, 1, 0.0, -0.0, [1, 2], (1, 2), [1, 2.0], 2**70, 2**70 + 1, list(range(400))]
     for value in values * 2:
-        assert_array_equal(np.asarray(fill(value)()), np.full(4, np.sum(value), "float32"))
+        assert_array_equal(fill(value)().tolist(), np.full(4, np.sum(value), "float32"))
     assert list(map(repr, traces)) == list(map(repr, values))
 
 

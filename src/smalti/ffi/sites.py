@@ -65,8 +65,8 @@ class Site(Operator):
             return framework.call(self, tensors)
         results = self.run(tensors)
         for given, tensor in zip(self.inputs, tensors, strict=True):
-            if given.written and (mark_written := kind_of_value(tensor).mark_written):
-                mark_written((tensor,))
+            if given.written and (autograd := kind_of_value(tensor).autograd):
+                autograd.mark_written((tensor,))
         return results
 
     def refuse(self, tensors: Sequence[Any], known: Mapping[str, str]) -> NoReturn:
@@ -126,9 +126,9 @@ class Site(Operator):
                 if real and kind.route != Route.NO_TENSOR:
                     seen[given] = _describe(tensor)
                 layout = layout_of(tensor)
-                if kind.intercepted and tensor.is_neg():
+                if kind.autograd and tensor.is_neg():
                     failures[given.name] = COMPLAINTS[Problem.NEGATED]
-                elif kind.intercepted and tensor.is_conj():
+                elif kind.autograd and tensor.is_conj():
                     failures[given.name] = CONJUGATED
             except (BufferError, RuntimeError, SmaltiError) as error:
                 failures[given.name] = f"cannot be passed: {error}".partition("\n")[0]

@@ -68,8 +68,9 @@ class JitFunction(Traceable):
         passed = arguments[pick] if isinstance(pick, slice) else pick(arguments, keywords)
         return kernel._launch(kernel, kernel._executables, kernel._roles, passed, False)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+    def __set_name__(self, owner: type, name: str) -> None:
+        """With a `__get__` of its own, torch 2.11 could not compile a module that has one as an attribute."""
+        setattr(owner, name, _Method(self))
 
     def __repr__(self) -> str:
         return f"<smalti.jit function {self._name}>"
@@ -224,6 +225,14 @@ class JitFunction(Traceable):
         except TypeError as error:
             message = f"{self._name}: {name!r} is fixed at compile time, so it must be hashable: {error}"
             raise ArgumentError(message) from None
+
+
+class _Method:
+    def __init__(self, function: JitFunction) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._function if instance is None else functools.partial(self._function, instance)
 
 
 def _check(plan: Plan, call: _Call) -> bool:

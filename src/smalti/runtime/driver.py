@@ -103,6 +103,7 @@ class Driver:
         self._vendor = vendor
         self._library = library
         self._lock = threading.RLock()
+        self._functions: dict[str, Any] = {}
         self._contexts: dict[int, int] = {}
         self._modules: dict[tuple[int, bytes], int] = {}
         self._spares: dict[tuple[int, int], int] = {}
@@ -207,7 +208,9 @@ class Driver:
         self.call("set_function_attribute", ctypes.c_void_p(function), self._vendor.constants[name], value)
 
     def _function(self, name: str) -> Any:
-        return ctypes.CFUNCTYPE(ctypes.c_int)(self._library.address(self._vendor.symbols[name]))
+        if name not in self._functions:
+            self._functions[name] = ctypes.CFUNCTYPE(ctypes.c_int)(self._library.address(self._vendor.symbols[name]))
+        return self._functions[name]
 
     def call(self, name: str, *arguments: object) -> None:
         """Call one of the vendor's symbols, with ctypes values for whatever is wider than an int."""

@@ -4,7 +4,6 @@ import abc
 import copy
 import hashlib
 import itertools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -32,7 +31,11 @@ class NoBackward(SmaltiError, RuntimeError):
 
 
 def dynamo_is_tracing() -> bool:
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+    """Dynamo traces the stand-in below instead. So asking imports nothing, and leaves no guard on `sys.modules`."""
+    return False
+
+
+vars(dynamo_is_tracing)["_torchdynamo_inline"] = lambda: True
 
 
 class Traceable:

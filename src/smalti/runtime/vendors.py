@@ -1,6 +1,7 @@
 """The module APIs of AMD, Moore Threads and MetaX, by the roles that driver.py gives CUDA's functions."""
 
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Mapping
@@ -67,6 +68,7 @@ def arch_name(platform: str, major: int, minor: int) -> str:
     return f"mp_{major}{minor}" if platform == "musa" else f"xcore{major}00"
 
 
+@functools.cache
 def maca_poses_as_cuda() -> bool:
     """MetaX's PyTorch labels its tensors as CUDA's. A process that has it also has MetaX's runtime loaded."""
     if sys.platform != "linux":

@@ -45,24 +45,37 @@ class Route(enum.IntEnum):  # as in native/tensors.h
     TRACED = 4
 
 
+class Autograd(NamedTuple):
+    """What DLPack does not show of a tensor. These run at every launch, so they should be native functions.
+
+    Each of `probes` is a function and what it gives while nothing records or transforms the framework's operators.
+    `needs_gradient` is a descriptor.
+    """
+
+    probes: tuple[tuple[Callable[[], object], object], ...]
+    is_negated: Callable[[Any], bool]
+    needs_gradient: Any
+    records_gradients: Callable[[], bool]
+    mark_written: Callable[[tuple[Any, ...]], object]
+
+    def watches(self, tensor: Any) -> bool:
+        intercepted = any(probe() != idle for probe, idle in self.probes)
+        return intercepted or (self.needs_gradient.__get__(tensor) and self.records_gradients())
+
+
 class Kind(NamedTuple):
     """How the launcher treats the arguments of one type.
 
-    One that `diverts` sends the call to `framework.call`. So does a tensor with autograd, if `intercepted()` or if it
-    needs a gradient while `records_gradients()`. `reader` is the exchange API's capsule, or a function that gives a
-    tensor's DLPack capsule, or the keys of NumPy's dtypes.
+    One that `diverts` sends the call to `framework.call`. So does a tensor that `autograd` watches. `reader` is the
+    exchange API's capsule, or a function that gives a tensor's DLPack capsule, or the keys of NumPy's dtypes.
     """
 
     route: Route
     diverts: bool = False
     framework: Framework = Framework()
     reader: object = None
-    intercepted: Callable[[], object] | None = None
-    records_gradients: Callable[[], bool] | None = None
-    mark_written: Callable[[tuple[Any, ...]], object] | None = None
+    autograd: Autograd | None = None
 
     def must_see(self, value: Any) -> bool:
         """Whether a call with this argument goes to `framework.call`. native/call.c decides the same for kernels."""
-        if self.intercepted is None or self.records_gradients is None or self.diverts:
-            return self.diverts
-        return bool(self.intercepted() or value.is_meta or (value.requires_grad and self.records_gradients()))
+        return self.diverts or (self.autograd is not None and (value.is_meta or self.autograd.watches(value)))

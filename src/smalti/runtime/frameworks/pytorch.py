@@ -1,5 +1,6 @@
 """PyTorch's tensors. A plain call on plain tensors is launched at once; any other becomes an operator's."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,22 +9,26 @@ from torch.autograd import forward_ad
 from smalti.runtime import dtypes
 from smalti.runtime.devices import Device
 from smalti.runtime.frameworks.arrays import dlpack_kind
-from smalti.runtime.frameworks.kinds import Allocate, Framework, Kind, Route
+from smalti.runtime.frameworks.kinds import Allocate, Autograd, Framework, Kind, Route
 from smalti.runtime.views import Layout
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_transforms_active = torch._C._are_functorch_transforms_active
-_jit_tracing = torch._C._is_tracing
+_AUTOGRAD = Autograd(
+    probes=(
+        (torch._C._len_torch_dispatch_stack, 0),
+        (torch._C._are_functorch_transforms_active, False),
+        (torch._C._is_tracing, False),
+        (functools.partial(vars(forward_ad).get, "_current_level"), -1),
+    ),
+    is_negated=torch._C.TensorBase.is_neg,
+    needs_gradient=vars(torch._C.TensorBase)["requires_grad"],
+    records_gradients=torch.is_grad_enabled,
+    mark_written=torch._C._increment_version,
+)
 
 
 def torch_dtype(dtype: str) -> torch.dtype:
     found: torch.dtype = getattr(torch, f"{dtype}_x2" if dtype == dtypes.PACKED else dtype)
     return found
-
-
-def intercepted() -> bool:
-    """Whether something records or transforms operators, and would miss a bare launch."""
-    return bool(_dispatch_modes() or _transforms_active() or _jit_tracing() or forward_ad._current_level >= 0)
 
 
 class _PyTorch(Framework):
@@ -63,8 +68,5 @@ def kind_of(type_: type) -> Kind:
     if not issubclass(type_, torch.Tensor):
         return Kind(Route.NO_TENSOR, issubclass(type_, torch.SymInt | torch.SymFloat | torch.SymBool), PYTORCH)
     return dlpack_kind(type_, PYTORCH, torch._C._to_dlpack)._replace(
-        diverts=type_ not in (torch.Tensor, torch.nn.Parameter),
-        intercepted=intercepted,
-        records_gradients=torch.is_grad_enabled,
-        mark_written=torch._C._increment_version,
+        diverts=type_ not in (torch.Tensor, torch.nn.Parameter), autograd=_AUTOGRAD
     )

@@ -37,14 +37,24 @@ static int truth(PyObject *answer) {
     return value;
 }
 
+static int is_intercepted(const Kind *kind) {
+    int busy = 0;
+    for (int i = 0; i < PROBES && !busy; i++) {
+        PyObject *answer = PyObject_CallNoArgs(kind->probes[i]);
+        busy = answer ? PyObject_RichCompareBool(answer, kind->idle[i], Py_NE) : -1;
+        Py_XDECREF(answer);
+    }
+    return busy;
+}
+
 /* DLPack shows neither that a view is lazily negated nor that autograd is watching. */
 static bool inspect_autograd(Call *call, PyObject *tensor, const Kind *kind, Py_ssize_t index) {
-    int negated = truth(PyObject_CallMethodObjArgs(tensor, names.is_neg, NULL));
+    int negated = truth(PyObject_CallFunctionObjArgs(kind->is_negated, tensor, NULL));
     if (negated) return negated > 0 && refuse(call, NEGATED, index);
     if (call->direct) return true;
-    int watched = call->autograd ? 0 : truth(PyObject_CallNoArgs(kind->intercepted));
+    int watched = call->autograd ? 0 : is_intercepted(kind);
     if (!watched) {
-        watched = truth(PyObject_GetAttr(tensor, names.requires_grad));
+        watched = truth(kind->get_needs_gradient(kind->needs_gradient, tensor, NULL));
         if (watched > 0) watched = truth(PyObject_CallNoArgs(kind->records_gradients));
     }
     call->autograd = kind;
@@ -73,9 +83,9 @@ static bool read_argument(Call *call, Py_ssize_t index) {
     if (kind->diverts && !call->direct) return call->divert = kind, false;
     if (kind->route == NO_TENSOR) return role != TENSOR || refuse(call, NOT_A_TENSOR, index);
     if (role != TENSOR && role != POINTER) return refuse(call, NOT_A_NUMBER, index);
-    if (kind->intercepted && !inspect_autograd(call, object, kind, index)) return false;
+    if (kind->has_autograd && !inspect_autograd(call, object, kind, index)) return false;
     if (read_view(object, kind, &call->views[index], &call->keep[index])) return join_first(call, index);
-    if (!kind->intercepted || call->direct) return refuse(call, UNREADABLE, index);
+    if (!kind->has_autograd || call->direct) return refuse(call, UNREADABLE, index);
     PyErr_Clear(); /* a meta tensor, say, which the framework's operator can serve */
     return call->divert = kind, false;
 }
@@ -170,7 +180,7 @@ static PyObject *allocate(const Call *call, const Executable *executable, PyObje
 /* Lets autograd notice if a tensor that it saved for a backward pass was overwritten. */
 static bool mark_written(const Call *call, const Executable *executable) {
     for (Py_ssize_t i = 0; call->autograd && i < call->count; i++) {
-        if (!call->views[i].present || !executable->parameters.items[i].written || !call->kinds[i]->intercepted) continue;
+        if (!call->views[i].present || !executable->parameters.items[i].written || !call->kinds[i]->has_autograd) continue;
         PyObject *tensors = PyTuple_Pack(1, PyTuple_GetItem(call->arguments, i));
         PyObject *done = tensors ? PyObject_CallFunctionObjArgs(call->kinds[i]->mark_written, tensors, NULL) : NULL;
         Py_XDECREF(tensors), Py_XDECREF(done);

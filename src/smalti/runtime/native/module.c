@@ -22,8 +22,6 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "smalti.runtim
 PyMODINIT_FUNC PyInit__native(void) {
     bool named = (names.array_struct = PyUnicode_InternFromString("__array_struct__")) &&
                  (names.dtype = PyUnicode_InternFromString("dtype")) &&
-                 (names.requires_grad = PyUnicode_InternFromString("requires_grad")) &&
-                 (names.is_neg = PyUnicode_InternFromString("is_neg")) &&
                  (names.stream = PyUnicode_InternFromString("stream"));
     return named ? PyModule_Create(&definition) : NULL;
 }

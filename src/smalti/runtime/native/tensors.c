@@ -20,19 +20,26 @@ PyObject *set_classifier(PyObject *Py_UNUSED(module), PyObject *function) {
     return Py_NewRef(Py_None);
 }
 
-static PyObject *or_null(PyObject *object) { return object == Py_None ? NULL : object; }
+static bool read_autograd(PyObject *fields, Kind *kind) {
+    PyObject **probes = kind->probes, **idle = kind->idle;
+    kind->has_autograd = true;
+    return PyArg_ParseTuple(fields, "((OO)(OO)(OO)(OO))OOOO", &probes[0], &idle[0], &probes[1], &idle[1], &probes[2],
+                            &idle[2], &probes[3], &idle[3], &kind->is_negated, &kind->needs_gradient,
+                            &kind->records_gradients, &kind->mark_written) &&
+           (kind->get_needs_gradient = (descrgetfunc)PyType_GetSlot(Py_TYPE(kind->needs_gradient), Py_tp_descr_get));
+}
 
 /* Kinds are never freed, and nor are the tuples that own their objects. */
 static const Kind *classify(PyObject *type) {
     PyObject *fields = PyObject_CallFunctionObjArgs(classifier, type, NULL);
     if (!fields) return NULL;
     Kind draft = {0};
-    if (!PyArg_ParseTuple(fields, "ipOOOOO", &draft.route, &draft.diverts, &draft.framework, &draft.reader,
-                          &draft.intercepted, &draft.records_gradients, &draft.mark_written))
+    PyObject *autograd;
+    if (!PyArg_ParseTuple(fields, "ipOOO", &draft.route, &draft.diverts, &draft.framework, &draft.reader, &autograd))
         return NULL;
+    if (autograd != Py_None && !read_autograd(autograd, &draft)) return NULL;
     if (draft.route == EXCHANGE && !(draft.exchange = PyCapsule_GetPointer(draft.reader, "dlpack_exchange_api")))
         return NULL;
-    draft.intercepted = or_null(draft.intercepted);
     Kind *kind = malloc(sizeof draft);
     if (!kind) return PyErr_NoMemory(), NULL;
     *kind = draft;
@@ -43,8 +50,12 @@ static const Kind *classify(PyObject *type) {
 }
 
 const Kind *kind_of(PyObject *object) {
-    PyObject *type = (PyObject *)Py_TYPE(object), *capsule = PyDict_GetItemWithError(kinds, type);
-    if (capsule) return PyCapsule_GetPointer(capsule, NULL);
+    static PyObject *latest_type; /* `kinds` keeps it alive */
+    static const Kind *latest;
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (type == latest_type) return latest;
+    PyObject *capsule = PyDict_GetItemWithError(kinds, type);
+    if (capsule) return latest_type = type, latest = PyCapsule_GetPointer(capsule, NULL);
     return PyErr_Occurred() ? NULL : classify(type);
 }
 

@@ -4,6 +4,7 @@
 #include "launch.h"
 
 enum Route { NO_TENSOR, EXCHANGE, ARRAY_STRUCT, DLPACK, TRACED };
+enum { PROBES = 4 };
 
 /* What a Python type is to the launcher: see frameworks.Kind. */
 typedef struct {
@@ -12,7 +13,9 @@ typedef struct {
     const DlExchange *exchange;
     PyObject *framework;
     PyObject *reader; /* DLPACK: gives a tensor's capsule. ARRAY_STRUCT: maps dtypes to their keys. */
-    PyObject *intercepted, *records_gradients, *mark_written; /* null without autograd */
+    bool has_autograd; /* and so the fields of frameworks.Autograd */
+    PyObject *probes[PROBES], *idle[PROBES], *is_negated, *needs_gradient, *records_gradients, *mark_written;
+    descrgetfunc get_needs_gradient;
 } Kind;
 
 PyObject *set_classifier(PyObject *module, PyObject *function);
@@ -28,5 +31,5 @@ PyObject *launch(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
 PyObject *call_key(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 extern struct Names {
-    PyObject *array_struct, *dtype, *requires_grad, *is_neg, *stream;
+    PyObject *array_struct, *dtype, *stream;
 } names;
