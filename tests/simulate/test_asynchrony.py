@@ -153,6 +153,12 @@ def test_a_tma_store_cannot_start_before_the_tensor():
     fault_of("bounds", _stored(FENCED, DRAINED, corner=-4))
 
 
+def test_a_tma_store_that_ends_in_mid_piece_overruns_its_tensor():
+    store = here(ir.TensorStore(tensor_map(OUT, (30,), (32,)), (lift(0),), run_of(TILE, 0, 32)))  # here
+    stored = program([OUT], put(TILE, THREAD, 1), FENCED, only(0, store, ir.Commit("store"), DRAINED))
+    fault_of("bounds", stored, out=numbers(30))
+
+
 def test_a_tma_store_of_unwritten_bytes_matters_only_inside_the_tensor():
     def stored(corner):
         store = here(ir.TensorStore(tensor_map(OUT, (128,), (64,)), (lift(corner),), run_of(TILE, 0, 64)))  # here

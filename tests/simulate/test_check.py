@@ -65,6 +65,16 @@ def test_a_fault_counts_if_it_is_caught_or_in_a_child_process(check):
     assert result.returncode == 1 and "nothing wrote" in result.stderr and "2 faults in 2 calls" in result.stderr
 
 
+def test_an_interrupted_check_tells_what_it_has_found(check):
+    result = check("""
+        try:
+            square(False)(ones)
+        finally:
+            raise KeyboardInterrupt
+    """)
+    assert result.returncode == 1 and "nothing wrote" in result.stderr and "1 fault in 1 call" in result.stderr
+
+
 def test_the_scripts_own_status_is_kept(check):
     result = check("sys.exit(3)")
     assert result.returncode == 3 and "nothing was checked" in result.stderr

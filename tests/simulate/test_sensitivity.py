@@ -21,6 +21,7 @@ CASES = {
     "matmul-persistent": (matmul, "sm_90a", (256, 256, 256, 128, 128, 64, 3), PERSISTENT | {"multicast": True}),
     "matmul-one-tile": (matmul, "sm_90a", (128, 256, 256, 128, 256, 64, 3), ONE_TILE),
     "matmul-no-producer": (matmul, "sm_90a", (128, 256, 256, 128, 256, 64, 3), {"producer": False}),
+    "matmul-last-wave": (matmul, "sm_90a", (128, 128, 1024, 128, 128, 32, 2), {"last_wave": True}),
     "matmul-sm_80": (matmul, "sm_80", (64, 128, 160, 64, 128, 32, 3, 128), {}),
     "attention-persistent": (attention, "sm_90a", (1, 2, 256, 64, False, 128, 64), PERSISTENT),
     "attention-causal": (attention, "sm_90a", (1, 1, 384, 64, True, 128, 128), ONE_TILE),
@@ -58,11 +59,13 @@ def _follows_a_gemm_fence(before):
 
 
 def without(program, position):
-    (kernel,), numbers = program.kernels, itertools.count()
-    body = walk.transform(
-        kernel.body, lambda step: () if isinstance(step, ORDERING) and next(numbers) == position else None
-    )
-    return dataclasses.replace(program, kernels=(dataclasses.replace(kernel, body=body),))
+    numbers = itertools.count()
+
+    def drop(step):
+        return () if isinstance(step, ORDERING) and next(numbers) == position else None
+
+    kernels = [dataclasses.replace(kernel, body=walk.transform(kernel.body, drop)) for kernel in program.kernels]
+    return dataclasses.replace(program, kernels=tuple(kernels))
 
 
 def is_reported(program, arch):
@@ -78,7 +81,7 @@ def test_every_deletion_is_reported(case):
     function, arch, arguments, switches = CASES[case]
     program = lowered(function, arch, *arguments, **switches)
     simulate.run(program, random_arguments(program), arch)
-    found = [step for step in walk.statements(program.kernels[0].body) if isinstance(step, ORDERING)]
+    found = [step for kernel in program.kernels for step in walk.find(kernel.body, ORDERING)]
     missed = [position for position in range(len(found)) if not is_reported(without(program, position), arch)]
     reasons = {position: why_it_stays(found[position], found[:position], switches) for position in missed}
     print(f"\n{case}: {len(found) - len(missed)} of {len(found)} deletions reported")

@@ -109,8 +109,7 @@ class Launch:
         queues = {queue for statement in self.statements for queue in _queues(statement)}
         self.columns = Columns(kernel.threads, self.cluster_size, chip.warp, queues, len(offsets))
         self.orders_by_atomics = any(map(_orders_by_atomics, self.statements))
-        self.places = getattr(kernel, "places", ())
-        self.joins_strangers = bool(self.places) and not self.orders_by_atomics  # see `tenants`
+        self.joins_strangers = bool(kernel.places) and not self.orders_by_atomics  # see `tenants`
         self.expressions = Expressions(self, scalars | {kernel.thread: np.arange(kernel.threads)})
         self.grid = [int(self.expressions.constant(extent)) for extent in kernel.grid]
         self.block_count = math.prod(max(0, extent) for extent in self.grid)

@@ -43,6 +43,8 @@ class _Box:
         self.corner = [expressions.index(position) for position in statement.corner]
         self.lowest = -(1 << 31) if isinstance(statement, ir.TensorLoad) else 0  # of a corner
         self.shape = [int(expressions.constant(extent)) for extent in described.shape]
+        if isinstance(statement, ir.TensorStore):  # it writes whole pieces, even past the end of a row
+            self.shape[0] += -self.shape[0] % (PIECE // self.size)
         self.strides = [self.size, *(int(expressions.constant(stride)) for stride in described.strides)]
         self.bytes, row = math.prod(described.box) * self.size, described.box[0] * self.size
         fits = len(described.box) <= 5 and all(0 < extent <= 256 for extent in described.box) and row % PIECE == 0

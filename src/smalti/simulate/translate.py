@@ -139,7 +139,7 @@ def _jump(label: _Label) -> Step:
 
 def _begin_block(expressions: Expressions) -> Step:
     """The step with which threads begin one of the user's blocks, which has a step limit of its own."""
-    places = [expressions.index(var) for var in expressions.launch.places]
+    places = [expressions.index(var) for var in expressions.launch.kernel.places]
 
     def step(strand: Strand) -> None:
         block, index = strand.block, tuple(int(np.ravel(place(strand))[0]) for place in places)
@@ -187,7 +187,7 @@ class _Translator:
                 case _:
                     for step in MODELS[type(statement)](statement, self.expressions):
                         self.code.add(step, span)
-            if isinstance(statement, ir.Let) and (statement.var,) == self.expressions.launch.places[-1:]:
+            if isinstance(statement, ir.Let) and (statement.var,) == self.expressions.launch.kernel.places[-1:]:
                 self.code.add(_begin_block(self.expressions), span)
 
     def unless(self, condition: ir.Expr, label: _Label, span: Span | None) -> None:
