@@ -1,7 +1,9 @@
 """Kernels as PyTorch's operators."""
 
 import copy
+import pickle
 
+import matmul
 import pytest
 import torch
 from layers import accumulate, axpy, dense, integers, on_each_device, product
@@ -248,3 +250,20 @@ def test_vmap_and_grad():
 
     assert_equal(torch.vmap(product, (0, None))(left, right), left @ right)
     assert_equal(gradients(dense), gradients(torch.matmul))
+
+
+def test_vmap_over_nothing():
+    assert torch.vmap(product, (0, None))(torch.ones(0, 3, 4), torch.ones(4, 5)).shape == (0, 3, 5)
+
+
+@on_each_device
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 64, 64), (64, 0, 64), (64, 64, 0)])
+def test_a_matmul_of_empty_tensors(device, m, n, k):
+    left, right = (torch.ones(shape, dtype=torch.bfloat16, device=device) for shape in ((m, k), (k, n)))
+    assert_equal(matmul.matmul(m, n, k)(left, right), left @ right)
+
+
+def test_a_jit_function_is_pickled_by_name_and_a_kernel_says_what_to_do():
+    assert pickle.loads(pickle.dumps(axpy)) is axpy
+    with pytest.raises(TypeError, match=r"smalti\.save"):
+        pickle.dumps(accumulate())

@@ -52,9 +52,20 @@ class Traceable:
         if not callable(backward):
             raise TypeError(f"a backward must be a function of (inputs, outputs, gradients), not {backward!r:.60}")
         twin = copy.copy(self)
-        Traceable.__init__(twin)
         twin.backward = backward
         return twin
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        Traceable.__init__(twin)
+        return twin
+
+    def __reduce__(self) -> str:
+        """A decorated function is pickled by its name, as a plain one is."""
+        if "__qualname__" not in vars(self):
+            raise TypeError(f"{self!r} cannot be pickled. Keep its @jit function instead, or use smalti.save")
+        return str(vars(self)["__qualname__"])
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

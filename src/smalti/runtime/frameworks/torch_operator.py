@@ -156,6 +156,12 @@ class TorchOperator:
             for at in self.written(arguments):
                 batches[at][item].copy_(passed[at])
         stacked = [torch.stack(column) for column in zip(*results, strict=True)]
+        if not info.batch_size:
+            items = [
+                batch if axis is None else batch.new_empty(batch.shape[1:])
+                for batch, axis in zip(batches, axes, strict=True)
+            ]
+            stacked = [result.new_empty((0, *result.shape)) for result in as_tuple(self._fake(*items))]
         return as_returned(stacked), as_returned([0] * len(stacked))
 
 
