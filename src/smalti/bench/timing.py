@@ -37,7 +37,8 @@ def gpu_lap(call: Call) -> Lap:
     """Record about 10 ms of calls, which rotate through the input sets, in a CUDA graph."""
     calls = _warm_up(call, _gpu_seconds, _GPU_LAP_SECONDS)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    stream = torch.cuda.current_stream()  # a backward pass stays on its forward pass's stream
+    with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
         _repeat(call, calls)
     _gpu_seconds(graph.replay)
     return lambda: _gpu_seconds(graph.replay) / calls
@@ -66,7 +67,7 @@ def _gpu_seconds(work: Callable[[], object]) -> float:
     work()
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) / 1e3
+    return float(start.elapsed_time(end)) / 1e3
 
 
 def _cpu_seconds(work: Callable[[], object]) -> float:

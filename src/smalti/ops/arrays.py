@@ -1,0 +1,128 @@
+"""The little that the operations need of an array, whether it is PyTorch's, JAX's or NumPy's.
+
+torch.compile traces these functions, so they keep to what it can follow.
+"""
+
+import os
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from smalti.errors import ArgumentError
+from smalti.runtime import dtypes
+from smalti.runtime.operators import dynamo_is_tracing
+
+Array: TypeAlias = Any
+
+FLOATS = ("bfloat16", "float16", "float32")
+INDICES = ("int32", "int64")
+_VECTOR_BYTES = 16
+
+
+def is_torch(array: object) -> bool:
+    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
+
+
+def is_jax(array: object) -> bool:
+    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array)
+
+
+def library(array: Array) -> Any:
+    return sys.modules["torch"] if is_torch(array) else sys.modules["jax"].numpy if is_jax(array) else np
+
+
+def dtype_name(dtype: object) -> str:
+    return dtype.__name__ if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+
+
+def checked(operation: str, allowed: tuple[str, ...], **named: Array) -> str:
+    """The one dtype of these arrays. Any but the first may be None."""
+    found, leader = "", ""
+    for name, array in named.items():
+        if array is None and found:
+            continue
+        if not (is_torch(array) or is_jax(array) or isinstance(array, np.ndarray)):
+            raise ArgumentError(
+                f"{operation}: {name} must be a PyTorch, JAX or NumPy array, not {type(array).__name__}"
+            )
+        dtype = dtype_name(array.dtype)
+        if dtype not in allowed:
+            raise ArgumentError(f"{operation}: {name} is {dtype}, but must be one of {', '.join(allowed)}")
+        if found and dtype != found:
+            raise ArgumentError(f"{operation}: {name} is {dtype}, but {leader} is {found}")
+        found, leader = dtype, name
+    return found
+
+
+def mismatch(operation: str, wanted: str, **named: Array) -> ArgumentError:
+    shapes = ", ".join(f"{name} is {list(array.shape)}" for name, array in named.items() if array is not None)
+    return ArgumentError(f"{operation}: {wanted}, but {shapes}")
+
+
+def chip(array: Array) -> str:
+    """What to choose tiles for: "hopper", any other "gpu", or the "cpu"."""
+    backend, _, arch = os.environ.get("SMALTI_TARGET", "").partition("/")
+    if arch or backend == "simulate":
+        return "hopper" if arch in ("", "sm_90", "sm_90a") else "gpu"
+    if is_torch(array) and array.is_cuda:
+        return "hopper" if sys.modules["torch"].cuda.get_device_capability(array.device)[0] == 9 else "gpu"
+    if is_jax(array):
+        jax = sys.modules["jax"]
+        device = jax.devices()[0] if isinstance(array, jax.core.Tracer) else next(iter(array.devices()))
+        if device.platform != "cpu":
+            return "hopper" if device.compute_capability == "9.0" else "gpu"
+    return "cpu"
+
+
+def precision(array: Array) -> str:
+    """How T.gemm is to multiply float32, by the setting of the array's own framework."""
+    if dtype_name(array.dtype) != "float32":
+        return "tf32"
+    if is_torch(array):
+        from smalti.ops.torch_gradients import allows_tf32
+
+        return "tf32" if array.is_cuda and allows_tf32() else "ieee"
+    exact = not is_jax(array) or sys.modules["jax"].config.jax_default_matmul_precision in ("highest", "float32")
+    return "ieee" if exact else "tf32"
+
+
+def multiple(size: int, dtype: str = "bfloat16") -> int:
+    """What a kernel may take a row's length to be a multiple of, which lets it move 16 bytes at a time."""
+    elements = _VECTOR_BYTES if dtype.startswith("float8") else _VECTOR_BYTES // 2
+    return 1 if size % elements else elements
+
+
+def dense(array: Array) -> Array:
+    """Row-major and aligned, which may take a copy. None passes."""
+    if is_torch(array):
+        array = array.contiguous()
+        return array if _is_aligned(array) else array.clone()
+    if isinstance(array, np.ndarray):
+        return array if array.flags.c_contiguous and not array.ctypes.data % _VECTOR_BYTES else array.copy()
+    return array
+
+
+def rowwise(array: Array) -> Array:
+    """With dense and aligned rows, however far apart."""
+    if is_torch(array) and array.stride(-1) == 1 and _is_aligned(array):
+        step = multiple(array.shape[-1])
+        if not any(stride % step for stride in array.stride()[:-1]):
+            return array
+    return dense(array)
+
+
+def is_swapped(array: Array, outer: int, inner: int) -> bool:
+    """Whether these two axes lie in memory in the other order."""
+    return is_torch(array) and bool(array.stride(outer) < array.stride(inner))
+
+
+def cast(array: Array, dtype: str) -> Array:
+    return array.to(getattr(library(array), dtype)) if is_torch(array) else array.astype(dtypes.numpy_dtype(dtype))
+
+
+def _is_aligned(tensor: Any) -> bool:
+    """Inductor copies the inputs of a graph that are not aligned, and a view inside it cannot be asked."""
+    if dynamo_is_tracing():
+        return True
+    return bool(tensor.storage_offset() * tensor.element_size() % _VECTOR_BYTES == 0)

@@ -1,0 +1,55 @@
+"""What the programs share: their decorator, and the types of their tensors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import smalti.language as T
+from smalti.kernel.jit import jit
+from smalti.kernel.pass_configs import PassConfigKey
+from smalti.ops.arrays import multiple
+
+Tile: TypeAlias = Any
+Number: TypeAlias = Any
+"""A Python number, or one that is known only when the kernel runs."""
+
+LOG2_E = math.log2(math.e)
+EXACT = {"smalti.alignment": False}  # each program is told what its rows are multiples of, and needs no second kernel
+FAST_MATH = EXACT | {PassConfigKey.TL_ENABLE_FAST_MATH: True}
+
+
+def program(outputs: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`smalti.jit` for a function whose first argument is a dtype. Fast math is exact enough for all but float32."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        exact = jit(function, out_idx=list(range(-outputs, 0)), pass_configs=EXACT)
+        fast = exact.with_options(pass_configs=FAST_MATH)
+        return lambda dtype, *constants: (exact if dtype == "float32" else fast)(dtype, *constants)
+
+    return decorate
+
+
+def size(name: str, multiple_of: int = 1, dtype: str = "int32") -> Number:
+    return T.dynamic(name, dtype) * multiple_of
+
+
+def strided(name: str, shape: Sequence[Number], dtype: str) -> Any:
+    """The type of a tensor with any strides."""
+    return T.StridedTensor(shape, [size(f"{name}_stride{axis}", 1, "int64") for axis in range(len(shape))], dtype)
+
+
+def rowwise(name: str, shape: Sequence[Number], dtype: str) -> Any:
+    """The type of what `arrays.rowwise` gives."""
+    strides = [size(f"{name}_stride{axis}", multiple(shape[-1]), "int64") for axis in range(len(shape) - 1)]
+    return T.StridedTensor(shape, (*strides, 1), dtype)
+
+
+def by_heads(shape: Sequence[Number], dtype: str, heads_inside: bool) -> Any:
+    """The type of a [batch, heads, length, width] result. With `heads_inside`, a token's heads lie together."""
+    _, heads, length, width = shape
+    inner = (width, heads * width) if heads_inside else (length * width, width)
+    return T.StridedTensor(shape, (heads * length * width, *inner, 1), dtype)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

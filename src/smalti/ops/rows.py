@@ -1,0 +1,174 @@
+"""Operations on each row, or on each element, of a tensor."""
+
+import math
+from collections.abc import Sequence
+
+from smalti.errors import ArgumentError
+from smalti.ops import arrays
+from smalti.ops.arrays import FLOATS, INDICES, Array, checked, dense, dtype_name, mismatch, multiple
+from smalti.ops.gradients import RULES, Passed, Rule, Settings, differentiable
+from smalti.ops.programs import exponentials, norms, pointwise
+
+_FLOAT32_EPSILON = 2.0**-23
+
+
+def rms_norm(
+    input: Array, normalized_shape: Sequence[int] | int, weight: Array = None, eps: float | None = None
+) -> Array:
+    """As torch.nn.functional.rms_norm."""
+    return _norm("rms_norm", input, normalized_shape, weight, None, _FLOAT32_EPSILON if eps is None else eps)
+
+
+def layer_norm(
+    input: Array, normalized_shape: Sequence[int] | int, weight: Array = None, bias: Array = None, eps: float = 1e-5
+) -> Array:
+    """As torch.nn.functional.layer_norm."""
+    return _norm("layer_norm", input, normalized_shape, weight, bias, eps)
+
+
+def _norm(operation: str, values: Array, shape: Sequence[int] | int, gain: Array, bias: Array, epsilon: float) -> Array:
+    dtype = checked(operation, FLOATS, input=values)
+    present = {name: array for name, array in (("weight", gain), ("bias", bias)) if array is not None}
+    gain_dtype = checked(operation, FLOATS, **present) if present else dtype
+    if not isinstance(shape, int | tuple | list):
+        raise ArgumentError(f"{operation}: normalized_shape is a size or a tuple of sizes, not {type(shape).__name__}")
+    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    if tuple(values.shape[-len(shape) :]) != shape or any(tuple(each.shape) != shape for each in present.values()):
+        wanted = f"input must end in, and weight and bias must be, {list(shape)}"
+        raise mismatch(operation, wanted, input=values, **present)
+    count, width = math.prod(values.shape[: values.ndim - len(shape)]), math.prod(shape)
+    has = gain is not None, bias is not None
+    settings = dtype, arrays.chip(values), width, operation == "layer_norm", gain_dtype, *has, float(epsilon)
+    gain, bias = [None if each is None else dense(each.reshape(width)) for each in (gain, bias)]
+    return differentiable("norm", settings, dense(values.reshape(count, width)), gain, bias).reshape(values.shape)
+
+
+def _norm_forward(settings: Settings, training: bool, values: Array, gain: Array, bias: Array) -> Passed:
+    out, moments = norms.norm(*settings)(values, gain, bias)
+    return out, (values, gain, moments)
+
+
+def _norm_backward(settings: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> tuple[Array, ...]:
+    of_values, of_gain, of_bias = norms.norm_backward(*settings[:-1])(dense(gradient), *kept)
+    return of_values, of_gain if needed[1] else None, of_bias if needed[2] else None
+
+
+RULES["norm"] = Rule(_norm_forward, _norm_backward)
+
+
+def softmax(input: Array, dim: int = -1, dtype: object = None) -> Array:
+    """As torch.softmax."""
+    checked("softmax", FLOATS, input=input)
+    if dtype is not None:
+        input = arrays.cast(input, dtype_name(dtype))
+        checked("softmax", FLOATS, dtype=input)
+    rank = max(input.ndim, 1)
+    if not -rank <= dim < rank:
+        raise mismatch("softmax", f"dim={dim} must be an axis of input", input=input)
+    last = input if dim % rank == rank - 1 else input.swapaxes(dim, -1)
+    rows = last.reshape(math.prod(last.shape[:-1]), math.prod(last.shape[-1:]))
+    out = differentiable("softmax", (), dense(rows)).reshape(last.shape)
+    return out if last is input else dense(out.swapaxes(dim, -1))
+
+
+def _row_form(rows: Array) -> Settings:
+    """Rows of any width share a kernel if they fit the same tile."""
+    width, cols = rows.shape[1], exponentials.NARROWEST
+    while cols < width and cols <= exponentials.WIDEST:
+        cols *= 2
+    return dtype_name(rows.dtype), cols, multiple(width)
+
+
+def _softmax_forward(settings: Settings, training: bool, values: Array) -> Passed:
+    out = exponentials.softmax(*_row_form(values))(values)
+    return out, (out,)
+
+
+def _softmax_backward(settings: Settings, needed: Sequence[bool], gradient: Array, out: Array) -> tuple[Array, ...]:
+    return (exponentials.softmax_backward(*_row_form(out))(dense(gradient), out),)
+
+
+RULES["softmax"] = Rule(_softmax_forward, _softmax_backward)
+
+
+def cross_entropy(
+    input: Array,
+    target: Array,
+    weight: Array = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    dtype: object = None,
+) -> Array:
+    """As torch.nn.functional.cross_entropy with class numbers. The loss has input's dtype, unless `dtype` is given."""
+    own = checked("cross_entropy", FLOATS, input=input, weight=weight)
+    checked("cross_entropy", INDICES, target=target)
+    if reduction not in ("mean", "sum", "none"):
+        raise ArgumentError(f'cross_entropy: reduction is "mean", "sum" or "none", not {reduction!r}')
+    if not 0 <= label_smoothing <= 1 or (label_smoothing and weight is not None):
+        raise ArgumentError(
+            f"cross_entropy: label_smoothing is from 0 to 1, and 0 with a weight, not {label_smoothing}"
+        )
+    library = arrays.library(input)
+    logits = library.moveaxis(input, 1, -1) if input.ndim > 2 else input
+    fits = input.ndim and tuple(logits.shape[:-1]) == tuple(target.shape)
+    if not fits or (weight is not None and tuple(weight.shape) != tuple(logits.shape[-1:])):
+        wanted = "input, target and weight must be [count, classes, ...], [count, ...] and [classes]"
+        raise mismatch("cross_entropy", wanted, input=input, target=target, weight=weight)
+    labels = dense(target.reshape(-1))
+    settings = dtype_name(labels.dtype), ignore_index, float(label_smoothing)
+    losses = differentiable("cross_entropy", settings, dense(logits.reshape(labels.shape[0], logits.shape[-1])), labels)
+    shares = labels != ignore_index
+    if weight is not None:
+        shares = arrays.cast(weight[library.where(shares, labels, 0)], "float32") * shares
+        losses = losses * shares
+    loss = losses.reshape(target.shape) if reduction == "none" else losses.sum()
+    return arrays.cast(
+        loss / shares.sum() if reduction == "mean" else loss, own if dtype is None else dtype_name(dtype)
+    )
+
+
+def _entropy_forward(settings: Settings, training: bool, logits: Array, labels: Array) -> Passed:
+    losses, norms = exponentials.cross_entropy(*_row_form(logits), *settings)(logits, labels)
+    return losses, (logits, labels, norms)
+
+
+def _entropy_backward(settings: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> tuple[Array, ...]:
+    return exponentials.cross_entropy_backward(*_row_form(kept[0]), *settings)(dense(gradient), *kept), None
+
+
+RULES["cross_entropy"] = Rule(_entropy_forward, _entropy_backward)
+
+
+def swiglu(gate: Array, up: Array) -> Array:
+    """silu(gate) * up."""
+    checked("swiglu", FLOATS, gate=gate, up=up)
+    if up is None or tuple(gate.shape) != tuple(up.shape):
+        raise mismatch("swiglu", "gate and up must have one shape", gate=gate, up=up)
+    return differentiable("swiglu", (), dense(gate), dense(up))
+
+
+def _gated_form(activation: str, gate: Array, up: Array) -> Settings:
+    return dtype_name(gate.dtype), multiple(math.prod(gate.shape[-1:])), activation, up is not None
+
+
+def _flat(array: Array) -> Array:
+    return None if array is None else array.reshape(-1)
+
+
+def gated(activation: str, gate: Array, up: Array) -> Array:
+    """activation(gate), times `up` unless that is None."""
+    return pointwise.gated(*_gated_form(activation, gate, up))(_flat(gate), _flat(up)).reshape(gate.shape)
+
+
+def gated_backward(activation: str, gradient: Array, gate: Array, up: Array) -> tuple[Array, Array]:
+    kernel = pointwise.gated_backward(*_gated_form(activation, gate, up))
+    of_gate, of_up = kernel(_flat(dense(gradient)), _flat(gate), _flat(up))
+    return of_gate.reshape(gate.shape), None if up is None else of_up.reshape(up.shape)
+
+
+RULES["swiglu"] = Rule(
+    lambda settings, training, gate, up: (gated("silu", gate, up), (gate, up)),
+    lambda settings, needed, gradient, gate, up: gated_backward("silu", gradient, gate, up),
+)

@@ -1,0 +1,186 @@
+"""Operations on [batch, heads, length, width] tensors."""
+
+import math
+from collections.abc import Sequence
+
+from smalti.errors import ArgumentError
+from smalti.ops import arrays
+from smalti.ops.arrays import FLOATS, INDICES, Array, checked, dense, mismatch, rowwise
+from smalti.ops.gradients import RULES, Passed, Rule, Settings, differentiable
+from smalti.ops.programs import attention as forward
+from smalti.ops.programs import attention_backward, decoding, pointwise, visibility
+
+_WIDEST_HEAD = 256
+
+
+def attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    query_lengths: Array = None,
+    key_lengths: Array = None,
+) -> Array:
+    """As torch.nn.functional.scaled_dot_product_attention. A query that sees no key gives zeros.
+
+    With `window_size=(before, after)` query i sees the keys from i - before to i + after; -1 is no limit. The lengths
+    are [batch], or [batch, count] for several sequences packed end to end in each item. What follows is padding.
+    """
+    dtype = checked("attention", FLOATS, query=query, key=key, value=value)
+    if dropout_p:
+        raise ArgumentError(f"attention has no dropout, but dropout_p is {dropout_p}")
+    if len(window_size) != 2 or min(window_size) < -1:
+        raise ArgumentError(f"attention: window_size is (before, after), each -1 or more, not {window_size}")
+    if query.ndim == key.ndim == value.ndim == 3:
+        options = {"scale": scale, "enable_gqa": enable_gqa, "window_size": window_size}
+        lengths = {"query_lengths": query_lengths, "key_lengths": key_lengths}
+        mask = attn_mask[:, None] if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
+        return attention(query[:, None], key[:, None], value[:, None], mask, 0.0, is_causal, **options, **lengths)[:, 0]  # type: ignore[arg-type]
+    group = _group(query, key, value, enable_gqa)
+    width = query.shape[3]
+    mask_dtype = None if attn_mask is None else checked("attention", ("bool", *FLOATS), attn_mask=attn_mask)
+    mask = None if attn_mask is None else _mask(attn_mask, (*query.shape[:3], key.shape[2]))
+    query_ends, key_ends = _ends(query_lengths, key_lengths, query, key)
+    query, key, value = rowwise(query), rowwise(key), rowwise(value)
+    form = (
+        *(dtype, arrays.chip(query), arrays.precision(query)),
+        *(group, width, value.shape[3], arrays.is_swapped(query, 1, 2), _scale(scale, width)),
+        *(window_size[0], 0 if is_causal else window_size[1], query_ends is not None, mask_dtype),
+    )
+    return differentiable("attention", form, query, key, value, mask, query_ends, key_ends)
+
+
+def _scale(scale: float | None, width: int) -> float:
+    return 1 / math.sqrt(width) if scale is None else float(scale)
+
+
+def _group(query: Array, key: Array, value: Array, enable_gqa: bool) -> int:
+    """How many query heads share a key head."""
+    named = {"query": query, "key": key, "value": value}
+    if not query.ndim == key.ndim == value.ndim == 4:
+        raise mismatch("attention", "all three must be [batch, heads, length, width]", **named)
+    if tuple(key.shape[:3]) != tuple(value.shape[:3]) or tuple(key.shape[::3]) != tuple(query.shape[::3]):
+        raise mismatch("attention", "key must have query's batch and width, and value's heads and length", **named)
+    if not (0 < query.shape[3] <= _WIDEST_HEAD and 0 < value.shape[3] <= _WIDEST_HEAD):
+        raise mismatch("attention", f"a head's width is from 1 to {_WIDEST_HEAD}", **named)
+    if query.shape[2] > forward.LONGEST or key.shape[2] > forward.LONGEST:
+        raise mismatch("attention", f"a sequence has at most {forward.LONGEST} tokens", **named)
+    heads, shared = query.shape[1], key.shape[1]
+    if heads != shared and not (heads and shared and heads % shared == 0 and (enable_gqa or shared == 1)):
+        raise mismatch("attention", "key's heads must equal query's, or with enable_gqa=True divide them", **named)
+    return heads // shared if heads else 1
+
+
+def _mask(mask: Array, shape: tuple[int, ...]) -> Array:
+    full = mask.reshape((1,) * (4 - mask.ndim) + tuple(mask.shape))
+    if mask.ndim > 4 or any(given != 1 and given != size for given, size in zip(full.shape, shape, strict=True)):
+        raise mismatch("attention", f"attn_mask must broadcast to {list(shape)}", attn_mask=mask)
+    return full if arrays.is_torch(full) else dense(full)
+
+
+def _ends(query_lengths: Array, key_lengths: Array, query: Array, key: Array) -> tuple[Array, Array]:
+    """Where each sequence ends, as [batch, count], among the queries and among the keys."""
+    named = {"query_lengths": query_lengths, "key_lengths": key_lengths}
+    given = {name: lengths for name, lengths in named.items() if lengths is not None}
+    if not given:
+        return None, None
+    checked("attention", INDICES, **given)
+    like = query_lengths if key_lengths is None else key_lengths
+    is_shaped = 1 <= like.ndim <= len(given) and like.shape[0] == query.shape[0]
+    if not is_shaped or any(tuple(lengths.shape) != tuple(like.shape) for lengths in given.values()):
+        raise mismatch("attention", "the lengths must be [batch], or both [batch, count]", query=query, **given)
+    ends = []
+    for lengths, tensor in (query_lengths, query), (key_lengths, key):
+        lengths = like * 0 + tensor.shape[2] if lengths is None else lengths
+        ends.append(dense(arrays.cast(lengths[:, None] if like.ndim == 1 else lengths.cumsum(1), "int32")))
+    return ends[0], ends[1]
+
+
+def _spans(ends: Array, other_ends: Array, length: int, others: int, before: int, after: int) -> Array:
+    return None if ends is None else visibility.tabulate(before, after)(ends, other_ends, length, others)
+
+
+def _forward(
+    form: Settings, training: bool, query: Array, key: Array, value: Array, mask: Array, *ends: Array
+) -> Passed:
+    spans = _spans(ends[0], ends[1], query.shape[2], key.shape[2], form[8], form[9])
+    out, norms = forward.attention(*form)(query, key, value, mask, spans)
+    return out, (query, key, value, mask, spans, out, norms, *ends)
+
+
+def _backward(form: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> tuple[Array, ...]:
+    query, key, value, mask, spans, out, norms, query_ends, key_ends = kept
+    gradient, given = rowwise(gradient), (query, key, value, mask)
+    of_query, dots = attention_backward.of_queries(*form)(*given, spans, gradient, norms, out)
+    if not (needed[1] or needed[2]):
+        return of_query, None, None, None, None, None
+    spans = _spans(key_ends, query_ends, key.shape[2], query.shape[2], form[9], form[8])
+    of_key, of_value = attention_backward.of_keys(*form)(*given, spans, gradient, norms, dots)
+    return of_query, of_key, of_value, None, None, None
+
+
+RULES["attention"] = Rule(_forward, _backward, ((3, "attn_mask"),))
+
+
+def decode_attention(
+    query: Array, key_cache: Array, value_cache: Array, page_table: Array, lengths: Array, *, scale: float | None = None
+) -> Array:
+    """One new token of each sequence attends to the first lengths[item] tokens of its pages.
+
+    `query` and the result are [batch, heads, width], the caches [pages, page size, key heads, width], and
+    `page_table` [batch, most pages]. Nothing past a sequence's length is read.
+    """
+    named = {"query": query, "key_cache": key_cache, "value_cache": value_cache}
+    dtype = checked("decode_attention", FLOATS, **named)
+    checked("decode_attention", INDICES, page_table=page_table)
+    checked("decode_attention", INDICES, lengths=lengths)
+    if (query.ndim, key_cache.ndim) != (3, 4) or tuple(key_cache.shape) != tuple(value_cache.shape):
+        wanted = "query must be [batch, heads, width], and both caches [pages, page size, key heads, width]"
+        raise mismatch("decode_attention", wanted, **named)
+    (batch, heads, width), (_, page, shared, depth) = query.shape, key_cache.shape
+    if width != depth or not (0 < width <= _WIDEST_HEAD and page and shared and heads) or heads % shared:
+        wanted = f"all must have one width of at most {_WIDEST_HEAD}, and the caches' heads must divide query's"
+        raise mismatch("decode_attention", wanted, **named)
+    if page_table.ndim != 2 or page_table.shape[0] != batch or tuple(lengths.shape) != (batch,):
+        wanted = f"page_table must be [{batch}, most pages] and lengths [{batch}]"
+        raise mismatch("decode_attention", wanted, page_table=page_table, lengths=lengths)
+    form = dtype, arrays.chip(query), arrays.precision(query), heads // shared, width, page, _scale(scale, width)
+    table, lengths = dense(arrays.cast(page_table, "int32")), dense(arrays.cast(lengths, "int32"))
+    return decoding.decode(*form)(dense(query), rowwise(key_cache), rowwise(value_cache), table, lengths)
+
+
+def rotary(input: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
+    """Turn each pair of a head's elements: j and j + width / 2, or if `interleaved` 2j and 2j + 1.
+
+    `cos` and `sin` are [length, width] or [batch, length, width], or half as wide with one value for each pair.
+    """
+    dtype, table_dtype = checked("rotary", FLOATS, input=input), checked("rotary", FLOATS, cos=cos, sin=sin)
+    if input.ndim != 4 or input.shape[3] % 2:
+        raise mismatch("rotary", "input must be [batch, heads, length, width], of even width", input=input)
+    batch, heads, length, width = input.shape
+    if cos.ndim == sin.ndim == 2:
+        cos, sin = cos[None], sin[None]
+    fits = cos.ndim == 3 and cos.shape[0] in (1, batch) and cos.shape[1] == length
+    if not (fits and cos.shape[2] in (width, width // 2) and tuple(cos.shape) == tuple(sin.shape)):
+        wanted = "cos and sin must have input's length, and its width or half of it"
+        raise mismatch("rotary", wanted, input=input, cos=cos, sin=sin)
+    input = rowwise(input)
+    form = dtype, table_dtype, heads, width, cos.shape[2], bool(interleaved), arrays.is_swapped(input, 1, 2)
+    return differentiable("rotary", form, input, dense(cos), dense(sin))
+
+
+def _turn(form: Settings, training: bool, values: Array, cos: Array, sin: Array) -> Passed:
+    return pointwise.rotary(*form, False)(values, cos, sin), (cos, sin)
+
+
+def _turn_back(form: Settings, needed: Sequence[bool], gradient: Array, cos: Array, sin: Array) -> tuple[Array, ...]:
+    return pointwise.rotary(*form, True)(rowwise(gradient), cos, sin), None, None
+
+
+RULES["rotary"] = Rule(_turn, _turn_back, ((1, "cos"), (2, "sin")))

@@ -1,0 +1,40 @@
+import warnings
+
+import pytest
+from ops.checking import Place
+
+import smalti
+from smalti.kernel.jit import JitFunction
+from smalti.runtime import operators
+
+PLACES = ["cpu", "simulate/sm_90a", "simulate/sm_86", "cuda"]
+
+
+def pytest_generate_tests(metafunc):
+    """The simulator is slow, so it gets only the cases that ask for it."""
+    if "place" in metafunc.fixturenames:
+        wanted = [name for mark in metafunc.definition.iter_markers("simulated") for name in mark.args]
+        names = [name for name in PLACES if "/" not in name or name.partition("/")[2] in wanted]
+        params = [pytest.param(name, marks=[pytest.mark.gpu] * (name == "cuda")) for name in names]
+        metafunc.parametrize("place", params, indirect=True)
+
+
+def forget_kernels():
+    """A kernel keeps the target that it was made under."""
+    for function in list(operators._traceables.values()):
+        if isinstance(function, JitFunction) and function.__module__.startswith("smalti.ops"):
+            function._routes.clear()
+            function._kernels.clear()
+
+
+@pytest.fixture
+def place(request, monkeypatch):
+    is_simulated = "/" in request.param
+    if is_simulated:
+        monkeypatch.setenv("SMALTI_TARGET", request.param)
+        forget_kernels()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error" if request.param == "cpu" else "default", smalti.PerformanceWarning)
+        yield Place("cuda" if request.param == "cuda" else "cpu")
+    if is_simulated:
+        forget_kernels()

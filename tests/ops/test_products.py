@@ -1,0 +1,94 @@
+import pytest
+import torch
+from ops.checking import Place, assert_right
+from torch.nn import functional
+
+from smalti import ops
+
+ACTIVATIONS = {
+    "relu": torch.relu,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+}
+
+
+@pytest.mark.simulated("sm_90a", "sm_86")
+def test_a_linear_layer_and_its_gradients(place):
+    inputs = place.random(2, 75, 136), place.random(264, 136), place.random(264)
+    place.compare(lambda x, weight, bias: ops.matmul(x, weight.T, bias=bias), functional.linear, *inputs)
+
+
+@pytest.mark.parametrize("flip_right", [False, True])
+@pytest.mark.parametrize("flip_left", [False, True])
+def test_every_transposition_of_ragged_batches(place, flip_left, flip_right):
+    left = place.random(2, 1, *((33, 51) if flip_left else (51, 33)), dtype=torch.float32)
+    right = place.random(3, *((131, 33) if flip_right else (33, 131)), dtype=torch.float32)
+    place.compare(
+        lambda a, b: ops.matmul(a, b, transpose_input=flip_left, transpose_other=flip_right),
+        lambda a, b: (a.mT if flip_left else a) @ (b.mT if flip_right else b),
+        left,
+        right,
+    )
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((9,), (9,)), ((9,), (2, 9, 5)), ((2, 5, 9), (9,)), ((0, 9), (9, 5)), ((5, 0), (0, 3)), ((0, 3, 9), (0, 9, 5))],
+)
+def test_vectors_and_empty_operands_follow_torch(place, left, right):
+    inputs = (place.random(*shape, dtype=torch.float32) for shape in (left, right))
+    place.compare(ops.matmul, torch.matmul, *inputs)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(place, activation):
+    inputs = [place.random(*shape, dtype=torch.float16) for shape in ((20, 16), (16, 24), (24,))]
+    for gradients in False, True:
+        place.compare(
+            lambda a, b, bias: ops.matmul(a, b, bias=bias, activation=activation),
+            lambda a, b, bias: ACTIVATIONS[activation](torch.addmm(bias, a, b)),
+            *inputs,
+            gradients=gradients,
+        )
+
+
+def spread(scales, shape):
+    for axis, size in enumerate(shape):
+        count = scales.shape[axis]
+        scales = scales.repeat_interleave(1 if count == size else size if count == 1 else 128, axis)
+    return scales[: shape[0], : shape[1]].double()
+
+
+@pytest.mark.simulated("sm_90a")
+@pytest.mark.parametrize(("left_scales", "right_scales"), [((130, 3), (3, 3)), ((1, 1), (1, 272))])
+def test_scaled_matmul(place, left_scales, right_scales):
+    """Whole numbers and powers of two, which even the fp8 tensor cores' short accumulators sum exactly."""
+    left, right = (place.random(rows, 336).mul(2).round().to(torch.float8_e4m3fn) for rows in (130, 272))
+    scales = [2 ** place.random(*shape[::-1], dtype=torch.float32).round().T for shape in (left_scales, right_scales)]
+    exact = (left.double() * spread(scales[0], left.shape)) @ (right.T.double() * spread(scales[1], right.T.shape))
+    assert torch.equal(ops.scaled_matmul(left, right.T, *scales), exact.bfloat16())
+
+
+@pytest.mark.simulated("sm_90a")
+def test_grouped_matmul_with_empty_groups_and_spare_rows(place):
+    left, right, ends = place.random(300, 72), place.random(5, 40, 72).mT, [0, 131, 132, 132, 290]
+    exact = torch.zeros(300, 40, dtype=torch.float64, device=place.device)
+    for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        exact[start:end] = left[start:end].double() @ right[group].double()
+    assert_right(ops.grouped_matmul(left, right, offs=place.numbers(ends)), exact.bfloat16(), exact)
+
+
+@pytest.mark.simulated("sm_90a")
+def test_gated_matmul(place):
+    inputs = place.random(2, 35, 72), *place.random(2, 40, 72) / 4
+    place.compare(ops.gated_matmul, lambda x, gates, ups: functional.silu(x @ gates.T) * (x @ ups.T), *inputs)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 100, 300, 3000])
+def test_each_size_of_tile(rows):
+    place = Place("cuda")
+    inputs = place.random(rows, 1096), *place.random(2, 2056, 1096) / 32
+    place.compare(lambda x, weight: ops.matmul(x, weight.T), functional.linear, *inputs[:2])
+    place.compare(ops.gated_matmul, lambda x, gates, ups: functional.silu(x @ gates.T) * (x @ ups.T), *inputs)
