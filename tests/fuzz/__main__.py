@@ -1,6 +1,7 @@
 """Compare targets on random programs. From the tests folder: python -m fuzz --count 5000 --jobs 16"""
 
 import argparse
+import gc
 import itertools
 import multiprocessing
 import multiprocessing.connection
@@ -47,6 +48,7 @@ def _case(options, seed):
 
 
 def _work(options, pipe):
+    gc.set_threshold(50_000)  # by default, collecting takes a tenth of the time
     while (seed := pipe.recv()) is not None:
         target, crowded = _case(options, seed)
         signal.alarm(options.patience)
