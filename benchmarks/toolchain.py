@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
 from smalti.toolchain import ToolchainError, compile_to_ptx, get_provider, link_in_parallel
 from smalti.toolchain.provider import map_in_parallel, usable_cores
@@ -16,9 +15,9 @@ ARCH = "sm_90a"
 MODULES = 16
 REPEATS = 3
 KERNELS = [
-    ("rowwise", "add", "1 << 20"),
-    ("matmul", "matmul", "4096, 4096, 4096"),
-    ("attention", "attention", "4, 16, 4096, 128, True"),
+    ("rowwise", "add", "size * 256"),
+    ("matmul", "matmul", "size, size, size"),
+    ("attention", "attention", "4, 16, size, 128, True"),
 ]
 
 MODULE = """extern "C" __global__ void mix_%d(float* x) {
@@ -33,10 +32,11 @@ IMPORT = "import time, numpy; start = time.perf_counter(); import smalti; print(
 BUILD = f"""
 import time
 from smalti.examples.{{0}} import {{1}}
-kernel = {{1}}({{2}})
-start = time.perf_counter()
-kernel.build("cuda/{ARCH}")
-print(time.perf_counter() - start)
+for size in (4096, 8192):
+    kernel = {{1}}({{2}})
+    start = time.perf_counter()
+    kernel.build("cuda/{ARCH}")
+    print(time.perf_counter() - start)
 """
 
 
@@ -46,8 +46,9 @@ def seconds(work) -> float:
     return time.perf_counter() - start
 
 
-def in_fresh_process(code: str, **environment: str) -> float:
-    return float(subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment))
+def in_fresh_process(code: str, **environment: str) -> list[float]:
+    said = subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
+    return [float(word) for word in said.split()]
 
 
 def parallel_assembly() -> None:
@@ -65,17 +66,24 @@ def parallel_assembly() -> None:
 
 
 def cache_hits() -> None:
+    """The first build of a process also pays for imports, and for finding the compiler."""
     for module, name, arguments in KERNELS:
-        with tempfile.TemporaryDirectory() as folder:
-            build = partial(in_fresh_process, BUILD.format(module, name, arguments), SMALTI_CACHE_DIR=folder)
-            cold = build(CUDA_CACHE_DISABLE="1")
-            hit = statistics.median(build() for _ in range(REPEATS))
-            size = sum(file.stat().st_size for file in Path(folder).iterdir())
-        print(f"{name}: cold {cold:.3f} s, hit {hit:.3f} s: {hit / cold:.3f} of it; {size >> 10} KiB stored")
+        colds, hits = [], []
+        for _ in range(REPEATS):
+            with tempfile.TemporaryDirectory() as folder:
+                build = partial(in_fresh_process, BUILD.format(module, name, arguments), SMALTI_CACHE_DIR=folder)
+                colds.append(build(CUDA_CACHE_DISABLE="1"))
+                hits.append(build())
+        for position, which in enumerate(("first", "later")):
+            cold, hit = (statistics.median(run[position] for run in runs) for runs in (colds, hits))
+            print(f"{name}, {which} kernel: cold {cold * 1e3:.0f} ms, hit {hit * 1e3:.1f} ms: {hit / cold:.3f} of it")
 
 
 if __name__ == "__main__":
     print(f"{usable_cores()} cores")
-    print(f"import smalti, after numpy: {statistics.median(in_fresh_process(IMPORT) for _ in range(5)):.3f} s")
-    cache_hits()
+    with tempfile.TemporaryDirectory() as bytecode:  # an installed package has it, and a checkout may not
+        os.environ.update(PYTHONPYCACHEPREFIX=bytecode, PYTHONDONTWRITEBYTECODE="")
+        in_fresh_process(BUILD.format(*KERNELS[1]), SMALTI_CACHE_DIR=bytecode)
+        print(f"import smalti, after numpy: {statistics.median(in_fresh_process(IMPORT)[0] for _ in range(5)):.3f} s")
+        cache_hits()
     parallel_assembly()

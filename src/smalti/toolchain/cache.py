@@ -31,6 +31,7 @@ _OURS = re.compile(r"[0-9a-f]{64}\.(entry|lock|[0-9a-f]{16}\.partial)")
 _SECONDS_UNTIL_ABANDONED = 3600
 _SECONDS_TO_WAIT_FOR_A_PEER = 120
 _TRIMS_PER_LIMIT = 64
+_NOT_THE_COMPILER = {"__pycache__", "bench", "cli", "distributed", "explain", "ffi", "native", "ops", "simulate"}
 
 
 class CacheWarning(UserWarning):
@@ -53,10 +54,10 @@ def cached(key: Key, build: Callable[[], Parts], fresh: Callable[[Parts], bool] 
 
 @functools.cache
 def package_digest() -> str:
-    """A hash of smalti's own source, for keys: a changed compiler must not reuse what the old one built."""
+    """A hash of the compiler's own source, for keys: a changed compiler must not reuse what the old one built."""
     parts: list[str | bytes] = []
     for folder, inner, names in os.walk(os.path.dirname(os.path.dirname(__file__))):
-        inner[:] = sorted(set(inner) - {"__pycache__"})
+        inner[:] = sorted(set(inner) - _NOT_THE_COMPILER)
         for name in sorted(name for name in names if not name.endswith((".so", ".pyd"))):
             with contextlib.suppress(OSError), open(os.path.join(folder, name), "rb") as file:
                 parts += name, file.read()

@@ -4,14 +4,17 @@ import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from smalti.libraries import load
 from smalti.toolchain.calls import describe, fetch_bytes, fetch_text, string_array
 from smalti.toolchain.programs import ToolFailed
 from smalti.toolchain.provider import ToolProvider
 from smalti.toolchain.values import LinkInput, Options, Ptx, encoded
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
 
 _INPUT_CUBIN, _INPUT_PTX = 1, 2
 _ELF_RELOCATABLE = b"\x01\x00"
@@ -30,6 +33,8 @@ class _Gate:
         self._holder: ThreadPoolExecutor | None = None
 
     def run(self, work: Callable[[], tuple[bytes, str]], has_cubins: bool) -> tuple[bytes, str]:
+        from concurrent.futures import ThreadPoolExecutor  # late, to keep cache hits light
+
         with self._seats:
             if not (has_cubins or self._holder):
                 return work()

@@ -1,22 +1,26 @@
-"""The toolkit's programs: every copy that is installed, and running one under a time limit."""
+"""The toolkit's programs: every copy that is installed, and running one under a time limit.
+
+A cache hit runs no program, and importing subprocess and tempfile would be a third of its cost, so that waits.
+"""
 
 import contextlib
 import functools
 import os
 import re
-import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from smalti.libraries import places
 from smalti.libraries.catalogue import NVIDIA
 from smalti.libraries.loader import override_variable
 from smalti.libraries.versions import Version, dotted, first_version_in
 from smalti.toolchain.values import ToolchainError
+
+if TYPE_CHECKING:
+    import subprocess
 
 _SECONDS_TO_TELL_VERSION = 30
 
@@ -32,6 +36,8 @@ class Program:
 
     def transform(self, flags: Sequence[str], files: Mapping[str, bytes], timeout: float) -> tuple[bytes, str]:
         """Run the program on these files in a folder of their own. Return its output file and what it printed."""
+        import tempfile
+
         try:
             with tempfile.TemporaryDirectory(prefix="smalti-") as folder:
                 for name, content in files.items():
@@ -50,6 +56,9 @@ class ToolFailed(ToolchainError):
 
 def run(command: Sequence[str], timeout: float, folder: str | None = None) -> str:
     """Run a program, and return all that it printed."""
+    import signal
+    import subprocess
+
     try:
         process = subprocess.Popen(
             command,
@@ -85,6 +94,8 @@ def run(command: Sequence[str], timeout: float, folder: str | None = None) -> st
 
 def _kill(process: "subprocess.Popen[str]") -> None:
     """End the program along with those that it started, as nvcc and wrapper scripts do."""
+    import signal
+
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
