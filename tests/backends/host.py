@@ -20,7 +20,7 @@ from smalti.runtime.launcher import Launcher
 from smalti.toolchain.host import load_library
 
 SHIM = Path(__file__).with_name("shim")
-FLAGS = ["-w", "-fPIC", "-shared", "-pipe", "-fno-strict-aliasing", "-ffp-contract=off", "-Wl,--no-undefined"]
+FLAGS = ["-w", "-fPIC", "-shared", "-fno-exceptions", "-fno-strict-aliasing", "-ffp-contract=off", "-Wl,--no-undefined"]
 _ASSEMBLY = re.compile(r'asm(?: volatile)?\(((?:"[^"]*"\s*)+)(:[^;]*)\);')
 
 

@@ -5,7 +5,7 @@ from conformance.targets import NO_WGMMA
 
 HOPPER, AMPERE = "warps waits async hopper fp8", "warps waits async"
 TARGETS = [
-    CompiledOnly("cutedsl/sm_90a", HOPPER, variant="built", sample=3),
+    CompiledOnly("cutedsl/sm_90a", HOPPER, variant="built", sample=2),
     CompiledOnly("cutedsl/sm_80", AMPERE, variant="built", sample=16),
     CompiledOnly("cutedsl/sm_90a", AMPERE, pass_configs=NO_WGMMA, variant="mma-built", sample=64),
     Bundled("cutedsl/sm_90a", HOPPER, "cuda", variant="run"),

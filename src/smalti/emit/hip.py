@@ -2,10 +2,10 @@
 
 from smalti import ir
 from smalti.emit.device import DevicePrinter, print_kernels
-from smalti.emit.expressions import SHORT, TYPES
+from smalti.emit.expressions import SHORT, TYPES, call
 from smalti.emit.helpers import Helpers
-from smalti.ir import values
-from smalti.ir.dtypes import FLOAT32, FLOAT64
+from smalti.ir import index, values
+from smalti.ir.dtypes import FLOAT32, FLOAT64, INT32
 
 _OWN = {"abs", "min", "max", "round", "floor", "ceil", "trunc", "sqrt", "copysign", "fma", "rsqrt", "sigmoid"}
 _IN_CLANG = {FLOAT32: _OWN | {"exp", "exp2", "log", "log2", "log10"}, FLOAT64: _OWN}
@@ -41,6 +41,14 @@ class HipPrinter(DevicePrinter):
 
     def library_function(self, name: str, dtype: ir.DType) -> str:
         return f"__builtin_{super().library_function(name, dtype)}"
+
+    def on_shuffle(self, shuffle: ir.Shuffle) -> None:
+        """One lane's value for the whole wave goes to a scalar register, so branches on it cannot diverge."""
+        lane = index.constant(shuffle.lane)
+        if (shuffle.kind, shuffle.width, shuffle.result.dtype) == ("index", 64, INT32) and lane is not None:
+            self.define(shuffle.result, call("__builtin_amdgcn_readlane", self.code(shuffle.value), lane % 64))
+        else:
+            super().on_shuffle(shuffle)
 
     def on_mma(self, product: ir.Mma) -> None:
         dtype = product.left.buffer.dtype

@@ -82,9 +82,10 @@ template <class... Parameters> void shim_call(void (*kernel)(Parameters...), voi
     InOrder(void (*kernel)(Parameters...), Parameters... given) { kernel(given...); }
   } call{kernel, *(Parameters*)*arguments++...};
 }
-#define SHIM_ENTRY(kernel, threads, shared)                                  \
-  extern "C" const char* launch_##kernel(void** arguments, const long* grid) { \
-    const auto thread = [](void** given) { shim_call(kernel, given); };      \
-    return shim_launch(thread, arguments, grid, threads, shared, SHIM_WAVE); \
+#define SHIM_THREAD(kernel) extern "C" void thread_##kernel(void** arguments) { shim_call(kernel, arguments); }
+#define SHIM_ENTRY(kernel, threads, shared)                                           \
+  SHIM_THREAD(kernel)                                                                 \
+  extern "C" const char* launch_##kernel(void** arguments, const long* grid) {        \
+    return shim_launch(thread_##kernel, arguments, grid, threads, shared, SHIM_WAVE); \
   }
 #endif
