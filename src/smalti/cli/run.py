@@ -1,11 +1,16 @@
 """`smalti run`."""
 
+import contextlib
 import os
 import sys
 import traceback
 from typing import Annotated
 
 import typer
+
+from smalti.errors import SmaltiError
+
+_INTERNAL = (os.path.join(os.path.dirname(os.path.dirname(__file__)), ""), contextlib.__file__)
 
 SETTINGS = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 """Everything after the script's name is the script's."""
@@ -27,5 +32,8 @@ def run(
         own = error.__traceback__  # the script's traceback starts at its own first frame
         while own and own.tb_frame.f_globals.get("__name__", "").startswith(("smalti.c", "runpy")):
             own = own.tb_next
-        traceback.print_exception(type(error), error, own, file=sys.stderr)
+        report = traceback.TracebackException(type(error), error, own)
+        while isinstance(error, SmaltiError) and report.stack and report.stack[-1].filename.startswith(_INTERNAL):
+            report.stack.pop()  # its message has the cause, so it ends at the script's last frame
+        report.print(file=sys.stderr)
         raise typer.Exit(1) from None

@@ -32,6 +32,11 @@ def CUDA(target: Any = "cuda") -> Chip:
     return _chip(0)
 
 
+def determine_target(target: Any = "auto", return_object: bool = False) -> Any:
+    """The target itself, or for "auto" that of the GPU."""
+    return f"cuda/{_chip(0).name}" if target == "auto" else target
+
+
 def get_num_sms(device_id: int = 0) -> int:
     return (_device(device_id) or _chip(device_id)).processors
 

@@ -24,16 +24,19 @@ _MODULES: dict[str, dict[str, str]] = {
     "cache": {_HELPERS: "clear_cache"},
     "carver.arch": {"smalti.compat.device": "CUDA"},
     "carver.arch.driver": {"smalti.compat.device": "*"},
+    "backend": {},
+    "backend.target": {"smalti.compat.device": "determine_target"},
     "contrib": {},
     "contrib.nvcc": {"smalti.compat.device": "get_target_compute_version parse_compute_version"},
     "cuda": {},
     "cuda.intrinsics": _SWIZZLES,
     "cuda.intrinsics.layout.mma_layout": _SWIZZLES,
-    "cuda.intrinsics.sparse_layout": {"smalti.language.sparse": "get_e_factor"},
+    "cuda.intrinsics.sparse_layout": {"smalti.language.sparse": "get_e_factor GROUP_CONFIG"},
     "cuda.language": {"smalti.language": "*"},
     "dtypes": {"smalti.language": "*"},
     "engine": {**_CALLBACKS, "smalti": "lower"},
     "engine.callback": _CALLBACKS,
+    "engine.lower": {"smalti": "lower"},
     "env": {_HELPERS: "TILELANG_CACHE_DIR"},
     "intrinsics": _SWIZZLES,
     "jit": {"smalti": "jit compile par_compile JITKernel"},
@@ -60,8 +63,10 @@ _MODULES: dict[str, dict[str, str]] = {
     "tvm.tir": {"smalti.compat.tir": "*"},
     "tvm.tirx": {"smalti.compat.tir": "*"},
     "utils": _SUPPLY,
+    "utils.target": {"smalti.compat.device": "determine_target"},
     "utils.tensor": {**_SUPPLY, _HELPERS: "get_tensor_supply map_torch_type"},
 }
+_ALSO_FUNCTIONS = ("jit", "engine.lower")  # importing such a module must not hide the function of its name
 # Scripts import these at the top and often never use them, so it is a use that fails, not the import.
 _LEFT_OUT = {
     "carver": "List the configurations for smalti.autotune yourself.",
@@ -102,7 +107,7 @@ class _Facade(ModuleType):
         if name.startswith("__") and name.endswith("__") and name != "__version__":
             raise AttributeError(name)
         inner = f"{self._path}.{name}".lstrip(".")
-        if inner in _MODULES and inner != "jit":
+        if inner in _MODULES and inner not in _ALSO_FUNCTIONS:
             return importlib.import_module(f"{self.__name__}.{name}")
         for home, names in _MODULES.get(self._path, {}).items():
             if name in names.split() or (names == "*" and hasattr(importlib.import_module(home), name)):
@@ -111,10 +116,11 @@ class _Facade(ModuleType):
             return importlib.import_module(f"{self.__name__}.{name}")
         if self._path == "language":
             getattr(importlib.import_module("smalti.language"), name)
-        raise no_such_name(self.__name__, name, self.__all__)
+        children = [path.rpartition(".")[2] for path in _MODULES if path.rpartition(".")[0] == self._path]
+        raise no_such_name(self.__name__, name, [*self.__all__, *children])
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not (name == "jit" and isinstance(value, _Facade)):  # importing that module must not hide the decorator
+        if not (isinstance(value, _Facade) and value._path in _ALSO_FUNCTIONS):
             super().__setattr__(name, value)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
@@ -142,6 +148,12 @@ class _Finder:
             return None
         if package == "tvm" or inner in _MODULES or _reason(inner):
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        parent, _, last = name.rpartition(".")
+        if isinstance(module := sys.modules.get(parent), _Facade):
+            try:
+                getattr(module, last)
+            except SmaltiError as error:  # with no `name`, `from parent import last` shows this text too
+                raise ModuleNotFoundError(str(error)) from None
         return None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:

@@ -22,6 +22,8 @@ from smalti.language.arithmetic import (
     hypot,
     ieee_fmaf,
     ieee_frcp,
+    ieee_frsqrt,
+    ieee_fsqrt,
     if_then_else,
     index_to_coordinates,
     infinity,
@@ -75,6 +77,7 @@ from smalti.language.hopper import (
     ptx_wait_group,
     set_max_nreg,
     tma_copy,
+    tma_store_arrive,
     tma_store_wait,
     wait_wgmma,
     wgmma_gemm,
@@ -138,6 +141,8 @@ from smalti.language.warps import (
     get_warp_group_idx,
     get_warp_idx,
     loop_break,
+    match_all_sync,
+    match_any_sync,
     named_barrier_arrive,
     shfl_down,
     shfl_sync,
@@ -163,7 +168,7 @@ float8_e4m3fnuz, float8_e5m2fnuz, float4_e2m1fn = map(dtype, ("float8_e4m3fnuz",
 exp, exp2, exp10, expm1 = map(_arithmetic.of_floats, ("exp", "exp2", "exp10", "expm1"))
 log, log2, log10, log1p = map(_arithmetic.of_floats, ("log", "log2", "log10", "log1p"))
 sqrt, rsqrt, sigmoid, erf = map(_arithmetic.of_floats, ("sqrt", "rsqrt", "sigmoid", "erf"))
-floor, ceil, trunc, round = map(_arithmetic.of_floats, ("floor", "ceil", "trunc", "round"))
+floor, ceil, trunc = map(_arithmetic.of_floats, ("floor", "ceil", "trunc"))
 sin, cos, tan, asin, acos, atan = map(_arithmetic.of_floats, ("sin", "cos", "tan", "asin", "acos", "atan"))
 sinh, cosh, tanh = map(_arithmetic.of_floats, ("sinh", "cosh", "tanh"))
 isnan, isinf, isfinite = map(_arithmetic.of_floats, ("isnan", "isinf", "isfinite"))
@@ -176,7 +181,8 @@ floordiv, floormod, truncdiv, truncmod = map(_arithmetic.of_two, ("floordiv", "f
 bitwise_and, bitwise_or, bitwise_xor = map(_arithmetic.of_two, ("and", "or", "xor"))
 shift_left, shift_right = map(_arithmetic.of_two, ("shl", "shr"))
 popcount, clz = map(_arithmetic.of_bits, ("popcount", "clz"))
-min, max, abs = _arithmetic.minimum, _arithmetic.maximum, _arithmetic.absolute
+min, max, abs, round = _arithmetic.minimum, _arithmetic.maximum, _arithmetic.absolute, _arithmetic.rounded
+__ffs, __ldg = _arithmetic.first_set, _arithmetic.read_only
 warp_reduce_sum, warp_reduce_max, warp_reduce_min = map(_warps.warp_reduction, ("add", "max", "min"))
 warp_reduce_bitand, warp_reduce_bitor = map(_warps.warp_reduction, ("and", "or"))
 

@@ -23,6 +23,7 @@ _ON_HOST: dict[str, Callable[[int, int], int]] = {
     "floormod": operator.mod,
 }
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
+_TIES_AWAY = {None: False, "ties-to-even": False, "ties-away-from-zero": True}
 
 
 def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -200,6 +201,41 @@ def ieee_fmaf(x: Number, y: Number, z: Number, rounding_mode: str = "rn") -> Val
 
 def ieee_frcp(x: Number, rounding_mode: str = "rn") -> Value:
     return exactly_rounded("ieee_div")(1, x, rounding_mode)
+
+
+def ieee_fsqrt(x: Number, rounding_mode: str = "rn") -> Value:
+    """Through float64, which fast math leaves alone, and whose digits suffice for a second rounding to be harmless."""
+    tracer.choose("rounding mode", rounding_mode, {"rn": None})
+    return _in_float64("sqrt", x)
+
+
+def ieee_frsqrt(x: Number) -> Value:
+    return _in_float64("rsqrt", x)
+
+
+def _in_float64(name: str, x: Number) -> Value:
+    function = of_floats(name)
+    return scalars.cast(function(scalars.cast(x, "float64")), function(x).type)
+
+
+def rounded(x: Number, rounding_mode: str | None = None) -> Value:
+    """The nearest whole number."""
+    even = of_floats("round")(x)
+    if not tracer.choose("rounding mode", rounding_mode, _TIES_AWAY) or not even.type.is_float:
+        return even
+    whole, one = of_floats("trunc")(x), scalars.cast(1, even.type)
+    return scalars.select(abs(x - whole) == 0.5, whole + of_floats("copysign", 2)(one, x), even)
+
+
+def first_set(value: Number) -> Value:
+    """The position of the lowest set bit, counted from 1; or 0 if there is none."""
+    bits = scalars.lift(value)
+    return scalars.select(bits == 0, 0, scalars.cast(of_bits("popcount")(bits ^ (bits - 1)), INT32))
+
+
+def read_only(load_or_buf: Any, index: Number = None) -> Value:
+    """A plain load: the compiler knows by itself which tensors are only read."""
+    return scalars.lift(load_or_buf if index is None else load_or_buf[index])
 
 
 def hypot(x: Number, y: Number) -> Value:

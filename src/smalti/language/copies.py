@@ -116,7 +116,7 @@ def _clashes(given: ir.Expr, room: ir.Expr, source: Slice, target: Slice) -> boo
 
 def _span_of_both(left: Side, right: Side, fills: bool) -> Point:
     """The extents to loop over: static ones where a side has any."""
-    extents = []
+    extents: list[ir.Expr] = []
     for given, room in zip(left.extents, right.extents, strict=True):
         options = (room,) if fills else (given, room)
         sizes = [option for option in options if isinstance(option, ir.Const)]

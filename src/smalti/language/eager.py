@@ -61,23 +61,24 @@ class Call:
         return parameters.Tensor([int(n) for n in given.shape], given.dtype, strides=[int(n) for n in given.strides])
 
     @functools.cached_property
-    def _places(self) -> dict[str, list[Place]]:
-        """Where each size is a whole extent. Python that needs a size's value ends the probe; then the text decides."""
+    def _probe(self) -> _Probe:
+        """Python that needs a size's value ends the probe, and then the text says where the size stands."""
         probe = _Probe(self.function, self.arguments)
         with contextlib.suppress(Exception):
             _run(probe)
-        return probe.found
+        return probe
 
     def size(self, name: str, variable: str) -> Any:
         """The size that the keyword `name` gives, or else the first tensor whose type has it as an extent."""
         if name in self.arguments and name not in self.text.declared:
             return int(self.arguments[name])
-        places = self._places.get(name) or self.text.places.get(variable, [])
+        places = self._probe.found.get(name) or self.text.places.get(variable, [])
         for parameter, field, dim, rank in places:
             if (given := self.arguments.get(parameter)) is not None:
                 if len(given.shape) != rank:
                     raise ArgumentError(f"{parameter} must have {rank} dimensions, and it has {len(given.shape)}")
-                return int(getattr(given, field)[dim])
+                in_bytes = parameter in self._probe.packed and (field == "shape") == (dim == rank - 1)
+                return int(getattr(given, field)[dim]) << in_bytes
         if not places:
             fail(f"{name} is no extent or stride of any parameter", f"Use it in a shape, or pass {name}= by keyword.")
         tensors = " or ".join(dict.fromkeys(place[0] for place in places))
@@ -94,6 +95,7 @@ class _Probe(Call):
     def __init__(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
         super().__init__(function, arguments)
         self.found: dict[str, list[Place]] = {}
+        self.packed: set[str] = set()  # the parameters with two elements to a byte, whose tensors count bytes
         self._names: dict[ir.Expr, str] = {}
 
     def size(self, name: str, variable: str) -> Any:
@@ -102,6 +104,8 @@ class _Probe(Call):
         return scalars.Value(unknown)
 
     def declare(self, name: str, annotation: Any) -> Any:
+        if isinstance(annotation, parameters.Tensor) and annotation.dtype.bits == 4:
+            self.packed.add(name)
         for field in ("shape", "strides"):
             given = getattr(annotation, field, None)
             extents = () if given is None else memory.extents_of(given)
@@ -132,7 +136,7 @@ def const(name: str, dtype: Any = "int32") -> Any:
 def empty(*shape: Any, dtype: Any = "float32") -> Tile:
     """An output, which each call allocates and returns."""
     if len(shape) == 2 and (isinstance(shape[0], tuple | list) or not scalars.is_number(shape[1])):
-        shape, dtype = shape[:1], shape[1]
+        return empty(shape[0], dtype=shape[1])
     return memory.global_tensor(shape[0] if len(shape) == 1 else shape, dtype, tracer.current().outputs)
 
 

@@ -158,6 +158,10 @@ def ptx_wait_group(num: int) -> None:
     _wait("copy", num)
 
 
+def tma_store_arrive() -> None:
+    tracer.emit(ir.Commit("store"))
+
+
 def tma_store_wait(count: int = 0, read: bool = True) -> None:
     _wait("store", count)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from smalti.errors import CompileError, Span
 from smalti.language import tracer
 
+_NO_VECTORS = "There are no vector types. Use a T.vectorized loop."
 _LEFT_OUT = {
     r"tcgen05_\w+|\w+_tmem|clc_\w+|\w+_blockscaled": "It is for Blackwell's own instructions. Use T.gemm.",
     r"\w*gemm_sp\w*": "Use T.gemm_sp.",
@@ -16,7 +17,9 @@ _LEFT_OUT = {
     r"launch_thread|env_thread": "It is TVM's own. Use T.Kernel(threads=...) and T.get_thread_binding().",
     r"WS[A-Z]\w*|ws_op|annotate_ws_schedule": "The compiler makes the schedule. Use T.Pipelined, or T.ws by hand.",
     r"\w+TileScheduler": "Use T.Persistent.",
-    r"(u?int|b?float)\d\w*x\d+": "There are no vector types. Use a T.vectorized loop.",
+    r"cluster_(arrive|wait)\w*": "Use T.cluster_sync, or an mbarrier.",
+    r"(ld|st)[gs]\d+": "The compiler picks the width of each access. Assign a slice, as in `B[i:i+4] = A[i:i+4]`.",
+    r"(u?int|b?float)\d\w*x\d+|Ramp|Broadcast|Shuffle|(add|sub|mul|fma|max|min|abs)2": _NO_VECTORS,
 }
 
 

@@ -35,10 +35,12 @@ def rng_init(seed: Number, seq: Number = None, off: Number = 0, generator: str =
         threads = math.prod(launch.threads)
         seq = Value(index.flatten((*launch.blocks[::-1], launch.thread), (*launch.grid[::-1], threads)))
     if launch.generator is None:
-        numbers = [buffers.temporary(f"random_{name}", UINT64) for name in ("seed", "sequence", "position")]
+        key, sequence, position = (
+            buffers.temporary(f"random_{name}", UINT64) for name in ("seed", "sequence", "position")
+        )
         words = memory.alloc_local(4, UINT32)
         words.take_name("random_words")
-        launch.generator = _Generator(*numbers, buffers.temporary("random_is_fresh", UINT32), words)  # type: ignore[call-arg]
+        launch.generator = _Generator(key, sequence, position, buffers.temporary("random_is_fresh", UINT32), words)
     state = launch.generator
     for variable, value in (state.seed, seed), (state.sequence, seq), (state.position, off), (state.is_fresh, 1):
         variable.store(value)

@@ -68,7 +68,7 @@ class Reducer(Tile):
             position in steps or not (position.loads or any(var.rank[1] >= first for var in position.vars))
             for position in indices
         )
-        fits = all(steps.get(at, 0) <= size for at, size in zip(indices, self.buffer.extents, strict=True))  # type: ignore[call-overload]
+        fits = all(steps.get(at, 0) <= size for at, size in zip(indices, self.buffer.extents, strict=True))
         if fixed and fits and len(set(moving)) == len(moving) and not any(var.limits for var in steps):
             self._through_fragment(blocks, steps, indices, term)
         else:

@@ -101,7 +101,7 @@ class Rewriter(ast.NodeTransformer):
         span = Span(self.file, node.lineno, node.col_offset, node.end_col_offset)
         raise CompileError("a kernel or macro cannot be a generator or a coroutine", span, "Return a list instead.")
 
-    visit_Yield = visit_YieldFrom = visit_Await = refuse  # type: ignore[assignment]
+    visit_Yield = visit_YieldFrom = visit_Await = refuse
 
     def visit_FunctionDef(self, node: ast.AST) -> ast.AST:
         return node
@@ -262,5 +262,7 @@ class Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn):
             return node
-        links = zip((type(op).__name__ for op in node.ops), map(_later, node.comparators), strict=True)
-        return _call(node, "chain", node.left, *itertools.chain.from_iterable(links))
+        links: list[ast.expr | str] = []
+        for op, operand in zip(node.ops, node.comparators, strict=True):
+            links += type(op).__name__, _later(operand)
+        return _call(node, "chain", node.left, *links)

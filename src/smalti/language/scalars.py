@@ -30,7 +30,7 @@ _OF_INTEGERS = (*_BITWISE, "floordiv", "floormod", "truncdiv", "truncmod")
 _TRANSPARENT = ("add", "sub", "mul", "neg", "cast", "lt", "le", "eq", "ne", "and", "or", "not")
 
 
-def _operators(name: str) -> tuple[Callable[[Value, Number], Any], Callable[[Value, Number], Any]]:
+def _operators(name: str) -> tuple[Callable[[Value, Number], Value], Callable[[Value, Number], Value]]:
     return lambda self, other: binary(name, self, other), lambda self, other: binary(name, other, self)
 
 
@@ -140,7 +140,7 @@ class Value:
     __lshift__, __rlshift__ = _operators("shl")
     __rshift__, __rrshift__ = _operators("shr")
     __lt__, __le__, __gt__, __ge__ = (_comparison(name) for name in ("lt", "le", "gt", "ge"))
-    __eq__, __ne__ = _comparison("eq"), _comparison("ne")  # type: ignore[assignment]
+    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
 
     def __neg__(self) -> Value:
         kind = INT32 if self.type is BOOL else self.type

@@ -17,6 +17,13 @@ def _group(bits: int) -> int:
     return 2 if bits == 32 else 4
 
 
+GROUP_CONFIG = {
+    kind: (_group(kind.bits) // 2, _group(kind.bits))
+    for kind in map(dtypes.dtype, ("float32", "float16", "bfloat16", "int8", "uint8", "float8_e4m3fn", "float8_e5m2"))
+}
+"""For each dtype, how many elements are kept of how many."""
+
+
 def get_e_factor(a_dtype: Any, meta_dtype: Any) -> int:
     """How many dense elements one element of metadata describes."""
     return _group(dtypes.dtype(a_dtype).bits) * dtypes.dtype(meta_dtype).bits // _CODE_BITS

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from smalti import ir
 from smalti.ir.dtypes import BOOL, INT8, INT32, UINT32
-from smalti.language import buffers, loops, memory, scalars, tracer
+from smalti.language import arithmetic, buffers, loops, memory, scalars, tracer
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
 
@@ -157,6 +157,25 @@ def all_sync(predicate: Number, mask: Number = _EVERY_LANE) -> Value:
 def ballot_sync(predicate: Number, mask: Number = _EVERY_LANE) -> Value:
     """One bit for each lane that meets the condition."""
     return scalars.cast(_vote("ballot", predicate, mask), "uint64")
+
+
+def match_any_sync(value: Number, mask: Number = _EVERY_LANE) -> Value:
+    """One bit for each lane whose value has the same bits as this lane's. It takes one vote for each of them."""
+    given = scalars.lift(value)
+    bits = scalars.bind(arithmetic.reinterpret(given, f"uint{given.type.bits}"), "bits")
+    same = buffers.temporary("same", UINT32)
+    same.store(mask)
+    for place in loops.unroll(given.type.bits).trace():
+        is_set = scalars.bind((bits >> scalars.cast(place.named("bit"), bits.type) & 1) != 0, "is_set")
+        lanes = _vote("ballot", is_set, mask)
+        same.store(same.load() & scalars.select(is_set, lanes, ~lanes))
+    return scalars.bind(Value(same.load().expr), "matching")
+
+
+def match_all_sync(value: Number, mask: Number = _EVERY_LANE) -> Value:
+    """The mask if all its lanes have the same value, else 0."""
+    matching = match_any_sync(value, mask)
+    return scalars.select(matching == scalars.cast(mask, UINT32), matching, 0)
 
 
 def warp_reduction(combiner: str) -> Callable[[Number], Value]:
