@@ -71,3 +71,33 @@ def test_window_attention(target):
     expected = weights / weights.sum(1, keepdims=True) @ wide(value)[0, :, 0]
     out = target.run(window_attention.__wrapped__(1, 420, 1, 64, 270), query, key, value, np.float32([1 / 64]))
     assert np.linalg.norm(wide(out)[0, :, 0] - expected) < 2**-8 * np.linalg.norm(expected)
+
+
+def test_operands_that_stay_in_registers_from_step_to_step(target):
+    """ptxas 13.0 gives the registers of `second` to `product` if all three are left there."""
+
+    @T.prim_func
+    def chained(
+        left: T.Tensor((2, 64, 64), "float16"),
+        right: T.Tensor((4, 64, 64), "float16"),
+        out: T.Tensor((64, 64), "float32"),
+    ):
+        with T.Kernel(1, threads=128):
+            first, second, product = (T.alloc_fragment((64, 64), "float16") for _ in range(3))
+            one, other, total = (T.alloc_fragment((64, 64), "float32") for _ in range(3))
+            tile = T.alloc_shared((64, 64), "float16")
+            T.copy(left[0, :, :], first)
+            T.copy(left[1, :, :], second)
+            T.clear(total)
+            for step in T.Pipelined(4, num_stages=2):
+                T.copy(right[step, :, :], tile)
+                T.gemm(first, tile, one, clear_accum=True)
+                T.gemm(second, tile, other, clear_accum=True)
+                for i, j in T.Parallel(64, 64):
+                    product[i, j] = one[i, j] * other[i, j]
+                T.gemm(product, tile, total)
+            T.copy(total, out)
+
+    left, right = integers((2, 64, 64), "float16", -1, 1), integers((4, 64, 64), "float16", -1, 1, seed=1)
+    first, second = wide(left)
+    assert_equal(target.run(chained, left, right), sum((first @ tile) * (second @ tile) @ tile for tile in wide(right)))

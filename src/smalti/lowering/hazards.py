@@ -30,9 +30,9 @@ class Hazards:
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
         self._chip = chip
         self._spans = {each: (start, start + size_of(kernel, each)) for each, start in kernel.offsets.items()}
-        read, self._written = effects.reads(*kernel.body), effects.writes(*kernel.body)
-        self._updated = read & self._written
-        self._escaped = [Region.whole(buffer) for buffer in self._spans if buffer in walk.escaped(kernel.body)]
+        self._written = effects.writes(*kernel.body)
+        escaped = walk.escaped(kernel.body)
+        self._escaped = [Region.whole(buffer) for buffer in self._spans if buffer in escaped]
         self._known: dict[Statement, list[Touch]] = {}
 
     def share_memory(self, first: Buffer, second: Buffer) -> bool:
