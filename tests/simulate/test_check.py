@@ -95,6 +95,11 @@ def test_a_script_that_puts_its_tensors_on_a_gpu(check):
         assert source.is_cuda and source.device == device
         kernel = square(True)
         torch.testing.assert_close(kernel(source), (source @ source).float())
+        with torch.cuda.device(source.device), torch.cuda.stream(torch.cuda.Stream()):
+            random = torch.Generator(device="cuda").manual_seed(1)
+            assert isinstance(random, torch.Generator) and torch.rand(9, device="cuda", generator=random).std() > 0
+        assert torch.cuda.get_device_properties(0).shared_memory_per_block_optin > 48 * 1024
+        torch.cuda.current_stream().synchronize()
         torch.cuda.synchronize()
         assert kernel.get_profiler().do_bench() > 0
     """

@@ -2,9 +2,11 @@
 
 import importlib.abc
 import importlib.util
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -56,6 +58,34 @@ class _Event:
         return (end._time - self._time) * 1e3
 
 
+class _Stream:
+    """torch.cuda.Stream. Simulated kernels have ended when their call returns, so there is nothing to wait for."""
+
+    cuda_stream = 0
+
+    def synchronize(self, *awaited: object) -> None:
+        pass
+
+    wait_stream = wait_event = synchronize
+
+
+def _make_by(module: ModuleType, name: str, make: Callable[..., object]) -> None:
+    """Send the script's calls of a class to `make`. In all else the class stays what it is."""
+    real = getattr(module, name)
+
+    class Proxy(type(real)):  # type: ignore[misc]
+        def __call__(cls, *arguments: object, **keywords: object) -> object:
+            if cls is not proxy:
+                return super().__call__(*arguments, **keywords)
+            return (make if _is_script(1) else real)(*arguments, **keywords)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, real) if cls is proxy else bool(super().__instancecheck__(instance))
+
+    proxy: type = Proxy(name, (real,), {"__module__": module.__name__})
+    setattr(module, name, proxy)
+
+
 def _is_script(depth: int) -> bool:
     """Whether the caller is the user's code. PyTorch and smalti themselves are told the truth."""
     return str(sys._getframe(depth + 1).f_globals.get("__name__")).partition(".")[0] not in ("torch", "smalti")
@@ -72,7 +102,7 @@ def _patch(torch: Any, chip: Chip) -> None:
     class OnHost(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
             keywords = {name: on_host(each) if name == "device" else each for name, each in (keywords or {}).items()}
-            if function is torch.Tensor.cuda:
+            if function is torch.Tensor.cuda or function is torch.Tensor.pin_memory:
                 return arguments[0]
             if function is torch.Tensor.to and len(arguments) > 1:
                 arguments = arguments[0], on_host(arguments[1]), *arguments[2:]
@@ -87,14 +117,26 @@ def _patch(torch: Any, chip: Chip) -> None:
     major, minor = divmod(int(digits), 10)
     name = f"simulated {chip.name}"
     answers = {
-        **dict.fromkeys(("init", "set_device", "synchronize")),
+        **dict.fromkeys(("init", "set_device", "synchronize", "reset_peak_memory_stats")),
+        **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
+        "stream": nullcontext(),
         "is_available": True,
         "current_device": 0,
         "device_count": 1,
         "get_device_name": name,
         "get_device_capability": (major, minor),
         "get_device_properties": SimpleNamespace(
-            name=name, major=major, minor=minor, multi_processor_count=chip.processors, warp_size=chip.warp
+            name=name,
+            major=major,
+            minor=minor,
+            multi_processor_count=chip.processors,
+            warp_size=chip.warp,
+            max_threads_per_multi_processor=chip.processor_threads,
+            regs_per_multiprocessor=chip.processor_registers,
+            shared_memory_per_block=min(chip.shared_limit, 48 << 10),
+            shared_memory_per_block_optin=chip.shared_limit,
+            shared_memory_per_multiprocessor=chip.shared_per_processor,
+            total_memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
         ),
     }
 
@@ -103,4 +145,8 @@ def _patch(torch: Any, chip: Chip) -> None:
 
     for function, answer in answers.items():
         setattr(torch.cuda, function, answering(getattr(torch.cuda, function), answer))
+    generator = torch.Generator
+    _make_by(torch, "Generator", lambda device="cpu": generator(on_host(device)))
+    _make_by(torch.cuda, "Stream", lambda *arguments, **keywords: _Stream())
+    _make_by(torch.cuda, "device", lambda device: nullcontext())
     torch.cuda.Event = _Event
