@@ -123,7 +123,7 @@ def main() -> None:
         compare([{"jax.jit(jnp.add)": "theirs(x, x)", "jax.jit(kernel)": "ours(x, x)"}], names, wait, rounds=30)
         loop = jax.jit(lambda x: jax.lax.fori_loop(0, 1000, lambda _, total: add(total, x), x))
         label = "jax, loops of 1,000 kernels"
-        growth(label, lambda: loop(names["x"]).block_until_ready(), _MANY_CALLS // 1000, device_bytes)
+        growth(label, lambda: loop(names["x"]).block_until_ready(), _MANY_CALLS // 5000, device_bytes)
 
 
 if __name__ == "__main__":

@@ -184,3 +184,11 @@ from layers import axpy
 print(axpy.with_options(target="interpret")(*numpy.ones((2, 1), "float32"), 2), {"torch", "jax"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code, *sys.path], text=True) == "[3.] set()\n"
+
+
+def test_par_compile_keeps_the_order_and_may_pass_over_errors():
+    fill = filler([])
+    configs = [(2,), {"value": 3, "length": 2}, {"value": 1, "dtype": "no such"}]
+    assert fill.par_compile(configs, ignore_error=True) == [fill(2), fill(3, 2), None]
+    with pytest.raises(CompileError, match="no such"):
+        fill.par_compile(configs)

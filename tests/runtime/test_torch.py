@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import matmul
+import numpy as np
 import pytest
 import torch
 from layers import accumulate, axpy, dense, integers, on_each_device, product
@@ -12,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from smalti import ArgumentError, SmaltiError
+from smalti.runtime.frameworks import libtorch
 
 
 def tensors(count, *shape, device="cpu"):
@@ -267,3 +269,23 @@ def test_a_jit_function_is_pickled_by_name_and_a_kernel_says_what_to_do():
     assert pickle.loads(pickle.dumps(axpy)) is axpy
     with pytest.raises(TypeError, match=r"smalti\.save"):
         pickle.dumps(accumulate())
+
+
+def test_libtorchs_functions_answer_as_its_python_bindings_do():
+    native, answers = libtorch.in_native_code(), []
+    assert native, "this torch lacks a symbol, so every call is slower"
+
+    def ask(x):
+        for questions in (native, libtorch.IN_PYTHON):
+            answers.append((questions.is_intercepted(), questions.is_negated(x), questions.needs_gradient(x)))
+        return x + 1
+
+    x, weight = torch.ones(3), torch.nn.Parameter(torch.ones(3))
+    with torch.inference_mode():
+        ask(torch.ones(3))
+    ask(x), ask(torch._neg_view(x)), ask(weight), ask(weight[1:]), ask(weight.detach())
+    make_fx(ask)(x), torch.vmap(ask)(x), torch.jit.trace(ask, x, check_trace=False)
+    assert answers[::2] == answers[1::2]
+    assert [sum(column) for column in zip(*answers[::2], strict=True)] == [3, 1, 2]
+    with pytest.raises(TypeError):
+        native.is_negated(np.ones(1))

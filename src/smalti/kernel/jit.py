@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, Unpack, overload
 
 from smalti import ir
-from smalti.errors import ArgumentError, CompileError, Span
+from smalti.errors import ArgumentError, CompileError, SmaltiError, Span
 from smalti.kernel.kernel import Kernel, as_program
 from smalti.kernel.options import Keywords, Options
 from smalti.kernel.planning import signature_of
@@ -90,6 +90,26 @@ class JitFunction(Traceable):
     def compile(self, /, *arguments: Any, **keywords: Any) -> Kernel:
         """The kernel for these arguments. In the eager style, sizes by keyword can stand in for tensors."""
         return self._kernel(self._bind(arguments, keywords, partly=True))
+
+    def par_compile(
+        self, configs: Iterable[Any], num_workers: int | None = None, ignore_error: bool = False
+    ) -> list[Kernel | None]:
+        """`compile` for each dictionary of keywords or tuple of arguments, in threads. Ignored errors give None."""
+        from concurrent.futures import ThreadPoolExecutor
+
+        def compile_one(config: Any) -> Kernel | None:
+            try:
+                kernel = self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
+                if not kernel.target and kernel.device.platform != "cpu":
+                    kernel.code(kernel.device)
+            except SmaltiError:
+                if ignore_error:
+                    return None
+                raise
+            return kernel
+
+        with ThreadPoolExecutor(num_workers) as pool:
+            return list(pool.map(compile_one, configs))
 
     def get_tir(self, /, *arguments: Any, **keywords: Any) -> ir.Program:
         """The traced program for these arguments, before `out_idx` is applied."""

@@ -159,8 +159,8 @@ def _tensor(program: ir.Program, buffer: ir.Buffer) -> plan.TensorParameter:
     def formulas(nodes: Iterable[ir.Expr]) -> tuple[Formula, ...]:
         return tuple(formula(node, program, f"the layout of {buffer.name!r}", buffer.span) for node in nodes)
 
-    strides = None if buffer.strides is None else formulas(buffer.strides)
-    tensor = plan.TensorParameter(buffer.name, buffer.dtype.name, formulas(buffer.shape), strides)
+    dtype, shape, steps = buffer.declared or (buffer.dtype.name, buffer.shape, buffer.strides)
+    tensor = plan.TensorParameter(buffer.name, dtype, formulas(shape), None if steps is None else formulas(steps))
     if buffer in program.workspaces:
         return replace(tensor, origin="workspace")
     return replace(tensor, origin="output") if buffer in program.outputs else tensor

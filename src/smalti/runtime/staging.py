@@ -16,6 +16,7 @@ from smalti.runtime.views import Layout, host_array
 Run: TypeAlias = Callable[[dict[str, Any]], object]
 
 _ALIGNMENT = 256
+_HELD_AS = {"float8_e8m0fnu": "uint8"}  # programs decode these themselves
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ def run_on_views(run: Run, table: Table, slots: Sequence[int], device: Device, s
             strides = tuple(slots[table.slot(stride)] for stride in stored_strides(parameter))
             values[parameter.name] = None
             if slots[index] or parameter.read or parameter.written:
-                layout = Layout(shape, strides, parameter.dtype)
+                layout = Layout(shape, strides, _HELD_AS.get(parameter.dtype, parameter.dtype))
                 tensors.append(_Tensor(parameter.name, slots[index], layout, parameter.written, parameter.zeroed))
         elif index in table.pointer_bytes and (size := slots[table.pointer_bytes[index]]) >= 0:
             tensors.append(_Tensor(parameter.name, slots[index], Layout((size,), (1,), "uint8"), True))

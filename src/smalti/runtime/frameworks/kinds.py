@@ -48,19 +48,19 @@ class Route(enum.IntEnum):  # as in native/tensors.h
 class Autograd(NamedTuple):
     """What DLPack does not show of a tensor. These run at every launch, so they should be native functions.
 
-    Each of `probes` is a function and what it gives while nothing records or transforms the framework's operators.
-    `needs_gradient` is a descriptor.
+    `forward_level` is -1 outside forward-mode differentiation.
     """
 
-    probes: tuple[tuple[Callable[[], object], object], ...]
+    is_intercepted: Callable[[], bool]
     is_negated: Callable[[Any], bool]
-    needs_gradient: Any
+    needs_gradient: Callable[[Any], bool]
+    forward_level: Callable[[], int]
     records_gradients: Callable[[], bool]
     mark_written: Callable[[tuple[Any, ...]], object]
 
     def watches(self, tensor: Any) -> bool:
-        intercepted = any(probe() != idle for probe, idle in self.probes)
-        return intercepted or (self.needs_gradient.__get__(tensor) and self.records_gradients())
+        intercepted = self.is_intercepted() or self.forward_level() >= 0
+        return intercepted or (self.needs_gradient(tensor) and self.records_gradients())
 
 
 class Kind(NamedTuple):

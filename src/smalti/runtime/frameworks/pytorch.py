@@ -8,19 +8,14 @@ from torch.autograd import forward_ad
 
 from smalti.runtime import dtypes
 from smalti.runtime.devices import Device
+from smalti.runtime.frameworks import libtorch
 from smalti.runtime.frameworks.arrays import dlpack_kind
 from smalti.runtime.frameworks.kinds import Allocate, Autograd, Framework, Kind, Route
 from smalti.runtime.views import Layout
 
 _AUTOGRAD = Autograd(
-    probes=(
-        (torch._C._len_torch_dispatch_stack, 0),
-        (torch._C._are_functorch_transforms_active, False),
-        (torch._C._is_tracing, False),
-        (functools.partial(vars(forward_ad).get, "_current_level"), -1),
-    ),
-    is_negated=torch._C.TensorBase.is_neg,
-    needs_gradient=vars(torch._C.TensorBase)["requires_grad"],
+    *(libtorch.in_native_code() or libtorch.IN_PYTHON),
+    forward_level=functools.partial(vars(forward_ad).__getitem__, "_current_level"),
     records_gradients=torch.is_grad_enabled,
     mark_written=torch._C._increment_version,
 )

@@ -38,13 +38,12 @@ static int truth(PyObject *answer) {
 }
 
 static int is_intercepted(const Kind *kind) {
-    int busy = 0;
-    for (int i = 0; i < PROBES && !busy; i++) {
-        PyObject *answer = PyObject_CallNoArgs(kind->probes[i]);
-        busy = answer ? PyObject_RichCompareBool(answer, kind->idle[i], Py_NE) : -1;
-        Py_XDECREF(answer);
-    }
-    return busy;
+    int intercepted = truth(PyObject_CallNoArgs(kind->is_intercepted));
+    PyObject *level = intercepted ? NULL : PyObject_CallNoArgs(kind->forward_level);
+    if (!level) return intercepted ? intercepted : -1;
+    intercepted = PyLong_AsLong(level) >= 0;
+    Py_DECREF(level);
+    return intercepted;
 }
 
 /* DLPack shows neither that a view is lazily negated nor that autograd is watching. */
@@ -54,7 +53,7 @@ static bool inspect_autograd(Call *call, PyObject *tensor, const Kind *kind, Py_
     if (call->direct) return true;
     int watched = call->autograd ? 0 : is_intercepted(kind);
     if (!watched) {
-        watched = truth(kind->get_needs_gradient(kind->needs_gradient, tensor, NULL));
+        watched = truth(PyObject_CallFunctionObjArgs(kind->needs_gradient, tensor, NULL));
         if (watched > 0) watched = truth(PyObject_CallNoArgs(kind->records_gradients));
     }
     call->autograd = kind;

@@ -10,6 +10,7 @@ static PyMethodDef functions[] = {
     {"set_classifier", set_classifier, METH_O, NULL},
     {"describe_tensor", describe_tensor, METH_O, NULL},
     {"export_tensor", export_tensor, METH_VARARGS, NULL},
+    {"bind_libtorch", bind_libtorch, METH_VARARGS, NULL},
     {"xla_handlers", xla_handlers, METH_O, NULL},
     {"xla_publish", xla_publish, METH_VARARGS, NULL},
     {"xla_allocate", xla_allocate, METH_VARARGS, NULL},

@@ -21,12 +21,9 @@ PyObject *set_classifier(PyObject *Py_UNUSED(module), PyObject *function) {
 }
 
 static bool read_autograd(PyObject *fields, Kind *kind) {
-    PyObject **probes = kind->probes, **idle = kind->idle;
     kind->has_autograd = true;
-    return PyArg_ParseTuple(fields, "((OO)(OO)(OO)(OO))OOOO", &probes[0], &idle[0], &probes[1], &idle[1], &probes[2],
-                            &idle[2], &probes[3], &idle[3], &kind->is_negated, &kind->needs_gradient,
-                            &kind->records_gradients, &kind->mark_written) &&
-           (kind->get_needs_gradient = (descrgetfunc)PyType_GetSlot(Py_TYPE(kind->needs_gradient), Py_tp_descr_get));
+    return PyArg_ParseTuple(fields, "OOOOOO", &kind->is_intercepted, &kind->is_negated, &kind->needs_gradient,
+                            &kind->forward_level, &kind->records_gradients, &kind->mark_written);
 }
 
 /* Kinds are never freed, and nor are the tuples that own their objects. */

@@ -4,7 +4,6 @@
 #include "launch.h"
 
 enum Route { NO_TENSOR, EXCHANGE, ARRAY_STRUCT, DLPACK, TRACED };
-enum { PROBES = 4 };
 
 /* What a Python type is to the launcher: see frameworks.Kind. */
 typedef struct {
@@ -14,8 +13,7 @@ typedef struct {
     PyObject *framework;
     PyObject *reader; /* DLPACK: gives a tensor's capsule. ARRAY_STRUCT: maps dtypes to their keys. */
     bool has_autograd; /* and so the fields of frameworks.Autograd */
-    PyObject *probes[PROBES], *idle[PROBES], *is_negated, *needs_gradient, *records_gradients, *mark_written;
-    descrgetfunc get_needs_gradient;
+    PyObject *is_intercepted, *is_negated, *needs_gradient, *forward_level, *records_gradients, *mark_written;
 } Kind;
 
 PyObject *set_classifier(PyObject *module, PyObject *function);
@@ -26,6 +24,7 @@ bool read_view(PyObject *object, const Kind *kind, View *view, PyObject **keep);
 bool read_stream(const Kind *kind, const View *view, void **stream);
 PyObject *describe_tensor(PyObject *module, PyObject *object);
 
+PyObject *bind_libtorch(PyObject *module, PyObject *arguments);
 PyObject *export_tensor(PyObject *module, PyObject *arguments);
 PyObject *launch(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *call_key(PyObject *module, PyObject *const *arguments, Py_ssize_t count);

@@ -1,0 +1,50 @@
+"""What every launch asks of PyTorch: through its exported C++ functions if they are there, and else through Python."""
+
+import ctypes
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from smalti.runtime import _native
+
+_SYMBOLS = (
+    "_ZN3c104impl28tls_is_dispatch_key_includedENS_11DispatchKeyE",
+    "_ZN2at6native6is_negERKNS_6TensorE",
+    "_ZNK3c1010TensorImpl13requires_gradEv",
+)
+_WATCHING_KEYS = ("Python", "PreDispatch", "FuncTorchDynamicLayerFrontMode", "Tracer")
+
+
+class Questions(NamedTuple):
+    """`is_intercepted` tells whether something records or transforms operators, and would miss a bare launch."""
+
+    is_intercepted: Callable[[], bool]
+    is_negated: Callable[[Any], bool]
+    needs_gradient: Callable[[Any], bool]
+
+
+def _is_intercepted() -> bool:
+    state = torch._C
+    return bool(state._len_torch_dispatch_stack() or state._are_functorch_transforms_active() or state._is_tracing())
+
+
+IN_PYTHON = Questions(_is_intercepted, torch.Tensor.is_neg, operator.attrgetter("requires_grad"))
+
+
+def in_native_code() -> Questions | None:
+    """None if this build lacks a symbol, or keeps a tensor's implementation somewhere else."""
+    try:
+        library = ctypes.CDLL(torch._C.__file__)
+        addresses = tuple(ctypes.cast(library[symbol], ctypes.c_void_p).value or 0 for symbol in _SYMBOLS)
+        keys = tuple(torch._C._dispatch_key_parse(name).value for name in _WATCHING_KEYS)
+    except (OSError, AttributeError, RuntimeError):
+        return None
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        sample = torch.Tensor()
+        implementation = sample._cdata
+    for offset in range(object.__basicsize__, torch._C.TensorBase.__basicsize__, ctypes.sizeof(ctypes.c_void_p)):
+        if ctypes.c_void_p.from_address(id(sample) + offset).value == implementation:
+            return Questions(*_native.bind_libtorch(torch._C.TensorBase, offset, addresses, keys))
+    return None
