@@ -159,6 +159,16 @@ class Window:
             self._mapped.append(address)
             device.driver.call("set_access", *span, (c_int * 3)(_ON_DEVICE, device.index, _READ_WRITE), c_size_t(1))
 
+    def unmap(self, slot: int) -> None:
+        """Empty a slot, which nothing may be using."""
+        address, device = self.address + slot * self.stride, self.device
+        self._mapped.remove(address)
+        if device.platform == "cpu":
+            _map_pages(address, self.stride, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, -1)
+            return
+        with device.driver.setting_up(device.index):
+            device.driver.call("unmap", c_uint64(address), c_size_t(self.stride))
+
 
 def free_dropped_windows() -> None:
     """If there are any, this waits for their devices."""
