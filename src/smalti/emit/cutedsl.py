@@ -35,7 +35,9 @@ _LAUNCH = '''\
 def launch(some: Int64):
     """For `cute.compile` only. smalti passes the real grids and arguments."""
 '''
-_RESERVED = frozenset((*keyword.kwlist, *keyword.softkwlist, *dir(builtins), *names.identifiers(_IMPORTS), "self"))
+_RESERVED = frozenset(
+    (*keyword.kwlist, *keyword.softkwlist, *dir(builtins), *names.identifiers(_IMPORTS), "self", "window")
+)
 _UNROLLING = {"unrolled": ", unroll_full=True", "vector": ", unroll_full=True", "rolled": ", unroll=1"}
 _MATH = {"fabs": "abs", "fmin": "min", "fmax": "max", "rint": "roundeven"}
 _SHUFFLES = {"index": "idx", "xor": "bfly"}
@@ -117,7 +119,10 @@ class CutePrinter(NvidiaPrinter):
         return "\n".join(self.lines) + "\n"
 
     def launch(self) -> str:
-        """The DSL merges arguments that it knows to be equal, so each is read from a place of its own."""
+        """The DSL merges arguments that it knows to be equal, so each is read from a place of its own.
+
+        The grid is unknown too, or the DSL would take it for the limit of the block's indices.
+        """
         kernel, given = self.kernel, []
         for place, argument in enumerate(signature.arguments(self.program, kernel)):
             if isinstance(argument, ir.TensorMap):
@@ -125,7 +130,7 @@ class CutePrinter(NvidiaPrinter):
             else:
                 kind = "pointer" if isinstance(argument, ir.Buffer) else "number"
                 given.append(f"sm_some_{kind}(some + {place}, {_stored(argument.dtype)})")
-        settings = [f"grid={kernel.cluster}", f"block=({kernel.threads}, 1, 1)", f"smem={kernel.shared_bytes}"]
+        settings = ["grid=sm_some_grid(some)", f"block=({kernel.threads}, 1, 1)", f"smem={kernel.shared_bytes}"]
         settings += [f"cluster={kernel.cluster}"] * (kernel.cluster != (1, 1, 1))
         if blocks := ptx.resident_blocks(kernel):  # given no carveout, the DSL would ask a GPU for one
             settings += [f"min_blocks_per_mp={blocks}", "preferred_smem_carveout=100"]
@@ -133,11 +138,12 @@ class CutePrinter(NvidiaPrinter):
         return f"    {signature.symbol(kernel)}({listed}\n    ).{call('launch', *settings)}\n"
 
     def _declarations(self) -> Iterator[str]:
+        yield from ["window = sm_window()"] * bool(self.windows)
         for buffer, offset in sorted(self.kernel.offsets.items(), key=lambda item: item[1]):
             if name := self.known.get(buffer):
                 yield f"{name} = sm_shared({offset}, {_stored(buffer.dtype)})"
             if name := self.windows.get(buffer):
-                yield f"{name} = sm_shared({offset}, Uint8).toint(Uint32)"
+                yield f"{name} = window + {offset}"
         for local, name in self.known.items():
             if isinstance(local, ir.Buffer) and local.scope == "local":
                 yield f"{name} = sm_registers({_stored(local.dtype)}, {max(local.count, 1)})"
