@@ -26,7 +26,8 @@ def _options():
     add("--count", type=int, default=200, help="how many programs")
     add("--first", type=int, default=0, help="the number of the first")
     add("--target", action="append", choices=BY_NAME, help="several take turns; by default the simulators")
-    add("--flips", type=int, default=1, help="how many of a program's rewrites to switch off in turn")
+    add("--flips", type=float, default=trials.FLIPS, help="the chance to run again without a rewrite; 1 tries each")
+    add("--longest", type=float, default=trials.LONGEST, help="simulate no program of more statements than this")
     add(
         "--crowded", type=int, default=0, metavar="N", help="give every Nth program more blocks than a GPU has room for"
     )
@@ -52,7 +53,7 @@ def _work(options, pipe):
     while (seed := pipe.recv()) is not None:
         target, crowded = _case(options, seed)
         signal.alarm(options.patience)
-        outcome = trials.examine(seed, target, options.flips, crowded)
+        outcome = trials.examine(seed, target, options.flips, crowded, options.longest)
         signal.alarm(0)
         pipe.send(outcome)
 

@@ -1,9 +1,10 @@
 """What a program exercises, and what a long run must have exercised."""
 
+import math
 import typing
 
 from smalti import ir
-from smalti.ir import instructions, values, walk
+from smalti.ir import index, instructions, values, walk
 from smalti.kernel.pipeline import FEATURES
 from smalti.schedule import SWITCHES
 
@@ -35,6 +36,22 @@ def of_program(program):
         *(f"statement: {type(each).__name__} {getattr(each, 'operation', '')}".strip() for each in statements),
         *(f"expression: {node.name}" for node in nodes if isinstance(node, ir.Op)),
     }
+
+
+def work(program):
+    """About how many statements a simulator runs for thread IR. A loop or a grid of unknown size counts as 3."""
+
+    def size(extent):
+        known = index.constant(extent)
+        return 3 if known is None else max(known, 0)
+
+    def of(body):
+        return sum(
+            1 + sum(map(of, walk.bodies(each))) * (size(each.stop - each.start) if isinstance(each, ir.For) else 1)
+            for each in body
+        )
+
+    return sum(of(kernel.body) * math.prod(map(size, kernel.grid)) for kernel in program.kernels)
 
 
 def applied(lowered):

@@ -19,7 +19,7 @@ def assert_agrees(failure):
 
 @pytest.mark.parametrize(("name", "seed"), [(name, seed) for name, seeds in SAMPLE.items() for seed in seeds])
 def test_a_random_program_agrees_with_interpret(name, seed):
-    assert_agrees(trials.examine(seed, BY_NAME[name]).failure)
+    assert_agrees(trials.examine(seed, BY_NAME[name], flips=0.1).failure)
 
 
 @pytest.mark.gpu

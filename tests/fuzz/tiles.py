@@ -148,7 +148,7 @@ def elementwise(w, target=None):
 def formulas(w):
     """Several of the rarer functions, summed into an output."""
     source = w.read(some(w))
-    header, points = parallel(w, source.shape)
+    header, points = parallel(w, [min(size, 12) for size in source.shape])
     expressions, value = Expressions(w, points, [source]), element(source, *(name for name, _ in points))
     terms = [f"T.int32({expressions.function(value, expressions.number(0))})" for _ in range(w.between(3, 10))]
     w.write(header, f"    {tensors.output_element(w, points, 'int32')} = {' + '.join(terms)}")

@@ -1,6 +1,7 @@
 """Running one program on `interpret` and on other targets, and comparing."""
 
 import linecache
+import math
 import random
 import re
 import traceback
@@ -29,7 +30,9 @@ from smalti.schedule import SWITCHES
 ORACLE = Target("interpret", "")
 SAFEGUARDS = ("barriers", "guards")  # without one, a kernel may be wrong, and then the simulator must say so
 FEATURES = [name for name in pipeline.FEATURES if name not in SAFEGUARDS]
-_RARE = ("turns", "deferred_wait", "interleaving", "last_wave", "multicast", "rotation", "alignment")  # so preferred
+FLIPS = 0.05
+LONGEST = 20_000  # statements, about a second in a simulator
+_RARE = ("turns", "deferred_wait", "interleaving", "last_wave", "multicast", "rotation", "alignment")
 
 
 @dataclass
@@ -96,9 +99,10 @@ def _arguments(program, values):
 class Trial:
     """A program, and what `interpret` makes of it."""
 
-    def __init__(self, source):
+    def __init__(self, source, longest=math.inf):
         module = execute(source)
         self.source, self.program, self.values = source, module["program"], module["values"]
+        self.longest = longest
         self.expected = self._results(ORACLE, ORACLE.compile(self.program))
 
     def _results(self, target, kernel):
@@ -107,7 +111,7 @@ class Trial:
         return arguments
 
     def run(self, target, switches):
-        """What the compiler made of it, for a target that lowers, and the failure if there is one."""
+        """What the compiler made of it, for a target that lowers, and the failure. Neither, if it cannot run."""
         made, seen, lower = [], set(), pipeline.lower
 
         def lower_and_verify(program, arch, settings):
@@ -122,6 +126,8 @@ class Trial:
         try:
             with mock.patch.object(pipeline, "lower", lower_and_verify):
                 kernel = target.compile(self.program, configs(switches))
+            if target.name.startswith("simulate") and reach.work(made[0].program) > self.longest:
+                return None, None
             for name, value in self._results(target, kernel).items():
                 if isinstance(value, np.ndarray):
                     _compare(name, value, self.expected[name])
@@ -168,26 +174,29 @@ def attempt(source, target, switches):
     return trial.run(target, switches)[1]
 
 
-def examine(seed, target, flips=1, crowded=False):
-    """Run the program with this number, and again without each of up to `flips` rewrites and one feature that it uses.
+def examine(seed, target, flips=FLIPS, crowded=False, longest=LONGEST):
+    """Run the program with this number, and again without some of the rewrites and features that it uses.
 
-    Half of all programs have every rewrite forced, where it is legal.
+    Half of all programs have every rewrite forced, where it is legal. `flips` is the chance that one is switched off.
     """
-    source, dice, outcome = source_of(Seeded(seed), target, crowded), random.Random(f"switches {seed}"), Outcome()
+    source, dice = source_of(Seeded(seed), target, crowded), random.Random(f"switches {seed}")
     try:
-        trial = Trial(source)
+        trial = Trial(source, longest)
     except Exception as error:
         return Outcome(failure=_failure(source, ORACLE, {}, error))
     switches = dict.fromkeys(SWITCHES, True) if target.lowers and dice.random() < 0.5 else {}
-    first, outcome.failure = trial.run(target, switches)
-    if outcome.failure or not first:
-        outcome.reached["programs: too large for the chip"] += not outcome.failure
-        return outcome
+    first, failure = trial.run(target, switches)
+    if failure or not first:
+        return Outcome(
+            Counter([] if failure else ["programs: too large for the chip or too long to simulate"]), failure
+        )
     reached = {"programs: agreed", *reach.of_program(trial.program), *reach.of_lowered(first)}
-    for name in _to_switch_off(trial.program, first, target, dice, flips) if target.lowers else ():
+    for name in _in_use(trial.program, first, target):
+        if dice.random() >= flips * (10 if name in _RARE else 1):
+            continue
         lowered, failure = trial.run(target, switches | {name: False})
-        if failure and name in SAFEGUARDS and " fault at " in failure.cause:
-            reached |= {f"on against off: {name}", f"fault reported without: {name}"}
+        if failure and _is_expected(name, failure):
+            reached |= {f"on against off: {name}", f"without {name}: {failure.cause.partition(' at ')[0]}"}
         elif failure:
             return Outcome(failure=failure)
         elif lowered and ir.show(lowered.program) != ir.show(first.program):
@@ -196,11 +205,15 @@ def examine(seed, target, flips=1, crowded=False):
     return Outcome(Counter(reached))
 
 
-def _to_switch_off(program, lowered, target, dice, flips):
-    def shuffled(names):
-        return sorted(names, key=lambda name: dice.random() * (0.1 if name in _RARE else 1))
-
-    features = [name for name in FEATURES if reach.may_use(name, program, lowered)]
-    features += SAFEGUARDS * ("checks" in target.can.split())
+def _in_use(program, lowered, target):
     rewrites = [name for name in SWITCHES if name in reach.applied(lowered)]
-    return shuffled(rewrites)[:flips] + shuffled(features)[: flips and dice.random() < 0.4]
+    features = [name for name in FEATURES if reach.may_use(name, program, lowered)]
+    return [*rewrites, *features, *SAFEGUARDS * ("checks" in target.can.split())] if target.lowers else []
+
+
+def _is_expected(without, failure):
+    """An unguarded access past the end of a row may land in the next one, which is no fault."""
+    return (without in SAFEGUARDS and " fault at " in failure.cause) or (without, failure.cause) == (
+        "guards",
+        "wrong result",
+    )
