@@ -6,6 +6,7 @@ from conformance.data import assert_close, assert_equal, integers, normal, wide
 from matmul import matmul
 from variations import gated_matmul, grouped_matmul, window_attention
 
+import smalti
 import smalti.language as T
 
 LAST_WAVE = {"smalti.last_wave": True}
@@ -101,3 +102,20 @@ def test_operands_that_stay_in_registers_from_step_to_step(target):
     left, right = integers((2, 64, 64), "float16", -1, 1), integers((4, 64, 64), "float16", -1, 1, seed=1)
     first, second = wide(left)
     assert_equal(target.run(chained, left, right), sum((first @ tile) * (second @ tile) @ tile for tile in wide(right)))
+
+
+@pytest.mark.needs("checks")
+def test_an_overrun_is_found_only_where_its_load_is_reached(target):
+    @T.prim_func
+    def pick(places: T.Tensor((64,), "int32"), out: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((4, 8), "float32")
+            T.fill(tile, 1)
+            for i in T.Parallel(64):
+                out[i] = T.if_then_else(places[i] < 10, tile[1, places[i]], 0)
+
+    places = np.int32([3, 12] * 32)
+    assert_equal(target.run(pick, places), np.float32([1, 0] * 32))
+    places[5] = 9
+    with pytest.raises(smalti.KernelFault, match="tile"):
+        target.run(pick, places)

@@ -18,6 +18,7 @@ Kind = TypeVar("Kind", bound=Statement)
 _BODIES = ("body", "otherwise")
 _BINDERS = ("var", "vars", "result", "thread")
 _PARTS = (Region, Matrix, Descriptor, TensorMap)
+_remembered = functools.lru_cache(1 << 13)  # statements never change, and pass after pass asks the same of them
 
 
 def _fields(node: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
@@ -45,10 +46,11 @@ def bound(statement: Statement) -> tuple[Var, ...]:
 
 def statements(body: Iterable[Statement]) -> Iterator[Statement]:
     """Every statement at any depth, in order."""
-    for statement in body:
-        yield statement
-        for inner in bodies(statement):
-            yield from statements(inner)
+    pending = list(body)[::-1]
+    while pending:
+        yield (statement := pending.pop())
+        for name in reversed(_fields(statement)[1]):
+            pending += reversed(getattr(statement, name))
 
 
 def find(body: Iterable[Statement], kind: type[Kind]) -> list[Kind]:
@@ -71,9 +73,14 @@ def _leaves(part: object, found: list[Expr | Buffer]) -> list[Expr | Buffer]:
     return found
 
 
+@_remembered
+def _own_leaves(statement: Statement) -> tuple[Expr | Buffer, ...]:
+    return tuple(_leaves(statement, []))
+
+
 def expressions(statement: Statement) -> list[Expr]:
     """A statement's own expressions, without those in its bodies."""
-    return [leaf for leaf in _leaves(statement, []) if isinstance(leaf, Expr)]
+    return [leaf for leaf in _own_leaves(statement) if isinstance(leaf, Expr)]
 
 
 def nodes(roots: Iterable[Expr], only_loading: bool = False) -> list[Expr]:
@@ -97,7 +104,7 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
 
 def uses(statement: Statement) -> frozenset[Var]:
     """The variables that a statement's own expressions and buffers use."""
-    return frozenset().union(*[leaf.vars for leaf in _leaves(statement, [])])
+    return frozenset().union(*[leaf.vars for leaf in _own_leaves(statement)])
 
 
 def free_vars(body: Iterable[Statement]) -> set[Var]:
@@ -108,7 +115,7 @@ def free_vars(body: Iterable[Statement]) -> set[Var]:
 
 def buffers(body: Iterable[Statement]) -> list[Buffer]:
     """Every buffer that is named, each view after its base, in order of appearance."""
-    leaves = [leaf for statement in statements(body) for leaf in _leaves(statement, [])]
+    leaves = [leaf for statement in statements(body) for leaf in _own_leaves(statement)]
     named = [leaf for leaf in leaves if isinstance(leaf, Buffer)]
     inner = nodes(leaf for leaf in leaves if isinstance(leaf, Expr))
     named += [node.buffer for node in inner if isinstance(node, Load | Address)]
@@ -121,6 +128,7 @@ def escaped(body: Iterable[Statement]) -> set[Buffer]:
     return {node.buffer.root for node in nodes(roots) if isinstance(node, Address) and not node.window}
 
 
+@_remembered
 def own_effects(statement: Statement) -> Effects:
     """What a statement reads and writes, without its bodies."""
     reads, writes = statement.effects()

@@ -9,8 +9,9 @@ from smalti.analysis.context import Context, Note
 from smalti.errors import CompileError, Span
 from smalti.lowering.allocation import SharedMemoryError, allocate
 from smalti.lowering.barriers import insert_barriers
+from smalti.lowering.bounds import assume_bounds
 from smalti.lowering.reductions import exchange_between_warps
-from smalti.lowering.threads import assume_bounds, lower_to_threads
+from smalti.lowering.threads import lower_to_threads
 from smalti.lowering.transfers import choose_transfers
 from smalti.prepare.fragments import place_fragments, remove_views
 from smalti.prepare.layouts import assign_layouts

@@ -14,24 +14,6 @@ from smalti.lowering.products import lower_gemm, pins
 from smalti.lowering.reductions import lower_reduce
 from smalti.lowering.tma import lower_tma
 from smalti.lowering.vectors import LONGEST, vectorise
-from smalti.prepare.checks import certain_regions
-
-
-def assume_bounds(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Tell the simulator the range of each on-chip index that is not proved: a flat position would hide an overrun."""
-
-    def assume(step: Statement) -> Body | None:
-        checks = [
-            ir.Assert(
-                inside, f"an index is out of bounds for {region.buffer.name}, of shape {region.buffer.extents}", True
-            )
-            for region in certain_regions(step)
-            for start, extent, size in zip(region.start, region.extent, region.buffer.shape, strict=True)
-            if (inside := values.within(start, size - extent + 1)) is not ir.TRUE
-        ]
-        return (*checks, step) if checks else None
-
-    return replace(kernel, body=walk.transform(kernel.body, assume))
 
 
 def lower_to_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:

@@ -18,7 +18,7 @@ def _check_ranges(body: Body, attained: frozenset[Var] | None) -> None:
     """`attained` has the variables that take all their values here; None if this code may never run."""
     for statement in body:
         if attained is not None:
-            for region in certain_regions(statement):
+            for region in _certain_regions(statement):
                 _check_region(region, attained, statement)
         if isinstance(statement, ir.For | ir.Parallel) and attained is not None:
             is_static = all(isinstance(bound, ir.Const) for bound in walk.expressions(statement))
@@ -29,7 +29,7 @@ def _check_ranges(body: Body, attained: frozenset[Var] | None) -> None:
             attained = None
 
 
-def certain_regions(statement: Statement) -> list[Region]:
+def _certain_regions(statement: Statement) -> list[Region]:
     """The on-chip regions that a statement touches whenever it runs."""
     named = statement.effects()
     loads = certain_loads(walk.expressions(statement))

@@ -8,7 +8,7 @@ from smalti.analysis import effects, gemms
 from smalti.ir import Body, Buffer, Statement, walk
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Supply:
     """A tile that some statements of one body fill from global memory, and that only later ones of that body read.
 

@@ -19,7 +19,9 @@ def add_producer(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     if not found:
         return kernel
     slicer, obstacle = slices.Slicer(kernel.body), _kernel_obstacle(kernel, context)
-    reasons = {supply: obstacle or _obstacle(supply, kernel, slicer) for supply in found}
+    reasons = (
+        dict.fromkeys(found, obstacle) if obstacle else dict(zip(found, _obstacles(found, kernel, slicer), strict=True))
+    )
     is_pipelined = any(supply.stages and not reason for supply, reason in reasons.items())
     unwise = "" if is_pipelined else "no pipelined loop has a load that TMA can do"
     chosen = [
@@ -66,27 +68,27 @@ def _kernel_obstacle(kernel: ir.Kernel, context: Context) -> str:
     return ""
 
 
-def _obstacle(supply: Supply, kernel: ir.Kernel, slicer: slices.Slicer) -> str:
-    for step in supply.loaders:
-        if not isinstance(step, ir.Copy) or step.via != "any":
-            return "it is not a T.copy that may use TMA"
-        if isinstance(reason := boxes.of_copy(step, kernel), str):
-            return reason
-    needed = slicer.needed(supply.loaders)
-    on_chip = (buffer.scope in ("shared", "fragment") for step in needed for buffer in slices.loaded(step))
-    if any(on_chip) or not all(map(slices.is_scalar, needed.difference(supply.loaders))):
-        return "its place depends on what the other threads compute"
-    if any(
-        buffer.scope == "global"
-        for step in needed & effects.after_signals(kernel.body)
-        for buffer in slices.loaded(step)
-    ):
-        return "its place may be written by another device"
-    if any(kernel.thread in walk.uses(step) for step in needed):
-        return "it depends on the thread index"
-    if any(slices.loaded(step) & walk.escaped(kernel.body) for step in needed):
-        return "its place depends on memory whose address is taken"
-    return ""
+def _obstacles(found: list[Supply], kernel: ir.Kernel, slicer: slices.Slicer) -> Iterator[str]:
+    escaped, unsettled = walk.escaped(kernel.body), effects.after_signals(kernel.body)
+
+    def obstacle(loaders: tuple[Statement, ...]) -> str:
+        for step in loaders:
+            if not isinstance(step, ir.Copy) or step.via != "any":
+                return "it is not a T.copy that may use TMA"
+            if isinstance(reason := boxes.of_copy(step, kernel), str):
+                return reason
+        needed = slicer.needed(loaders)
+        loaded = set().union(*map(slices.loaded, needed))
+        on_chip = any(buffer.scope in ("shared", "fragment") for buffer in loaded)
+        if on_chip or not all(map(slices.is_scalar, needed.difference(loaders))):
+            return "its place depends on what the other threads compute"
+        if any(buffer.scope == "global" for step in needed & unsettled for buffer in slices.loaded(step)):
+            return "its place may be written by another device"
+        if any(kernel.thread in walk.uses(step) for step in needed):
+            return "it depends on the thread index"
+        return "its place depends on memory whose address is taken" if loaded & escaped else ""
+
+    return (obstacle(supply.loaders) for supply in found)
 
 
 def _workers(body: Body, rings: dict[Ring, list[Supply]], loaders: set[Statement]) -> Body:
