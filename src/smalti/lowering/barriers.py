@@ -52,6 +52,8 @@ class _Placer:
 
     def role(self, body: Body) -> Body:
         body, state = self._body(body, _State())
+        if any(copy.via == "tma" and copy.target.buffer.scope == "global" for copy in walk.find(body, ir.Copy)):
+            body = walk.transform(body, lambda step: (ir.Wait("store"), step) if _is_return(step) else None)
         return (*body, ir.Wait("store", span=body[-1].span)) if state.storing else body
 
     def _all(self, body: Body, thread: Var) -> Touches:
@@ -189,6 +191,10 @@ class _Placer:
         return (*before, *placed), state.having(
             replace(touch, by_engine=False) for touch in touches if not _is_loaded(touch)
         )
+
+
+def _is_return(step: Statement) -> bool:
+    return isinstance(step, ir.Jump) and step.kind == "return"
 
 
 def _is_loaded(touch: Touch) -> bool:

@@ -19,8 +19,11 @@ _WINDOW = 1 << 18  # the addresses that a descriptor can hold; above them lies t
 
 def lower_gemm(gemm: ir.Gemm, team: Team, memory: Memory) -> Body:
     tiling = tiling_of(gemm)
-    body = _wgmma(gemm, team, memory) if tiling.instruction == "wgmma" else _mma(gemm, team, memory)
-    return build.when(values.less(team.warp, tiling.warps_m * tiling.warps_n), body)
+    takes_part = values.less(team.warp, tiling.warps_m * tiling.warps_n)
+    counted = [ir.Commit("gemm")] * (memory.chip.wgmma and not gemm.wait)  # a later wait counts groups, even empty ones
+    if tiling.instruction != "wgmma":
+        return *build.when(takes_part, _mma(gemm, team, memory)), *counted
+    return build.when(takes_part, _wgmma(gemm, team, memory), counted)
 
 
 def pins(regions: tuple[Region, ...]) -> Iterator[Statement]:

@@ -118,6 +118,7 @@ def _gemm(gemm: ir.Gemm, threads: int, context: Context) -> Iterator[Statement]:
     if obstacle:
         context.fallback("gemm", gemm.span, f"this gemm runs as multiply-add loops: {obstacle}", cliff=not gemm.ieee)
         yield from _multiply_adds(gemm)
+        yield from [ir.Commit("gemm")] * (not gemm.wait)
     else:
         yield gemm
     if gemm.total is not total:
