@@ -349,3 +349,18 @@ def test_what_was_not_requested_or_is_asked_at_the_wrong_stage():
 
     with pytest.raises(ffi.BindingError, match="call init_process_group first"):
         others(np.ones(6, "float32"))
+
+
+def test_a_wait_that_gave_up_in_a_sub_group_is_reported_by_the_worlds_rank():
+    def wait_alone(rank):
+        pair = dist.new_group([1, 2])
+        if rank:
+            inbox, flags = (peers(symmetric_empty(shape, kind, pair)) for shape, kind in spaces(2).values())
+        if rank == 1:
+            product(2)(*(each[0] for each in operands(1, 0, "cpu")), inbox, flags, group_state(pair, timeout=0.001))
+            with pytest.raises(smd.CollectiveTimeout, match="waiting for rank 2,"):
+                check_waits()
+        check_waits()
+
+    with Cluster("aaa") as cluster:
+        cluster.run(wait_alone)

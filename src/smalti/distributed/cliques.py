@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.utils.dlpack import from_dlpack
 
 from smalti.distributed.errors import UsageError, name_ranks
 from smalti.distributed.group import Group, find_group
@@ -75,7 +76,7 @@ class Clique:
         else:
             options.rootRank = root
         with _on_stream(device, stream):
-            tensors = [torch.from_dlpack(buffer) for buffer in buffers]
+            tensors = [from_dlpack(buffer) for buffer in buffers]
             if name in ("all_reduce", "broadcast"):
                 getattr(self.group, name.replace("_", ""))(tensors, options).wait()
             else:
@@ -120,6 +121,6 @@ def _on_stream(device: Device, stream: int) -> Iterator[None]:
     if device.platform == "cpu":
         yield
         return
-    theirs: Any = torch.cuda.ExternalStream(stream, device.index) if stream else torch.cuda.default_stream(device.index)
-    with torch.cuda.stream(theirs):
+    cuda: Any = torch.cuda
+    with cuda.stream(cuda.ExternalStream(stream, device.index) if stream else cuda.default_stream(device.index)):
         yield

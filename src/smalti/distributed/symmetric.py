@@ -15,6 +15,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from smalti.distributed.calls import Attempt, Call
 from smalti.distributed.control.messages import Member
@@ -168,9 +169,9 @@ class _Steps:
         def run(attempt: Attempt) -> dict[int, FileIO]:
             givers = [rank for rank, (gives,) in attempt.share([file is not None]).items() if gives]
             others = [member for member in self.members if member != group.job.node.me]
-            if not others:
+            if attempt.lease is None:  # a joiner's warm-up
                 return {}
-            lease, key = group.sequencer._sessions[()].lease, f"memory {attempt.sequence} of "
+            lease, key = attempt.lease, f"memory {attempt.sequence} of "
             if file:
                 lease.post(others, f"{key}{group.own_rank}", file=file)
             taken = {
@@ -218,7 +219,7 @@ def read_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def as_tensor(view: View, owner: object) -> Tensor:
-    return torch.from_dlpack(_native.export_tensor(view, False, owner))
+    return from_dlpack(_native.export_tensor(view, False, owner))
 
 
 def symmetric_empty(
@@ -238,5 +239,5 @@ def peers(tensor: Tensor) -> Tensor:
     if found is None or tensor.is_conj() or tensor.is_neg():
         raise UsageError("peers takes a tensor from symmetric_empty, or a plain view of one")
     own = View(*_native.describe_tensor(tensor)[0])
-    address = tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize
+    address = tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
     return as_tensor(found.stacked(own._replace(address=address)), found)

@@ -2,14 +2,16 @@
 
 import math
 import weakref
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from smalti.distributed.elastic import AnyGroup
 from smalti.distributed.errors import CollectiveTimeout, UsageError, name_ranks
-from smalti.distributed.group import Group, find_group
+from smalti.distributed.group import find_group
+from smalti.distributed.job import Job
 from smalti.runtime.devices import CPU, Device
 
 AnyDevice = torch.device | Device | str | None  # None is torch's default device
@@ -23,10 +25,19 @@ _POLLS_A_SECOND = 1e6  # the back ends share no clock, so a wait counts its poll
 @dataclass
 class _Words:
     tensor: Tensor
-    written: dict[int, int]
+    ranks: Sequence[int]  # in the job, of each of the group's
+    written: dict[int, int] = field(default_factory=dict)
 
 
-_words: weakref.WeakKeyDictionary[Group, dict[Device, _Words]] = weakref.WeakKeyDictionary()
+@dataclass
+class _Waits:
+    """A job's words, by group and device. They outlive their group, since a check must still see what they hold."""
+
+    words: dict[tuple[str, Device], _Words] = field(default_factory=dict)
+    seconds: float = _DEFAULT_SECONDS
+
+
+_waits: weakref.WeakKeyDictionary[Job, _Waits] = weakref.WeakKeyDictionary()
 
 
 def device_of(device: AnyDevice) -> Device:
@@ -44,37 +55,37 @@ def group_state(group: AnyGroup = None, device: AnyDevice = None, timeout: float
     """The group's words on a device, brought up to date on the current stream.
 
     It is always the same tensor, so a captured graph sees the ranks that were active at the latest call of this.
-    `timeout` sets the seconds after which waits give up from now on, roughly.
+    `timeout` sets the seconds after which waits give up, roughly, for this and later calls on any group.
     """
     found, place = find_group(group), device_of(device)
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if found.getSize() > MOST_RANKS:
         raise UsageError(f"a kernel's group has at most {MOST_RANKS} ranks, not {found.getSize()}")
-    known = _words.setdefault(found, {})
-    if place not in known:
+    waits, sequencer = _waits.setdefault(found.job, _Waits()), found.sequencer
+    waits.seconds = timeout or waits.seconds
+    if (key := (sequencer.name, place)) not in waits.words:
         with torch.inference_mode(False):
-            known[place] = _Words(torch.tensor([0] * 4, device=str(place)), {})
-        timeout = timeout or _DEFAULT_SECONDS
-    words, mask = known[place], sum(1 << rank for rank in found.sequencer.active_ranks())
-    wanted = {_RANK: found.own_rank, _ACTIVE: mask - (mask >> 63 << 64)}
-    if timeout:
-        wanted[_PATIENCE] = math.ceil(timeout * _POLLS_A_SECOND)
+            waits.words[key] = _Words(torch.tensor([0] * 4, device=str(place)), sequencer.ranks)
+    words, mask = waits.words[key], sum(1 << rank for rank in sequencer.active_ranks())
+    patience = math.ceil(waits.seconds * _POLLS_A_SECOND)
+    wanted = {_RANK: found.own_rank, _ACTIVE: mask - (mask >> 63 << 64), _PATIENCE: patience}
     for at, value in wanted.items() - words.written.items():
         words.tensor[at].copy_(torch.tensor(value, device="cpu"))
         words.written[at] = value
     return words.tensor
 
 
-def check_waits(group: AnyGroup = None) -> None:
-    """Wait for this rank's kernels, and raise if any of their waits has given up since the last check."""
-    late = 0
-    for place, words in _words.get(find_group(group), {}).items():
-        if place != CPU:
-            torch.cuda.synchronize(place.index)
-        if found := int(words.tensor[_LATE]):
-            late |= found
-            words.tensor[_LATE].copy_(torch.tensor(0, device="cpu"))
+def check_waits() -> None:
+    """Wait for this rank's kernels, and raise if a wait in any group has given up since the last check."""
+    late = set()
+    for waits in list(_waits.values()):
+        for (_, place), words in list(waits.words.items()):
+            if place != CPU:
+                torch.cuda.synchronize(place.index)
+            if mask := int(words.tensor[_LATE]):
+                late |= {rank for at, rank in enumerate(words.ranks[:MOST_RANKS]) if mask >> at & 1}
+                words.tensor[_LATE].copy_(torch.tensor(0, device="cpu"))
     if late:
-        ranks = name_ranks(rank for rank in range(MOST_RANKS) if late >> rank & 1)
-        raise CollectiveTimeout(f"a kernel gave up waiting for {ranks}, so results since the last check are partial")
+        problem = f"a kernel gave up waiting for {name_ranks(late)}"
+        raise CollectiveTimeout(f"{problem}, so results since the last check are partial")
