@@ -52,9 +52,10 @@ def _interference(kernel: ir.Kernel, buffers: set[Buffer], context: Context) -> 
     ):
         return dict.fromkeys(buffers, buffers)
     fed = effects.writes(*feeders) & buffers
+    unwritten = buffers - effects.writes(*body)
     pinned = walk.escaped(body) & buffers | {buffer for buffer in buffers if buffer.scope == "barrier"}
     neighbours = defaultdict(lambda: set(pinned), dict.fromkeys(pinned, buffers))
-    groups = {frozenset(fed), *(live & buffers for live in Liveness(body).occupied(fed))}
+    groups = {frozenset(fed), *(live & buffers for live in Liveness(body).occupied(fed | unwritten))}
     for group in groups:
         for buffer in group - pinned:
             neighbours[buffer] |= group

@@ -3,11 +3,12 @@
     for step:                           next = source[first step]
         tile = source[step]             for step:
         ... read tile ...                   tile = next
-                                            if there is another step: next = source[step + 1]
+                                            next = source[min(step + 1, last step)]
                                             ... read tile ...
 
 The hardware waits for a load only where its register is used, which is a whole step later. The registers are the
-second stage, so shared memory holds one copy of the tile however many stages the loop asks for.
+second stage, so shared memory holds one copy of the tile however many stages the loop asks for. The last step loads
+its own tile again: behind a branch, loads could not be counted, and each wait would be for all of them.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from dataclasses import replace
 from smalti import ir
 from smalti.analysis import effects
 from smalti.analysis.context import Context
-from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, values, walk
+from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, index, values, walk
 from smalti.schedule import slices
 from smalti.schedule.loads import Supply, supplies
 
@@ -87,14 +88,14 @@ def _carried(loop: ir.For, copies: list[ir.Copy]) -> Iterator[Statement]:
                 body.append(replace(each, var=known[each.var], value=walk.substitute(each.value, known)))
             elif isinstance(each, ir.Copy):
                 body.append(replace(each, source=walk.substitute(each.source, known), target=held[each], via="any"))
-        return build.when(values.less(position, loop.stop), body)
+        return tuple(body)
 
     def steps() -> Iterator[Statement]:
         for is_carried, group in itertools.groupby(loop.body, held.__contains__):
             run = tuple(group)
             if is_carried:
                 yield from (replace(copy, source=held[copy], via="any") for copy in walk.find(run, ir.Copy))
-            yield from fetch(run, loop.var + 1) if is_carried else run
+            yield from fetch(run, index.minimum(loop.var + 1, loop.stop - 1)) if is_carried else run
 
-    yield from fetch(tuple(copies), loop.start)
+    yield from build.when(values.less(loop.start, loop.stop), fetch(tuple(copies), loop.start))
     yield replace(loop, body=tuple(steps()), stages=0)
