@@ -192,3 +192,22 @@ def test_par_compile_keeps_the_order_and_may_pass_over_errors():
     assert fill.par_compile(configs, ignore_error=True) == [fill(2), fill(3, 2), None]
     with pytest.raises(CompileError, match="no such"):
         fill.par_compile(configs)
+
+
+def test_a_tensor_type_can_stand_in_for_a_tensor():
+    @smalti.jit(target="interpret")
+    def count(x):
+        rows, columns = T.const("rows, columns")
+        x: T.Tensor((rows, columns), "float16")
+        out = T.empty((1,), "int32")
+        with T.Kernel(1):
+            out[0] = rows * columns
+        return out
+
+    x = np.ones((3, 5), "float16")
+    assert count.compile(T.Tensor((3, 5), T.float16)) is count.compile(x)
+    assert count(x).tolist() == [15]
+    with pytest.raises(ArgumentError, match="'x' must have plain sizes"):
+        count.compile(T.Tensor((T.dynamic("n"), 5), T.float16))
+    with pytest.raises(ArgumentError, match="'x' must be a tensor"):
+        count(T.Tensor((3, 5), T.float16))

@@ -18,7 +18,7 @@ from smalti.runtime.frameworks import layout_of
 from smalti.runtime.operators import Backward, Traceable, dynamo_is_tracing
 from smalti.runtime.plan import Plan
 from smalti.runtime.signatures import Binding
-from smalti.runtime.views import Layout
+from smalti.runtime.views import Layout, dense_strides
 
 _REMEMBERED_CALLS = 4096
 
@@ -88,7 +88,7 @@ class JitFunction(Traceable):
         return self.options.pass_configs
 
     def compile(self, /, *arguments: Any, **keywords: Any) -> Kernel:
-        """The kernel for these arguments. In the eager style, sizes by keyword can stand in for tensors."""
+        """The kernel for these arguments. In the eager style, a T.Tensor or sizes can stand in for a tensor."""
         return self._kernel(self._bind(arguments, keywords, partly=True))
 
     def par_compile(
@@ -193,6 +193,13 @@ class JitFunction(Traceable):
         return _Call(constants | sizes, seen, bound)
 
     def _layout(self, name: str, value: Any) -> Any:
+        from smalti.language import Tensor
+
+        if isinstance(value, Tensor):
+            shape, strides = (tuple(x) if isinstance(x, Sequence) else (x,) for x in (value.shape, value.strides or ()))
+            if not all(isinstance(number, int) for number in (*shape, *strides)):
+                raise ArgumentError(f"{self._name}: a T.Tensor that stands in for {name!r} must have plain sizes")
+            return Layout(shape, strides or dense_strides(shape), str(value.dtype))
         try:
             return layout_of(value)
         except (BufferError, RuntimeError) as error:
