@@ -11,7 +11,7 @@ import ml_dtypes
 
 from smalti import ir
 from smalti.ir import index, values
-from smalti.ir.dtypes import BOOL, FLOAT32, INT32
+from smalti.ir.dtypes import BOOL, FLOAT8_E5M2, FLOAT32, INT32
 from smalti.language import buffers, dtypes, narrow, scalars, tracer
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
@@ -154,6 +154,8 @@ def infinity(dtype: Any) -> Value:
     kind = dtypes.element_type(dtype)
     if not kind.is_float:
         fail(f"{kind} has no infinity", "Use T.max_value or T.min_value.")
+    if kind is FLOAT8_E5M2:  # a cast would saturate
+        return reinterpret(scalars.cast(0x7C, "uint8"), kind)
     return Value(values.const(math.inf, kind))
 
 

@@ -29,8 +29,9 @@ def _target(dst: Any, name: str) -> Slice:
     return part
 
 
-def _order(memory_order: str | None) -> MemoryOrder:
-    order: MemoryOrder = tracer.choose("memory order", memory_order, _ORDERS)
+def _order(memory_order: str | None, *barred: MemoryOrder) -> MemoryOrder:
+    allowed = {name: order for name, order in _ORDERS.items() if order not in barred}
+    order: MemoryOrder = tracer.choose("memory order", memory_order, allowed)
     return order
 
 
@@ -114,12 +115,13 @@ def atomic_load(src: Any, memory_order: str = "seq_cst") -> Value:
     element = _one(src, "load")
     result = ir.Var("loaded", element.tile.buffer.dtype)
     unused = values.const(0, result.dtype)
-    tracer.emit(ir.Atomic("load", element.tile.buffer, element.indices, unused, result, _order(memory_order)))
+    order = _order(memory_order, "release", "acq_rel")
+    tracer.emit(ir.Atomic("load", element.tile.buffer, element.indices, unused, result, order))
     return Value(result)
 
 
 def atomic_store(dst: Any, src: Number, memory_order: str = "seq_cst") -> None:
-    _on_element("store", _one(dst, "store"), src, _order(memory_order))
+    _on_element("store", _one(dst, "store"), src, _order(memory_order, "acquire", "acq_rel"))
 
 
 def atomic_exchange(dst: Any, value: Number, memory_order: str | None = None) -> Value:

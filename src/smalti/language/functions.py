@@ -59,6 +59,10 @@ def run(function: FunctionType, trace: Trace, arguments: Iterable[Any]) -> Any:
 def prim_func(function: Callable[..., Any]) -> ir.Program:
     """Trace a function whose parameters are annotated tensors and scalars."""
     function = plain_function(function, "@T.prim_func")
+    if source.outline(function).declared:  # its body types its parameters
+        from smalti.language import eager
+
+        return eager.trace(function, {})
     span = source.span_of(function)
     names = inspect.signature(function).parameters
     given = [parameters.make(name, annotation(function, name), span) for name in names]

@@ -49,7 +49,8 @@ class Fragment:
 
         def call(function: Callable[..., Any]) -> tuple[ir.Expr, ...]:
             point = [Value(var) for var in indices]
-            if replicate > 1 or len(inspect.signature(function).parameters) > len(point):
+            required = [each for each in inspect.signature(function).parameters.values() if each.default is each.empty]
+            if replicate > 1 or len(required) > len(point):
                 point += [Value(replica)] if function is not forward_index_fn else []
             return tuple(map(scalars.as_index, _as_tuple(function(*point))))
 

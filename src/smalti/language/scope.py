@@ -79,7 +79,7 @@ class Scope:
             if old and _is_same(old.value, value) and (old.block.is_open or not old.span):
                 old.value = value
                 return
-            if old:
+            if old and not (isinstance(old.value, Tile) and scalars.is_number(value)):  # that only reuses the name
                 self._check_carried(name, old)
         if block.kind == "kernel" and block.parent and not isinstance(value, Value):
             block = block.parent

@@ -189,7 +189,7 @@ def run(function: Callable[..., Any], arguments: Iterable[Any]) -> Any:
 
 
 def is_own(file: str) -> bool:
-    return file.startswith(_OWN_FOLDERS)
+    return file.startswith((*_OWN_FOLDERS, "<frozen importlib"))
 
 
 def here() -> Span | None:
