@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from conformance.data import assert_close, assert_equal, integers, normal, wide
+from conformance.targets import blank
 from matmul import matmul
 from variations import gated_matmul, grouped_matmul, window_attention
 
@@ -119,3 +120,12 @@ def test_an_overrun_is_found_only_where_its_load_is_reached(target):
     places[5] = 9
     with pytest.raises(smalti.KernelFault, match="tile"):
         target.run(pick, places)
+
+
+@pytest.mark.parametrize("k", [0, 24, 200])
+def test_loads_interleaved_with_mma(target, k):
+    switches = {"smalti.interleaving": True, "smalti.wgmma": False, "smalti.tma": False}
+    kernel = target.compile(matmul.__wrapped__(72, 64, T.dynamic("k") * 8, 64, 64, 32, 3, 128, "float16"), switches)
+    left, right = integers((72, k), "float16", -2, 2), integers((k, 64), "float16", -2, 2, seed=1)
+    target.call(kernel, left, right, out := blank((72, 64), "float16"))
+    assert_equal(out, wide(left) @ wide(right))
