@@ -125,6 +125,12 @@ def test_each_product_is_the_instruction_whose_table_was_checked(clang, arch, dt
     assert {name for name in instructions if "mfma" in name} == {TABLES[arch][dtype]["instruction"]}
 
 
+def test_a_bundle_holds_both_chips(clang, tmp_path):
+    smalti.save(tmp_path / "add.smalti", {"add": add(64)}, [f"hip/{arch}" for arch in ARCHES])
+    bundle = smalti.load(tmp_path / "add.smalti")
+    assert all(f"amdhsa--{arch}".encode() in bundle.variant("add", arch).binary for arch in ARCHES)
+
+
 def test_spills_are_reported(clang):
     @T.prim_func
     def hoard(values: T.Tensor((1024 * 160,), "float32")):

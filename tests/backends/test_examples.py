@@ -1,4 +1,4 @@
-"""The five example programs on chips other than NVIDIA's, with tiles that fit them."""
+"""The five example programs on the chips that the conformance suite leaves out, with tiles that fit them."""
 
 import numpy as np
 import pytest
@@ -16,6 +16,7 @@ from smalti.toolchain.hip import find_clang
 CHIPS = ("hip/gfx90a", "hip/gfx942", "maca/xcore1000", "musa/mp_21", "musa/mp_31")
 TARGETS = [
     *(Sampled(f"simulate/{name.partition('/')[2]}", "") for name in CHIPS),
+    *(Sampled(f"simulate/sm_{number}", "") for number in (86, 89, 100, 103, 120)),
     *(host.OnHost(name, "", variant="host") for name in ("hip/gfx942", "maca/xcore1000", "musa/mp_21")),
 ]
 PRODUCT = matmul.__wrapped__(70, 40, 40, 64, 32, 16, 2, 256)

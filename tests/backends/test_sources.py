@@ -2,7 +2,9 @@
 
 import ctypes
 import importlib.metadata
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -225,3 +227,20 @@ def test_shuffles_keep_to_their_width_and_votes_to_32_lanes(name, width, lanes):
     sources += [np.where(within >= lanes, own - lanes, own), np.where(within + lanes < width, own + lanes, own)]
     ballots = np.packbits(values > 0, bitorder="little").view(np.int32).repeat(32)
     assert_equal(OnHost(name, "").run(spread_over(width, lanes), values), [*values[sources], ballots, own // 32 != 1])
+
+
+def test_the_manuals_code_runs():
+    page = Path(__file__).parents[2] / "docs" / "targets.md"
+    exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names := {})
+    assert names["backend"].default_arch == "gfx942" and names["source"].functions
+
+
+def test_the_cute_dsl_is_not_led_to_assume_a_grid():
+    @T.prim_func
+    def far(out: T.Tensor((4096,), "int32")):
+        with T.Kernel(4096, threads=32) as block:
+            if block > 1000:
+                T.print(block, msg="a distant block")
+            out[block] = 1
+
+    assert b"a distant block" in smalti.compile(far, target="cutedsl/sm_90a").binary
