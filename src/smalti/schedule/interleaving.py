@@ -1,7 +1,7 @@
 """Interleaving, on thread IR: a step's cp.async copies are dealt out among the layers of the gemm that follows them.
 
 Issued in one burst after a barrier, they keep every warp away from the tensor cores at the same time. For the same
-reason, a loop that only multiplies keeps one layer's operands in hand, to multiply while it reads the next step's first.
+reason, a loop that only multiplies keeps one layer's operands in hand, to multiply while it reads the next step's.
 """
 
 import itertools
