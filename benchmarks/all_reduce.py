@@ -1,7 +1,7 @@
 """all_reduce of CPU tensors beside Gloo and MPI: `PYTHONPATH=tests python benchmarks/all_reduce.py [HOSTS]`.
 
 HOSTS has a letter for each rank: "aa" is two ranks on one host, and "ab" two network namespaces, which takes root.
-smalti and Gloo take turns in the same processes. MPI is timed after them, if mpi4py and mpiexec are installed.
+smalti and Gloo take turns in the same processes. MPI is timed after them, if mpi4py and MPICH are installed.
 """
 
 import importlib.util
@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 SIZES = {"8 B": 8, "64 KiB": 64 << 10, "4 MiB": 4 << 20, "64 MiB": 64 << 20}
 ROUNDS = 15
+LAUNCHER = "mpiexec.hydra"  # MPICH's
 
 
 def microseconds(functions, size, ranks):
@@ -68,8 +69,8 @@ def main(hosts="aa", where="namespaces"):
         times = cluster.run(beside_gloo, "wire" if network else "lo")[0]
     for name, (ours, gloo) in zip(SIZES, times, strict=True):
         print(f"{name:>7}: smalti {ours:9.1f} us, Gloo {gloo:9.1f} us, {gloo / ours:5.2f} times as fast")
-    if not apart and shutil.which("mpiexec") and importlib.util.find_spec("mpi4py"):
-        command = ["mpiexec", "-n", str(len(hosts)), sys.executable, __file__, "--mpi"]
+    if not apart and shutil.which(LAUNCHER) and importlib.util.find_spec("mpi4py"):
+        command = [LAUNCHER, "-n", str(len(hosts)), sys.executable, __file__, "--mpi"]
         vendor, theirs = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
         for name, mpi, (_, gloo) in zip(SIZES, theirs, times, strict=True):
             print(f"{name:>7}: {vendor} {mpi:9.1f} us, {gloo / mpi:5.2f} times as fast as Gloo")

@@ -56,7 +56,11 @@ def train(rank, size, store_file, options, steps, device, launcher):
         absent = (elastic.get_active_ranks() == 0).nonzero().flatten().tolist()
         if step >= steps and not absent and elastic.get_current_epoch() >= 2 * size:  # all have left and come back
             break
-        loss = backward()
+        try:
+            loss = backward()
+            elastic.check()  # a GPU's calls are only queued, and this is where they report a failure
+        except elastic.RankFailure:
+            continue  # every survivor gets here in the same step
         optimizer.step()
         step += 1
         launcher.send({"step": step, "epoch": elastic.get_current_epoch(), "addresses": elastic.get_addresses()})

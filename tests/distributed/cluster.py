@@ -1,6 +1,7 @@
 """Processes that run a test's functions, one for each rank. They are forked from one that has imported torch."""
 
 import ctypes
+import faulthandler
 import functools
 import marshal
 import multiprocessing
@@ -10,9 +11,10 @@ import runpy
 import signal
 import tempfile
 import threading
+import time
 import traceback
 import types
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 
 import torch
@@ -20,7 +22,7 @@ import torch.distributed as dist
 
 from smalti.distributed import Options, get_addresses
 
-PATIENCE = 120  # seconds after which a rank counts as hung
+PATIENCE = int(os.environ.get("SMALTI_TEST_PATIENCE", 120))  # seconds after which a rank counts as hung
 SECRET = "the tests' secret"
 _CLONE_NEWNET = 0x40000000
 
@@ -44,6 +46,7 @@ def _serve(pipe, namespace):
             assert ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET) == 0
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
+    faulthandler.register(signal.SIGUSR1)
     while True:
         code, defaults, cells, arguments = pickle.loads(pipe.recv_bytes())
         code = marshal.loads(code)
@@ -86,8 +89,9 @@ class Process:
         return self.start(function, *arguments).result()
 
     def signal(self, number):
-        if self._process.is_alive():
-            os.kill(self.pid, number)
+        with suppress(ProcessLookupError):
+            if self._process.is_alive():
+                os.kill(self.pid, number)
 
     def kill(self):
         self.signal(signal.SIGKILL)
@@ -158,6 +162,9 @@ class Cluster:
         values, waiting = {}, {process._pipe: process for process in self.ranks.values()}
         while waiting:
             ready = multiprocessing.connection.wait(waiting, PATIENCE)
+            for process in () if ready else waiting.values():
+                process.signal(signal.SIGUSR1)  # it prints where its threads are
+                time.sleep(0.1)
             assert ready, f"ranks {[process.rank for process in waiting.values()]} hang"
             for process in map(waiting.pop, ready):
                 values[process.rank] = process.result()

@@ -13,13 +13,15 @@ import signal
 import statistics
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from distributed.cluster import PATIENCE, Cluster
 from distributed.network import Network
-from distributed.trials import NAMES, Trial
+from distributed.stand_in_nccl import prepare
+from distributed.trials import NAMES, POISON, Trial
 
 import smalti.distributed as elastic
 
@@ -30,6 +32,8 @@ def work(rank, file, joins, counts, device):
     """Runs until this rank is out of the job."""
     state = {"step": 0, "weights": torch.arange(200_000)}
     elastic.register_state(lambda: state, state.update)
+    if device != "cpu":
+        prepare(rank, device := device.replace("stand-in", "cpu"))
     try:
         if joins:
             elastic.join_group()
@@ -47,12 +51,31 @@ def work(rank, file, joins, counts, device):
 
 def _step(step, counts, device):
     draw = random.Random(step)
-    trial = Trial(draw.choice([*NAMES, *["all_reduce"] * 6]), draw.choice(counts), step, device=device)
+    trial = Trial(
+        draw.choice([*NAMES, *["all_reduce", "all_reduce", "ring"] * 3]), draw.choice(counts), step, device=device
+    )
     try:
-        return {"ranks": trial.start().finish()}
+        elastic.check()
+        return _pass_on(trial) if trial.name == "ring" else {"ranks": trial.start().finish()}
     except elastic.RankFailure as failure:
         trial.assert_untouched()
         return {"lost": list(failure.ranks)}
+
+
+def _pass_on(trial):
+    """Send to the next active rank. A receive gets all of its message, or fails and gets none."""
+    ranks = elastic.get_active_ranks().nonzero().flatten().tolist()
+    left, right = (ranks[(ranks.index(trial.rank) + shift) % len(ranks)] for shift in (-1, 1))
+    inbox, expected = torch.full((trial.count,), POISON, dtype=trial.dtype, device=trial.device), trial.values(left)
+    send, receive = dist.isend(trial.values(trial.rank).to(trial.device), right), dist.irecv(inbox, left)
+    with suppress(elastic.RankFailure):
+        send.wait()
+    try:
+        receive.wait()
+    except elastic.RankFailure:
+        expected.fill_(POISON)
+    assert torch.equal(inbox.cpu(), expected)
+    return {"ring": ranks}
 
 
 class Soak:
@@ -68,8 +91,9 @@ class Soak:
             self._put_to_work(process, joins=False)
         self._heal()
 
-    def run(self, kinds, faults):
-        for _ in range(faults):
+    def run(self, kinds, faults, seconds):
+        deadline = time.monotonic() + seconds
+        while len(self.usage) < faults and time.monotonic() < deadline:
             kind = self.random.choice(kinds)
             time.sleep(self.random.uniform(0, 0.03))
             getattr(self, kind)()
@@ -190,7 +214,7 @@ def usage_of(pid):
     return *counts, (folder / "maps").read_text().count("smalti-segment"), resident
 
 
-def soak(hosts, kinds, faults, seed, on_failure, namespaces=False, heartbeat_timeout=1.0, **setting):
+def soak(hosts, kinds, faults, seed, on_failure, namespaces=False, heartbeat_timeout=1.0, seconds=3600, **setting):
     with (
         Network(hosts) if namespaces else nullcontext() as network,
         Cluster(hosts, network=network, on_failure=on_failure, heartbeat_timeout=heartbeat_timeout) as cluster,
@@ -198,7 +222,7 @@ def soak(hosts, kinds, faults, seed, on_failure, namespaces=False, heartbeat_tim
     ):
         run = Soak(cluster, folder, seed, **setting)
         try:
-            run.run(kinds, faults)
+            run.run(kinds, faults, seconds)
         finally:
             for log in run.logs.values():
                 log.close()
@@ -212,20 +236,22 @@ def main():
     parser = argparse.ArgumentParser(description="Inject random faults into a running job.")
     parser.add_argument("--hosts", default="aaaaa", help="a letter for each rank; several need root, for namespaces")
     parser.add_argument("--faults", type=int, default=250)
+    parser.add_argument("--seconds", type=float, default=3600, help="stop after this long, with fewer faults")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--on-failure", default="raise", choices=["raise", "continue"])
     parser.add_argument("--heartbeat-timeout", type=float, default=1.0)
     parser.add_argument("--loopback", action="store_true", help="no namespaces, and so no partitions")
     parser.add_argument("--kinds", nargs="+", help="the faults to draw from")
     parser.add_argument("--counts", nargs="+", type=int, default=COUNTS, help="the tensor sizes to draw from")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "stand-in"])
     given = parser.parse_args()
     namespaces = len(set(given.hosts)) > 1 and not given.loopback
     kinds = given.kinds or KINDS + ["partition"] * 2 * namespaces
     files = set(os.listdir("/dev/shm"))
     job = given.hosts, kinds, given.faults, given.seed, given.on_failure, namespaces, given.heartbeat_timeout
-    run = soak(*job, counts=given.counts, device=given.device)
-    print(f"{given.faults} faults in {len(run.outcomes)} calls, all right and agreed on: {dict(run.tally)}")
+    run = soak(*job, given.seconds, counts=given.counts, device=given.device)
+    print(f"{len(run.usage)} faults in {len(run.outcomes)} calls, all right and agreed on: {dict(run.tally)}")
+    print(f"{sum('lost' in outcome for outcome in run.outcomes.values())} collectives failed, and changed nothing")
     if run.delays:
         middle, worst = 1e3 * statistics.median(run.delays), 1e3 * max(run.delays)
         print(f"from a kill to the next finished collective: median {middle:.1f} ms, worst {worst:.0f} ms")

@@ -3,9 +3,11 @@
 import torch.distributed as _dist
 
 from smalti.distributed.ddp import average_hook
+from smalti.distributed.devices import save_kernels
 from smalti.distributed.elastic import (
     Change,
     activate_ranks,
+    check,
     deactivate_ranks,
     get_active_ranks,
     get_addresses,
@@ -22,6 +24,7 @@ from smalti.distributed.errors import (
     QuorumLost,
     RankFailure,
     Refused,
+    StaleGraph,
     UsageError,
 )
 from smalti.distributed.group import BACKEND as _BACKEND
@@ -43,9 +46,11 @@ __all__ = [
     "QuorumLost",
     "RankFailure",
     "Refused",
+    "StaleGraph",
     "UsageError",
     "activate_ranks",
     "average_hook",
+    "check",
     "check_waits",
     "contributors",
     "deactivate_ranks",
@@ -58,7 +63,8 @@ __all__ = [
     "peers",
     "recover_ranks",
     "register_state",
+    "save_kernels",
     "symmetric_empty",
 ]
 
-_dist.Backend.register_backend(_BACKEND, _create_group, extended_api=True, devices=["cpu"])
+_dist.Backend.register_backend(_BACKEND, _create_group, extended_api=True, devices=["cpu", "cuda"])

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from smalti.distributed.control.node import Lease
 from smalti.distributed.data.plane import Plane, Reduction
 from smalti.distributed.errors import CollectiveMismatch, UsageError
 from smalti.distributed.operands import check, check_all, describe, describe_all, is_dense, label, reduction, type_name
@@ -25,10 +26,11 @@ _PREMUL_SUM = dist.ReduceOp.PREMUL_SUM
 class Attempt:
     """One try at a call, among `ranks`, the ranks of the plane. It is also the stamp of the call's steps."""
 
-    __slots__ = ("_later", "alone", "deadline", "label", "plane", "ranks", "sequence", "staged")
+    __slots__ = ("_later", "alone", "deadline", "label", "lease", "plane", "ranks", "sequence", "staged")
 
     def __init__(self, plane: Plane, ranks: tuple[int, ...], sequence: int, label: bytes, deadline: float) -> None:
         self.plane, self.ranks, self.sequence, self.label, self.deadline = plane, ranks, sequence, label, deadline
+        self.lease: Lease | None = None
         self.alone = False  # a joiner's warm-up
         self.staged = False  # more steps follow those that produce results
         self._later: list[tuple[Tensor, Tensor | None]] = []
@@ -67,6 +69,10 @@ class Attempt:
         self.plane.gather(self, torch.tensor(numbers, dtype=torch.int64, device="cpu"), table.unbind())
         return dict(zip(self.ranks, table.tolist(), strict=True))
 
+    def compares_in_passing(self, count: int) -> bool:
+        """Whether the next step will itself find out if all ranks have this count, which `share` otherwise must."""
+        return False
+
     def commit(self) -> None:
         if self._later:
             with torch.inference_mode():
@@ -82,6 +88,7 @@ class Call:
     needs: Sequence[int] = ()  # the ranks without which there is no result
     why: str = ""  # it needs them
     tolerant: bool = False  # leave it to a later call to report lost ranks
+    drops: bool = False  # take lost ranks off the roster, and leave it to the caller to report them
     without: tuple[int, ...] = ()  # the ranks that are not to take part
 
 
@@ -158,7 +165,7 @@ def broadcast(tensor: Tensor, root: int, rank: int, size: int) -> Call:
 
 def all_gather(outputs: list[Tensor], tensor: Tensor, rank: int, size: int) -> Call:
     check(tensor)
-    check_all(outputs, tensor.dtype, written=True)
+    check_all(outputs, tensor, written=True)
     _check_count(outputs, size)
     _check_same_size([outputs[rank]], tensor)
 
@@ -171,14 +178,18 @@ def all_gather(outputs: list[Tensor], tensor: Tensor, rank: int, size: int) -> C
 def all_gather_single(output: Tensor, tensor: Tensor, size: int, active: Sequence[int]) -> Call:
     """One flat tensor cannot show a gap, and FSDP would take zeros for a shard. So every part needs its rank."""
     check(tensor)
-    check_all([output], tensor.dtype, written=True)
+    check_all([output], tensor, written=True)
     ranks = range(size) if output.numel() == size * tensor.numel() else active
     if output.numel() != len(ranks) * tensor.numel():
         raise UsageError(f"the output, {describe(output)}, must hold the input, {describe(tensor)}, {size} times")
 
     def run(attempt: Attempt) -> None:
         rows = attempt.target(output).detach().view(len(ranks), tensor.numel()).unbind()
-        attempt.plane.gather(attempt, attempt.source(tensor), attempt.targets(rows, tensor) if attempt.alone else rows)
+        parts = dict(zip(ranks, rows, strict=True))
+        targets = (
+            attempt.targets(rows, tensor) if attempt.alone else [parts.get(each, NOTHING) for each in attempt.ranks]
+        )
+        attempt.plane.gather(attempt, attempt.source(tensor), targets)
 
     text = label(f"all_gather_into_tensor({len(ranks)} x {describe(tensor)})")
     return Call(text, run, [output], ranks if output.numel() else active, "the output has a part for it")
@@ -186,7 +197,7 @@ def all_gather_single(output: Tensor, tensor: Tensor, size: int, active: Sequenc
 
 def reduce_scatter(output: Tensor, tensors: list[Tensor], op: ReduceOp, rank: int, size: int) -> Call:
     check(output, written=True)
-    check_all(tensors, output.dtype)
+    check_all(tensors, output)
     _check_count(tensors, size)
     _check_same_size([tensors[rank]], output)
     how = reduction(op.op, output.dtype)
@@ -200,7 +211,7 @@ def reduce_scatter(output: Tensor, tensors: list[Tensor], op: ReduceOp, rank: in
 
 def reduce_scatter_single(output: Tensor, tensor: Tensor, op: ReduceOp, size: int) -> Call:
     check(output, written=True)
-    check_all([tensor], output.dtype)
+    check_all([tensor], output)
     if tensor.numel() != size * output.numel():
         raise UsageError(f"the input, {describe(tensor)}, must hold the output, {describe(output)}, {size} times")
     text, how, _ = _plan(f"reduce_scatter_tensor to {size} x ", op.op, output.dtype, output.shape)
@@ -216,7 +227,7 @@ def gather(outputs: list[Tensor], tensor: Tensor, root: int, rank: int, size: in
     check(tensor)
     _check_root(root, size)
     if rank == root:
-        check_all(outputs, tensor.dtype, written=True)
+        check_all(outputs, tensor, written=True)
         _check_count(outputs, size)
         _check_same_size(outputs, tensor)
 
@@ -224,14 +235,16 @@ def gather(outputs: list[Tensor], tensor: Tensor, root: int, rank: int, size: in
         targets = attempt.targets(outputs, tensor) if rank == root else attempt.only(root, NOTHING)
         attempt.plane.exchange(attempt, attempt.only(root, attempt.source(tensor)), targets)
 
-    return Call(label(f"gather to rank {root} ({describe(tensor)})"), run, outputs, [root], "it is the root")
+    return Call(
+        label(f"gather to rank {root} ({describe(tensor)})"), run, outputs or [tensor], [root], "it is the root"
+    )
 
 
 def scatter(output: Tensor, tensors: list[Tensor], root: int, rank: int, size: int) -> Call:
     check(output, written=True)
     _check_root(root, size)
     if rank == root:
-        check_all(tensors, output.dtype)
+        check_all(tensors, output)
         _check_count(tensors, size)
         _check_same_size(tensors, output)
 
@@ -243,11 +256,12 @@ def scatter(output: Tensor, tensors: list[Tensor], root: int, rank: int, size: i
     return Call(label(f"scatter from rank {root} ({describe(output)})"), run, [output], [root], "it is the root")
 
 
-def _exchange(attempt: Attempt, outputs: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-    """The ranks' sizes differ, so no label can hold them. They are compared in a step of their own."""
-    counts = attempt.share([tensor.numel() for tensor in (*tensors, *outputs)])
-    for sender in attempt.ranks:
-        for receiver in attempt.ranks:
+def _exchange(attempt: Attempt, outputs: Sequence[Tensor], tensors: Sequence[Tensor], even: bool = False) -> None:
+    """The ranks' sizes may differ, so no label can hold them. They are compared in a step of their own."""
+    own = [tensor.numel() for tensor in (*tensors, *outputs)]
+    counts = {} if even and attempt.compares_in_passing(sum(own) // 2) else attempt.share(own)
+    for sender in counts:
+        for receiver in counts:
             sent, expected = counts[sender][receiver], counts[receiver][len(tensors) + sender]
             if sent != expected:
                 raise CollectiveMismatch(
@@ -259,8 +273,8 @@ def _exchange(attempt: Attempt, outputs: Sequence[Tensor], tensors: Sequence[Ten
 def all_to_all(outputs: list[Tensor], tensors: list[Tensor], size: int) -> Call:
     _check_count(outputs, size)
     _check_count(tensors, size)
-    check_all(tensors, tensors[0].dtype)
-    check_all(outputs, tensors[0].dtype, written=True)
+    check_all(tensors, tensors[0])
+    check_all(outputs, tensors[0], written=True)
     text = label(f"all_to_all({size} x {type_name(tensors[0].dtype)})")
     return Call(text, lambda attempt: _exchange(attempt, outputs, tensors), outputs)
 
@@ -275,12 +289,13 @@ def _splits(tensor: Tensor, given: Sequence[int], size: int) -> list[int]:
 
 def all_to_all_single(output: Tensor, tensor: Tensor, receives: list[int], sends: list[int], size: int) -> Call:
     check(tensor)
-    check_all([output], tensor.dtype, written=True)
+    check_all([output], tensor, written=True)
+    even = not receives and not sends and output.numel() == tensor.numel()
     receives, sends = _splits(output, receives, size), _splits(tensor, sends, size)
 
     def run(attempt: Attempt) -> None:
         outputs = output.detach().view(output.shape or 1).split_with_sizes(receives)
-        _exchange(attempt, outputs, tensor.detach().view(tensor.shape or 1).split_with_sizes(sends))
+        _exchange(attempt, outputs, tensor.detach().view(tensor.shape or 1).split_with_sizes(sends), even)
 
     rows = ", ".join(["*", *map(str, tensor.shape[1:])])
     return Call(label(f"all_to_all_single({size} x {type_name(tensor.dtype)}[{rows}])"), run, [output])
@@ -290,6 +305,9 @@ def coalesced(calls: Sequence[Call]) -> Call:
     """All of the calls, or none."""
     if len(calls) < 2:
         return calls[0] if calls else barrier()
+
+    if len({output.device for call in calls for output in call.outputs}) > 1:
+        raise UsageError("the tensors of coalesced calls must be on one device")
 
     def run(attempt: Attempt) -> None:
         attempt.staged = True

@@ -55,6 +55,11 @@ def get_addresses(group: AnyGroup = None) -> list[str]:
     return [member.address for member in view.members] if view else []
 
 
+def check(group: AnyGroup = None) -> None:
+    """Wait for the group's calls on the GPU, and raise if one has failed. All active ranks call this."""
+    find_group(group).check()
+
+
 def register_state(save: Callable[[], Any], load: Callable[[Any], object], group: AnyGroup = None) -> None:
     """When ranks are activated, one of the old ones calls `save`, and the new ones call `load` with its result.
 
@@ -84,6 +89,7 @@ def activate_ranks(group: AnyGroup, ranks: Iterable[int]) -> Change:
     found = find_group(group)
     sequencer, wanted = found.sequencer, sorted(set(_checked(found, ranks)))
     _require_active(found)
+    found.check()
     admitted: list[int] = []
     absent: list[int] = []
 
@@ -103,6 +109,7 @@ def activate_ranks(group: AnyGroup, ranks: Iterable[int]) -> Change:
     if absent:
         return Change("rejected", sequencer.roster.epoch, reject_reason=f"not in join_group: {name_ranks(absent)}")
     if admitted:
+        _connect_gpus(found, is_new=False)
         hand_over(found, admitted)
     return Change("applied", sequencer.roster.epoch)
 
@@ -130,6 +137,8 @@ def deactivate_ranks(group: AnyGroup, ranks: Iterable[int]) -> Change:
             node.mesh.send(leaving, Dismissed(sequencer.name, roster.generation))
 
     _perform(found, Call(label(f"deactivate_ranks({wanted})"), run, [], tolerant=True, without=dropped))
+    if leaving and found.queue:
+        found.queue.renew(found.seconds)
     return Change("applied", sequencer.roster.epoch, dropped)
 
 
@@ -148,6 +157,7 @@ def join_group(group: AnyGroup = None) -> None:
         job.announce(sequencer.name, 0)
         welcome = job.welcomes.pop(key)
         _adopt(found, welcome.roster, welcome.sequence)
+        _connect_gpus(found, is_new=True)
         hand_over(found, sorted(map(sequencer.rank_of, welcome.newcomers)))
     except BaseException as error:
         job.node.leave(
@@ -174,6 +184,19 @@ def _require_active(group: Group) -> None:
 
 def _perform(group: Group, call: Call) -> None:
     group.sequencer.submit(call, group.seconds, asynchronous=False).wait()
+
+
+def _connect_gpus(group: Group, is_new: bool) -> None:
+    """At once if the old ranks use GPUs, since the next thing that they do may be to replay a graph."""
+    votes: list[int] = []
+
+    def run(attempt: Attempt) -> None:
+        votes[:] = [uses for (uses,) in attempt.share([not is_new and group.queue is not None]).values()]
+
+    _perform(group, Call(b"asking who uses a GPU after activate_ranks", run, [], tolerant=True))
+    if any(votes):
+        queue = group.queue or group.queue_on(group.job.devices.current())
+        queue.renew(group.seconds, afresh=is_new)
 
 
 def _agree_on_waiting(group: Group, attempt: Attempt, ranks: list[int]) -> dict[int, tuple[Member, int]]:

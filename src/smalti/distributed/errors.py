@@ -38,6 +38,10 @@ class CollectiveTimeout(DistributedError, TimeoutError):
     """A live rank did not make the call in time. The call fails there too, and the group stays usable."""
 
 
+class StaleGraph(DistributedError):
+    """A CUDA graph from an earlier epoch of a group on several hosts was replayed. Its calls changed nothing."""
+
+
 class Evicted(DistributedError):
     """The other ranks go on without this one."""
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -15,6 +16,9 @@ from smalti.distributed.options import Options
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.transfers import Transfer, lost
 from smalti.distributed.work import Batch, Work
+
+if TYPE_CHECKING:
+    from smalti.distributed.gpu.queue import Queue
 
 BACKEND = "smalti"
 T = TypeVar("T")
@@ -38,6 +42,7 @@ class Group(_Base):  # type: ignore[misc]
         self.job, self.sequencer, self.seconds = job, sequencer, seconds
         self.own_rank = sequencer.rank_of(job.node.me)
         self.state: tuple[Callable[[], Any], Callable[[Any], object]] | None = None
+        self.queue: Queue | None = None  # from the first call on a GPU
         self._name = self._description = ""
         self._batch: list[Work] | None = None
         super().__init__(self.own_rank, self.getSize())
@@ -68,9 +73,12 @@ class Group(_Base):  # type: ignore[misc]
         self.seconds = timeout.total_seconds()
 
     def shutdown(self) -> None:
+        if self.queue:
+            self.queue.close()
         self.sequencer.close(wait=True)
         self.job.sequencers.pop(self.sequencer.name, None)
         if self.sequencer is self.job.world:
+            self.job.devices.synchronize()
             self.job.close("this process group was destroyed")
 
     def abort(self) -> None:
@@ -81,15 +89,29 @@ class Group(_Base):  # type: ignore[misc]
 
     def _submit(self, call: calls.Call, opts: Any) -> Work:
         seconds = opts.timeout.total_seconds() if opts and opts.timeout > _ZERO else self.seconds
-        work = self.sequencer.submit(call, seconds, not opts or opts.asyncOp)
+        on_gpu = call.outputs and self.job.devices.is_queued(call.outputs[0])
+        runner = self.queue_on(call.outputs[0].device) if on_gpu else self.sequencer
+        work = runner.submit(call, seconds, not opts or opts.asyncOp)
         if self._batch is not None:
             self._batch.append(work)
         return work
+
+    def queue_on(self, device: torch.device) -> "Queue":
+        self.queue = self.queue or self.job.devices.new_queue(self.sequencer, device)
+        if self.queue.device != device:
+            raise UsageError(f"this rank uses {self.queue.device} in this group, and cannot use {device} as well")
+        return self.queue
+
+    def check(self) -> None:
+        if self.queue:
+            self.sequencer.drain()
+            self.queue.check(self.seconds)
 
     def _place(self) -> tuple[int, int]:
         return self.own_rank, self.getSize()
 
     def barrier(self, opts: Any = None) -> Work:
+        self.check()
         return self._submit(calls.barrier(), opts)
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:

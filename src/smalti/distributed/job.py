@@ -13,6 +13,7 @@ from smalti.distributed.control.messages import Dismissed, Member, Roster, Waiti
 from smalti.distributed.control.node import Node
 from smalti.distributed.data import scratch
 from smalti.distributed.data.gloo import CONNECT_SECONDS
+from smalti.distributed.devices import Devices
 from smalti.distributed.errors import DistributedError
 from smalti.distributed.options import Options
 from smalti.distributed.sequencer import Sequencer
@@ -34,6 +35,7 @@ class Job:
         self.welcomes: dict[tuple[str, int], Welcome] = {}
         self._dismissals: dict[str, int] = {}
         self._groups_made: Counter[tuple[object, ...]] = Counter()
+        self.devices = Devices(options)
         if options.is_extension or options.seeds:
             rendezvous.join(store, rank, options, seconds, self._wire)
             roster = Roster((self.node.me,), max(size, rank + 1), generation=-1)
@@ -86,7 +88,7 @@ class Job:
 
     def _wire(self, node: Node) -> None:
         self.node = node
-        self.mailbox = Mailbox(node)
+        self.mailbox = Mailbox(node, self.devices)
         node.handlers.update({Waiting: self._on_waiting, Welcome: self._on_welcome, Dismissed: self._on_dismissal})
         node.watchers.append(self._on_view)
         node.rosters = self._rosters
@@ -123,6 +125,7 @@ class Job:
 def _leave_all() -> None:
     """A thread that comes back from torch's C++ while Python shuts down would abort the process."""
     for job in list(_jobs):
+        job.devices.synchronize()
         job.close("the process is exiting")
         job.node.join_threads(CONNECT_SECONDS + 1)
 

@@ -21,8 +21,8 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def check(tensor: Tensor, written: bool = False) -> None:
-    if not tensor.is_cpu:
-        raise UsageError(f'the "smalti" backend takes CPU tensors, and this one is on {tensor.device}')
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise UsageError(f'the "smalti" backend takes CPU and CUDA tensors, and this one is on {tensor.device}')
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise UsageError('the "smalti" backend takes no sparse, nested or quantized tensors')
     if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and tensor.numel():
@@ -31,11 +31,13 @@ def check(tensor: Tensor, written: bool = False) -> None:
         raise UsageError("several elements of an output share one place in memory: clone it first")
 
 
-def check_all(tensors: Iterable[Tensor], dtype: torch.dtype, written: bool = False) -> None:
+def check_all(tensors: Iterable[Tensor], model: Tensor, written: bool = False) -> None:
     for tensor in tensors:
         check(tensor, written)
-        if tensor.dtype != dtype:
-            raise UsageError(f"the tensors of one call must have one dtype, not {dtype} and {tensor.dtype}")
+        if tensor.dtype != model.dtype:
+            raise UsageError(f"the tensors of one call must have one dtype, not {model.dtype} and {tensor.dtype}")
+        if tensor.device != model.device:
+            raise UsageError(f"the tensors of one call must be on one device, not {model.device} and {tensor.device}")
 
 
 def type_name(dtype: torch.dtype) -> str:

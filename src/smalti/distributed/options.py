@@ -45,8 +45,14 @@ class Options:
     """Rank r listens on `port + r`. With 0, on any free port."""
     host_id: str | None = field(default_factory=lambda: _variable("SMALTI_HOST_ID"))
     """Ranks share memory only if they have the same one, and the same kernel, network namespace and user."""
+    gpu_staging_bytes: int = 32 << 20
+    """How much of a call on GPUs within a host moves in one round. Each group takes three times this on each GPU."""
+    bundle: str | None = field(default_factory=lambda: _variable("SMALTI_COLLECTIVES_BUNDLE"))
+    """A file from `save_kernels`, which spares the ranks from compiling."""
 
     def __post_init__(self) -> None:
+        if type(self.gpu_staging_bytes) is not int or not 1 << 16 <= self.gpu_staging_bytes <= 1 << 36:
+            raise UsageError(f"gpu_staging_bytes must be from 64 KiB to 64 GiB, not {self.gpu_staging_bytes!r}")
         for name in ("max_ranks", "min_ranks"):
             value = getattr(self, name)
             if value is not None and not (type(value) is int and 1 <= value <= MAX_RANKS):

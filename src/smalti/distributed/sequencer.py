@@ -8,8 +8,9 @@ finish, which is why they agree on which call lost it. If that call is to raise,
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from queue import SimpleQueue
 
 from smalti.distributed.calls import Attempt, Call
@@ -29,6 +30,7 @@ from smalti.distributed.errors import (
 from smalti.distributed.work import PendingWork, Work
 
 _LONGEST_PAUSE = 1.0
+Task = Callable[[], tuple[int, ...]]  # it returns the contributors
 
 
 @dataclass(slots=True)
@@ -51,9 +53,10 @@ class Sequencer:
         self._spent_view = -1
         self._turn = threading.Lock()
         self._backlog: deque[PendingWork] = deque()
-        self._queue: SimpleQueue[tuple[Call, float, PendingWork] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[Task, PendingWork] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._closed = False
+        self._last: Callable[[], object] = lambda: None
 
     def rank_of(self, member: Member) -> int:
         return self.ranks.index(member.rank)
@@ -66,29 +69,40 @@ class Sequencer:
             return self.enqueue(call, seconds, PendingWork(call.outputs))
         return Work(call.outputs, self._run(call, seconds))
 
+    def settle(self, text: bytes, run: Callable[[Attempt], None], seconds: float) -> list[int]:
+        """Make a call among those who are left, and return the ranks that it has lost instead of raising."""
+        before = self.active_ranks()
+        self.submit(Call(text, run, [], drops=True), seconds, asynchronous=False).wait()
+        return sorted(set(before) - set(self.active_ranks()))
+
     def enqueue(self, call: Call, seconds: float, work: PendingWork) -> Work:
+        return self.defer(partial(self._run, call, seconds), work)
+
+    def defer(self, task: Task, work: PendingWork) -> Work:
+        """Run `task` on the group's own thread, in its turn."""
         if threading.current_thread() is self._thread:
             # A future's callback may wait for a call that it makes. It has the same place in the order on every rank.
-            self._serve_one(call, seconds, work)
+            self._serve_one(task, work)
             return work
         with self.node.changed:
             if not (self._closed or self.node.error):
                 self._thread = self._thread or self.node.start_thread("calls", self._serve)
                 self._backlog.append(work)
-                self._queue.put((call, seconds, work))
+                self._queue.put((task, work))
                 return work
         work.finish((), self.node.failure() or DistributedError("this process group was destroyed"))
         return work
 
     def drain(self) -> None:
         """Wait for the calls that were already made."""
-        for work in list(self._backlog):
-            work.settle()
+        if self._backlog and threading.current_thread() is not self._thread:
+            for work in list(self._backlog):
+                work.settle()
 
-    def close(self, wait: bool) -> None:
-        """Calls that were already made still run."""
+    def close(self, wait: bool, last: Callable[[], object] = lambda: None) -> None:
+        """Calls that were already made still run. If any ran on the group's thread, `last` then runs there."""
         with self.node.changed:
-            self._closed = True
+            self._closed, self._last = True, last
             self._queue.put(None)
             if self._thread is None:
                 self._release()
@@ -123,12 +137,13 @@ class Sequencer:
             self._serve_one(*job)
             del job
             self._backlog.popleft()
+        self._last()
         with self.node.changed:
             self._release()
 
-    def _serve_one(self, call: Call, seconds: float, work: PendingWork) -> None:
+    def _serve_one(self, task: Task, work: PendingWork) -> None:
         try:
-            ranks = self._run(call, seconds)
+            ranks = task()
         except Exception as error:
             work.finish((), error)
         else:
@@ -209,9 +224,10 @@ class Sequencer:
     def _attempt(self, call: Call, session: _Session, deadline: float) -> None:
         ranks = session.ranks
         attempt = Attempt(session.plane, ranks, self.sequence, call.label, deadline)
+        attempt.lease = session.lease
         lost = len(ranks) < len(self.roster.members) and not call.tolerant
         missing = call.needs and [rank for rank in call.needs if rank not in ranks]
-        if missing or (lost and self.raises):
+        if missing or (lost and self.raises and not call.drops):
             attempt.barrier()
             gone = self._drop_all_but(ranks)
             cause = f"{name_ranks(missing)} is not active, and {call.why}" if missing else f"lost {name_ranks(gone)}"

@@ -1,7 +1,7 @@
 """Send and receive.
 
 The sender makes an offer over the control link, and the receiver matches offers with receives by group and tag.
-A small message travels in the offer. A large one then becomes a call on a group of the two ranks, one group for each
+A small message from the CPU travels in the offer. Any other becomes a call on a group of the two ranks, one for each
 direction, so it arrives whole or not at all and survives the loss of any third rank.
 """
 
@@ -10,19 +10,23 @@ import itertools
 import threading
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from smalti.distributed._native import MAX_RANKS
 from smalti.distributed.calls import NOTHING, Attempt, Call
 from smalti.distributed.control.messages import Matched, Member, Message, Offer, Roster, Withdrawn
 from smalti.distributed.control.node import Node
+from smalti.distributed.devices import Devices
 from smalti.distributed.errors import CollectiveMismatch, CollectiveTimeout, RankFailure, name_ranks
 from smalti.distributed.operands import type_name
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.work import PendingWork
+
+if TYPE_CHECKING:
+    from smalti.distributed.gpu.queue import Queue
 
 EAGER_BYTES = 4 << 10
 _TOO_LATE = "too late"
@@ -36,7 +40,13 @@ class Transfer(PendingWork):
         self.tensor, self.peers, self.seconds = tensor, dict(peers), seconds
         self.sender = -1
         self.strict = True  # fail at the loss of any one peer
+        self.is_queued = mailbox.devices.is_queued(tensor)
+        self.ready = mailbox.devices.mark(tensor)
+        self.kind = type_name(tensor.dtype) + " on a GPU" * self.is_queued
         self._mailbox = mailbox
+
+    def is_eager(self, to_itself: bool) -> bool:
+        return not self.is_queued and (to_itself or self.tensor.nbytes <= EAGER_BYTES)
 
     def finish(self, ranks: tuple[int, ...], error: BaseException | None) -> None:
         if isinstance(error, RankFailure):
@@ -79,28 +89,59 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
+class _Channel:
+    """A group of a sender, as rank 0, and a receiver."""
+
+    def __init__(self, node: Node, devices: Devices, sender: Member, receiver: Member) -> None:
+        name, roster = f"{sender.incarnation}>{receiver.incarnation}", Roster((sender, receiver), 2)
+        self._sequencer = Sequencer(node, name, (sender.rank, receiver.rank), roster, "raise")
+        self._devices, self._sends = devices, sender == node.me
+        self._queue: Queue | None = None
+
+    def carry(self, transfer: Transfer) -> None:
+        tensor = transfer.tensor
+
+        def run(attempt: Attempt) -> None:
+            source, target = (attempt.source(tensor), NOTHING) if self._sends else (NOTHING, attempt.target(tensor))
+            attempt.plane.gather(attempt, source, attempt.only(0, target))
+
+        call = Call(f"send({tensor.nbytes} bytes)".encode(), run, [], (0, 1))
+        if transfer.is_queued:
+            self._sequencer.defer(partial(self._run_on_gpu, call, transfer), transfer)
+        else:
+            self._sequencer.enqueue(call, transfer.seconds, transfer)
+
+    def close(self) -> None:
+        self._sequencer.close(wait=False, last=lambda: self._queue.close() if self._queue else None)
+
+    def _run_on_gpu(self, call: Call, transfer: Transfer) -> tuple[int, ...]:
+        self._queue = self._queue or self._devices.new_queue(self._sequencer, transfer.tensor.device, is_channel=True)
+        self._queue.run_and_wait(call, transfer.seconds, transfer.ready)
+        return ()
+
+
 class Mailbox:
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, devices: Devices) -> None:
+        self.node, self.devices = node, devices
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._sends: dict[int, Transfer] = {}
         self._offers: dict[tuple[str, int], list[tuple[Member, Offer]]] = {}
         self._receives: dict[tuple[str, int], list[Transfer]] = {}
-        self._channels: dict[tuple[Member, Member], Sequencer] = {}
+        self._channels: dict[tuple[Member, Member], _Channel] = {}
         node.handlers.update({Offer: self._on_offer, Matched: self._on_match, Withdrawn: self._on_withdrawal})
         node.watchers.append(self._on_view)
 
     def send(self, group: str, tag: int, transfer: Transfer) -> None:
         (peer,), tensor, data = transfer.peers, transfer.tensor, None
-        if tensor.nbytes <= EAGER_BYTES or peer == self.node.me:
+        if transfer.is_eager(peer == self.node.me):
             dense = _dense(tensor)
             data = bytes((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
         with self._lock:
             if not self._is_hopeless(transfer):
                 number = next(self._numbers)
                 self._sends[number] = transfer
-                self._tell(peer, Offer(group, number, tag, type_name(tensor.dtype), tensor.numel(), data))
+                self._tell(peer, Offer(group, number, tag, transfer.kind, tensor.numel(), data))
 
     def receive(self, group: str, tag: int, transfer: Transfer) -> None:
         with self._lock:
@@ -143,14 +184,17 @@ class Mailbox:
         tensor, problem = transfer.tensor, None
         transfer.sender = transfer.peers[sender]
         transfer.peers = {sender: transfer.sender}
-        if (offer.dtype, offer.count) != (type_name(tensor.dtype), tensor.numel()):
+        if (offer.dtype, offer.count) != (transfer.kind, tensor.numel()):
             problem = (
                 f"with tag {offer.tag}, rank {transfer.sender} sends {offer.count} elements of {offer.dtype}, "
-                f"but the receiver expects {tensor.numel()} of {type_name(tensor.dtype)}"
+                f"but the receiver expects {tensor.numel()} of {transfer.kind}"
             )
+        own = self._sends.get(offer.number) if sender == self.node.me else None
         self._tell(sender, Matched(offer.number, problem))
         if problem:
             transfer.finish((), CollectiveMismatch(problem))
+        elif own and own.is_queued:
+            self.node.start_thread("copy", partial(self._copy, own, transfer))
         elif offer.data is None:
             self._stream(sender, self.node.me, transfer)
         else:
@@ -164,17 +208,17 @@ class Mailbox:
         if self._is_hopeless(transfer):
             return
         if (sender, receiver) not in self._channels:
-            roster = Roster((sender, receiver), MAX_RANKS)
-            name = f"{sender.incarnation}>{receiver.incarnation}"
-            self._channels[sender, receiver] = Sequencer(self.node, name, range(MAX_RANKS), roster, "raise")
-        tensor, sending = transfer.tensor, sender == self.node.me
+            self._channels[sender, receiver] = _Channel(self.node, self.devices, sender, receiver)
+        self._channels[sender, receiver].carry(transfer)
 
-        def run(attempt: Attempt) -> None:
-            source, target = (attempt.source(tensor), NOTHING) if sending else (NOTHING, attempt.target(tensor))
-            attempt.plane.gather(attempt, source, attempt.only(sender.rank, target))
-
-        call = Call(f"send({tensor.nbytes} bytes)".encode(), run, [], (sender.rank, receiver.rank))
-        self._channels[sender, receiver].enqueue(call, transfer.seconds, transfer)
+    def _copy(self, send: Transfer, receive: Transfer) -> None:
+        error = None
+        try:
+            self.devices.copy(send.tensor, receive.tensor, [send.ready, receive.ready])
+        except RuntimeError as caught:
+            error = caught
+        send.finish((), error)
+        receive.finish((), error)
 
     # From the control thread
 
@@ -197,9 +241,9 @@ class Mailbox:
                 transfer.finish((), CollectiveTimeout(problem))
             elif message.problem:
                 transfer.finish((), CollectiveMismatch(message.problem))
-            elif transfer.tensor.nbytes <= EAGER_BYTES or receiver == self.node.me:
+            elif transfer.is_eager(receiver == self.node.me):
                 transfer.finish((), None)
-            else:
+            elif receiver != self.node.me:
                 self._stream(self.node.me, receiver, transfer)
 
     def _on_withdrawal(self, sender: Member, message: Withdrawn) -> None:
@@ -221,7 +265,7 @@ class Mailbox:
                 if entry[0] in departures:
                     _remove(self._offers, key, entry)
             for ends in [ends for ends in self._channels if self.node.error or departures.keys() & set(ends)]:
-                self._channels.pop(ends).close(wait=False)
+                self._channels.pop(ends).close()
 
 
 def _entries(table: dict[tuple[str, int], list[Any]]) -> list[tuple[tuple[str, int], Any]]:

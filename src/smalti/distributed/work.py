@@ -42,6 +42,10 @@ class Work(dist.Work):
         self.wait()
         return self.outputs
 
+    def contributors(self) -> list[int]:
+        self.wait()
+        return list(self.ranks)
+
     def get_future(self) -> Any:
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         future.set_result(self.outputs)
@@ -97,8 +101,10 @@ class Batch(Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         for work in self._works:
             work.wait(timeout)
-            self.ranks = work.ranks
         return True
+
+    def contributors(self) -> list[int]:
+        return [[], *(work.contributors() for work in self._works)][-1]
 
     def is_completed(self) -> bool:
         return all(work.is_completed() for work in self._works)
@@ -111,5 +117,4 @@ def contributors(work: dist.Work | None) -> list[int]:
     """The ranks, numbered within the group, whose data went into a call. Waits for the call, and raises its error."""
     if not isinstance(work, Work):
         raise UsageError(f'contributors takes what a call on a "smalti" group returns with async_op=True, not {work!r}')
-    work.wait()
-    return list(work.ranks)
+    return work.contributors()

@@ -10,7 +10,7 @@ from contextlib import suppress
 from copy import copy
 from functools import partial
 from io import FileIO
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 from smalti.distributed.control.links import DIAL_ERRORS
@@ -101,6 +101,14 @@ class Lease:
         return name
 
 
+class Tenant(Protocol):
+    """What runs calls outside any lease, and so must hear of each view. The node's lock is held for both methods."""
+
+    def freeze(self) -> dict[str, int]: ...
+
+    def install(self, view: View | None) -> None: ...
+
+
 class Node:
     """`changed` guards the public attributes, and is notified whenever one of them changes."""
 
@@ -113,6 +121,7 @@ class Node:
         self.posts: dict[tuple[int, str], tuple[bytes, FileIO | None]] = {}
         self.handlers: dict[type[Message], Callable[[Member, Any], None]] = {}
         self.watchers: list[Callable[[dict[Member, str]], None]] = []  # told who left, at each view and at the end
+        self.tenants: list[Tenant] = []
         self.rosters: Callable[[], dict[str, Roster]] = dict  # for the status
         self.founders: tuple[Member, ...] = ()
         self.ever_linked: set[Member] = set()  # up to the first view
@@ -302,7 +311,8 @@ class Node:
             self._frozen = True
             for lease in self._leases.values():
                 lease.close()
-            return {key: lease.held for key, lease in self._leases.items()}
+            held = {key: lease.held for key, lease in self._leases.items()}
+            return held | {key: count for tenant in self.tenants for key, count in tenant.freeze().items()}
 
     def install(self, view: View, departures: dict[Member, str]) -> None:
         for member, how in departures.items():
@@ -318,6 +328,8 @@ class Node:
             self._leases.clear()
             self._forget_posts(lambda number, _: number < view.number)
             self.view, self._frozen = view, False
+            for tenant in self.tenants:
+                tenant.install(view)
             self.changed.notify_all()
         for watcher in self.watchers:
             watcher(departures)
@@ -326,6 +338,8 @@ class Node:
         with self.changed:
             self.error = error
             self.freeze()
+            for tenant in self.tenants:
+                tenant.install(None)
             self._forget_posts(lambda *_: True)
             self.changed.notify_all()
         for watcher in self.watchers:

@@ -9,7 +9,8 @@ Each rank has a delegate on every other host, so that data that a whole host nee
 
 import ctypes
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -23,6 +24,7 @@ from smalti.distributed.data.scratch import Scratch, carve, new_bytes, round_up
 from smalti.distributed.data.shared import COPY, failure, open_segment, spans
 
 _HEADER = struct.Struct(f"Q{LABEL_BYTES + 1}p")
+_ONE_STEP_BYTES = 16 << 10
 
 
 class Engine(Protocol):
@@ -82,6 +84,11 @@ class NetworkPlane:
         self._step(stamp, [target], compute)
 
     def all_reduce(self, stamp: Stamp, source: Tensor, target: Tensor, reduction: Reduction) -> None:
+        if self._size == 2 or source.nbytes <= _ONE_STEP_BYTES:  # splitting the work would save no traffic, or no time
+            sizes = [source.nbytes] * self._size
+            with self._deciding(stamp, lambda scratch: self._share(_bytes_of(source), sizes, scratch)) as terms:
+                self._reduce(terms, _bytes_of(target), reduction)
+            return
         targets = _split(_bytes_of(target), self._size)
         sizes = [part.nbytes for part in targets]
 
@@ -96,6 +103,14 @@ class NetworkPlane:
         self._step(stamp, targets, compute)
 
     def _step(self, stamp: Stamp, targets: Sequence[Tensor], compute: Callable[[Scratch], list[Tensor]]) -> None:
+        with self._deciding(stamp, compute) as results:
+            # A rank's piece for itself may still lie in its source, which the other pieces may overwrite.
+            for index in sorted(range(len(targets)), key=lambda index: index != self._me):
+                _copy(targets[index], results[index])
+
+    @contextmanager
+    def _deciding(self, stamp: Stamp, compute: Callable[[Scratch], list[Tensor]]) -> Iterator[list[Tensor]]:
+        """Gives what `compute` made, once the step stands for all."""
         self._deadline = stamp.deadline
         with Scratch() as scratch:
             stamps = self._compare(stamp, scratch)
@@ -104,9 +119,7 @@ class NetworkPlane:
             self._decide(scratch)
             if not agreed:
                 raise Differ(stamps)
-            # A rank's piece for itself may still lie in its source, which the other pieces may overwrite.
-            for index in sorted(range(len(targets)), key=lambda index: index != self._me):
-                _copy(targets[index], results[index])
+            yield results
 
     def _compare(self, stamp: Stamp, scratch: Scratch) -> list[tuple[int, bytes]]:
         own = torch.frombuffer(bytearray(_HEADER.pack(stamp.sequence, stamp.label)), dtype=torch.uint8)

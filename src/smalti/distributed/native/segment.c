@@ -6,6 +6,7 @@
  * The gate is one word: a count of arrivals, and a bit that closes it for good. Nobody arrives at a closed gate, so
  * each gate either opens for all ranks or for none, whoever dies when. The last gate of a call therefore decides it.
  * Results of earlier rounds wait in private scratch memory, and the caller's buffers are written only after that gate.
+ * An all_reduce in place instead keeps there what it overwrites, and puts it back if it fails: that saves a pass.
  */
 #include "native.h"
 
@@ -18,6 +19,9 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 enum { LINE = 64, PAGE = 4096, LABEL_BYTES = 232 };
 enum { GATE_CLOSED = 1, GATE_SLEEPERS = 2, GATE_ARRIVAL = 4 };
@@ -52,7 +56,8 @@ typedef struct {
     double deadline;
     Kernel *kernel; /* NULL to copy */
     int divisor;
-    char *scratch;
+    char *scratch, *originals;
+    size_t kept; /* bytes of originals */
     PyThreadState *thread;
 } Call;
 
@@ -81,6 +86,20 @@ static const char *slot_to_read(const Segment *self, int rank) { return slot(sel
 
 static void copy(char *target, const char *source, size_t bytes) {
     if (bytes) memcpy(target, source, bytes);
+}
+
+/* Keep the slot's worth of input that is about to be overwritten. It is hardly ever read, so it bypasses the cache. */
+static void keep(Call *call, const char *input) {
+    if (!call->originals) return;
+    char *place = call->originals + call->kept;
+#ifdef __SSE2__
+    for (size_t at = 0; at < SLOT_BYTES; at += sizeof(__m128i))
+        _mm_stream_si128((__m128i *)(place + at), _mm_loadu_si128((const __m128i *)(input + at)));
+    _mm_sfence();
+#else
+    memcpy(place, input, SLOT_BYTES);
+#endif
+    call->kept += SLOT_BYTES;
 }
 
 static void wake_all(const Segment *self) { syscall(SYS_futex, gate(self), FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
@@ -173,6 +192,7 @@ static Status move(Call *call, const Span *sources, int lanes, const Span *targe
         Status status = offset ? pass_gate(call) : pass_first_gate(call, &longest);
         if (status != DONE) return status;
         bool decided = offset + width >= longest;
+        if (!decided) keep(call, targets[0].address + offset);
         char *held = call->scratch;
         for (int index = 0; index < (call->kernel ? 1 : self->size); index++) {
             Span target = targets[index];
@@ -200,6 +220,7 @@ static Status reduce_in_parts(Call *call, Span source, char *target) {
         reduce_slots(call, slot_to_write(self), own, window(chunk, own, width));
         if ((status = pass_gate(call)) != DONE) return status;
         bool decided = offset + chunk == source.bytes;
+        if (!decided) keep(call, target + offset);
         char *out = (decided || !call->scratch ? target : call->scratch) + offset;
         for (int rank = 0; rank < self->size; rank++)
             copy(out + rank * width, slot_to_read(self, rank), window(chunk, rank * width, width));
@@ -262,8 +283,11 @@ static PyObject *segment_all_reduce(PyObject *object, PyObject *arguments) {
     call.scratch = (char *)(uintptr_t)scratch;
     if (!(call.kernel = find_kernel(kernel)) || !begin(&call)) return NULL;
     Span source = {(char *)(uintptr_t)from, bytes}, target = {(char *)(uintptr_t)to, bytes};
-    if (call.segment->size > 2 && bytes > TWO_STEP_BYTES) return finish(&call, reduce_in_parts(&call, source, target.address));
-    return finish(&call, move(&call, &source, 1, &target));
+    if (from == to && scratch % LINE == 0) call.originals = call.scratch, call.scratch = NULL;
+    bool in_parts = call.segment->size > 2 && bytes > TWO_STEP_BYTES;
+    Status status = in_parts ? reduce_in_parts(&call, source, target.address) : move(&call, &source, 1, &target);
+    if (status != DONE) copy(target.address, call.originals, call.kept);
+    return finish(&call, status);
 }
 
 static PyObject *segment_header(PyObject *object, PyObject *argument) {

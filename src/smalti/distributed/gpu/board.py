@@ -1,0 +1,182 @@
+"""The transport of ranks on one host, whose devices map each other's memory.
+
+In a round, each rank stages its data in one of its own three buffers, and then passes a gate: it raises its arrival
+word, and waits for the others'. To give up on a rank, it closes that rank's word. Both are compare-and-swaps on a word
+that outlives its owner, so every rank finds the same ranks present, with no help from a host. It then reads their
+buffers, which outlive them too. The host only says, in the page, which ranks are not worth waiting for.
+
+A large all_reduce adds a round in which ranks share the work. That round cannot fail, since the inputs are still there.
+The addresses stay the same when a rank is replaced, and so a captured graph stays right.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from smalti.distributed.calls import Attempt
+from smalti.distributed.control.messages import Member, View
+from smalti.distributed.control.node import Node
+from smalti.distributed.data.plane import Reduction
+from smalti.distributed.gpu import programs
+from smalti.distributed.gpu.kernels import REDUCTIONS, Kernels
+from smalti.distributed.gpu.programs import TILE_BYTES
+from smalti.distributed.gpu.transport import (
+    Fault,
+    QueuedAttempt,
+    Transport,
+    aligned,
+    digest_of,
+    flat,
+    mask_of,
+    stored_type,
+)
+from smalti.distributed.words import device_of
+from smalti.runtime.virtual import Allocation, Window, round_size
+
+_SHARED_WORK_BYTES = 256 << 10  # above this, three or more ranks split a reduction instead of each doing all of it
+
+
+class Board(Transport):
+    def __init__(self, node: Node, device: torch.device, kernels: Kernels, slots: int, rank: int, size: int) -> None:
+        super().__init__(node, device, kernels)
+        place = device_of(device)
+        self._rank, self._room = rank, max(size // TILE_BYTES, slots)
+        stride = round_size(place, (programs.BUFFERS * self._room + 1) * TILE_BYTES)
+        stride = round_size(place, -(-stride // TILE_BYTES) * TILE_BYTES)
+        self._window, self._own = Window(place, slots, stride), Allocation.create(place, stride)
+        self._window.map(rank, self._own)
+        self._mapped = {rank: node.me}
+        start = self._window.address
+        self._flags = self.tensor_at(
+            start + stride - TILE_BYTES, "int64", (slots, 1 + programs.BUFFERS), (stride // 8, 1), self._window
+        )
+        shape = slots, stride // TILE_BYTES, TILE_BYTES
+        self._bytes = self.tensor_at(start, "uint8", shape, (stride, TILE_BYTES, 1), self._window)
+        self._typed: dict[torch.dtype, Tensor] = {}
+
+    def start(self, attempt: Attempt, members: dict[int, Member], rank: int) -> None:
+        """The rounds go on above all earlier ones, so a rank that was evicted never waits, and closes nobody's word."""
+        round_ = 2 + max(row[0] for row in attempt.share([self.read()[programs.ROUND]]).values())
+        for gone in [each for each, member in self._mapped.items() if members.get(each) != member]:
+            self._flags[gone, :1].bitwise_or_(programs.LOST).cpu()  # if it lives, it must not trust what it reads
+            self._window.unmap(gone)
+            del self._mapped[gone]
+        self._map(attempt, {each: member for each, member in members.items() if each != rank})
+        self._flags[rank].fill_(round_ * programs.ARRIVAL)
+        words = {programs.ROUND: round_, programs.RANK: rank, programs.MASK: mask_of(members)}
+        self.write(words | {programs.SPAN: max(members) + 1})
+        with self.node.changed:
+            self.members = members
+            self.install(self.node.view)
+        attempt.barrier()
+
+    def _map(self, attempt: Attempt, others: dict[int, Member]) -> None:
+        if not (others and attempt.lease):
+            return
+        key = f"board {attempt.sequence} of "
+        with self._own.export() as file:
+            attempt.lease.post(others.values(), f"{key}{self._rank}", file=file)
+        for rank, member in others.items():
+            with attempt.lease.take_file(f"{key}{rank}", attempt.deadline) as file:
+                if rank not in self._mapped:
+                    self._window.map(rank, Allocation.from_file(self._own.device, self._own.size, file))
+                    self._mapped[rank] = member
+
+    def fault(self) -> Fault:
+        found, words = super().fault(), self.read()
+        if int(self._flags[self._rank, 0]) & programs.LOST:
+            return found._replace(status=programs.OUT)
+        absent = [rank for rank in self.members if not words[programs.MASK] >> rank & 1]
+        return found if found.status else found._replace(ranks=absent)
+
+    def close(self) -> None:
+        self.write({programs.STATUS: programs.HALTED, programs.SKIPPED: 0})
+
+    def freeze(self) -> dict[str, int]:
+        return {}
+
+    def install(self, view: View | None) -> None:
+        gone = [rank for rank, member in self.members.items() if view and member not in view.members]
+        self.page[programs.GONE] = mask_of(gone if view else [self._rank])
+
+    # The steps
+
+    def gather(self, stamp: QueuedAttempt, source: Tensor, targets: Sequence[Tensor]) -> None:
+        self._move(stamp, {0: source}, targets, self._room, 0)
+
+    def exchange(self, stamp: QueuedAttempt, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        width = self._room // self._window.slots
+        lanes = {rank * width: source for rank, source in zip(stamp.ranks, sources, strict=True)}
+        self._move(stamp, lanes, targets, width, self._rank * width)
+
+    def reduce_scatter(
+        self, stamp: QueuedAttempt, sources: Sequence[Tensor], target: Tensor, reduction: Reduction
+    ) -> None:
+        width = self._room // self._window.slots
+        lanes = {rank * width: aligned(flat(source)) for rank, source in zip(stamp.ranks, sources, strict=True)}
+        step = width * TILE_BYTES
+        result = stamp.writable(flat(target), target.nbytes <= step)
+        for offset in range(0, target.nbytes or 1, step):
+            self._round(stamp, lanes, offset, step)
+            self._reduce(result[offset : offset + step], self._rank * width, reduction)
+
+    def all_reduce(self, stamp: QueuedAttempt, source: Tensor, target: Tensor, reduction: Reduction) -> None:
+        size, step, whole = target.nbytes, self._room * TILE_BYTES, flat(target)
+        lanes, result = {0: aligned(whole if source is target else flat(source))}, stamp.writable(whole, size <= step)
+        for offset in range(0, size or 1, step):
+            self._round(stamp, lanes, offset, step)
+            part = result if size <= step else result[offset : offset + step]
+            if self._window.slots > 2 and part.nbytes > _SHARED_WORK_BYTES:
+                self._reduce_together(stamp, part, reduction)
+            else:
+                self._reduce(part, 0, reduction)
+
+    def _move(
+        self, stamp: QueuedAttempt, lanes: dict[int, Tensor], targets: Sequence[Tensor], width: int, lane: int
+    ) -> None:
+        """Stage sources at their first tiles, and copy from every peer's `lane`, `width` tiles in each round."""
+        tensors, step = [*lanes.values(), *targets], width * TILE_BYTES
+        longest = max(max(tensor.nbytes, stamp.longest * tensor.itemsize) for tensor in tensors)
+        lanes = {first: aligned(flat(source)) for first, source in lanes.items() if source.nbytes}
+        results = {
+            rank: stamp.writable(flat(target), longest <= step)
+            for rank, target in zip(stamp.ranks, targets, strict=True)
+            if target.nbytes
+        }
+        for offset in range(0, longest or 1, step):
+            self._round(stamp, lanes, offset, step)
+            for rank, result in results.items():
+                if offset < result.nbytes:
+                    part = result[offset : offset + step]
+                    self.kernels["collect"](part, self._bytes, self.words, self._room, lane, rank)
+
+    def _round(self, stamp: QueuedAttempt, lanes: dict[int, Tensor], offset: int, step: int) -> None:
+        """All rounds of a call must have the same ranks."""
+        for first, source in lanes.items():
+            if offset < source.nbytes:
+                part = source if source.nbytes <= step else source[offset : offset + step]
+                self.kernels["stage"](part, self._bytes, self.words, self._room, first)
+        self._gate(stamp, programs.STRICT if stamp.strict or stamp.steps else programs.TOLERANT)
+        stamp.steps += 1
+
+    def _gate(self, stamp: QueuedAttempt, kind: int) -> None:
+        operands = self._flags, self.words, self.page_on_device
+        self.kernels["gate"](*operands, digest_of(stamp.label), stamp.needs, kind, stamp.sequence)
+
+    def _stacked(self, dtype: torch.dtype) -> Tensor:
+        if dtype not in self._typed:
+            self._typed[dtype] = self._bytes.view(dtype)
+        return self._typed[dtype]
+
+    def _reduce(self, target: Tensor, first: int, reduction: Reduction) -> None:
+        if target.nbytes:
+            dtype, kernel = stored_type(reduction), self.kernels[f"reduce.{REDUCTIONS[reduction.kernel]}"]
+            kernel(target.view(dtype), self._stacked(dtype), self.words, self._room, first, int(reduction.average))
+
+    def _reduce_together(self, stamp: QueuedAttempt, target: Tensor, reduction: Reduction) -> None:
+        dtype, name, average = stored_type(reduction), REDUCTIONS[reduction.kernel], int(reduction.average)
+        operands = self._stacked(dtype), self.words, self._room
+        self.kernels[f"reduce_share.{name}"](*operands, -(-target.nbytes // TILE_BYTES), average)
+        self._gate(stamp, programs.OPTIONAL)
+        self.kernels[f"gather_shares.{name}"](target.view(dtype), *operands, average)

@@ -1,0 +1,183 @@
+"""The transport of ranks on several hosts: one NCCL communicator, for as long as all its members last.
+
+A step is that of `data.network`, with kernels in the host's place. The ranks compare digests, NCCL moves the data into
+stand-ins, and each rank tells its host that it holds the result and then votes. With all the votes the step stands.
+
+While a view is being replaced the wire is frozen: nobody votes, and each host reports what its device holds. If the
+next view has all the members, and none has asked for an end, they carry on. Otherwise the wire has ended, and the
+view's cut says which steps stand. Only then is NCCL aborted, so nothing that it leaves half done is taken for a result.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from smalti.distributed.calls import Attempt
+from smalti.distributed.control.messages import Member, View
+from smalti.distributed.control.node import Interrupted, Node
+from smalti.distributed.data.plane import Reduction
+from smalti.distributed.gpu import nccl, programs
+from smalti.distributed.gpu.kernels import REDUCTIONS, Kernels
+from smalti.distributed.gpu.programs import TILE_BYTES
+from smalti.distributed.gpu.transport import Fault, QueuedAttempt, Transport, digest_of, flat, mask_of, stored_type
+
+_WATCH_SECONDS = 0.02
+_SETTLING_SECONDS = 60.0  # beyond the timeout, for the view that ends the wire
+
+
+class Wire(Transport):
+    def __init__(self, node: Node, device: torch.device, kernels: Kernels) -> None:
+        super().__init__(node, device, kernels)
+        self._nccl: nccl.Communicator | None = None
+        self._name = ""
+        self._wish = 0  # why this rank wants an end, as a status
+        self._ending = Fault(programs.LATE, [], 0)
+
+    def start(self, attempt: Attempt, members: dict[int, Member], rank: int) -> None:
+        assert attempt.lease
+        self.members, self._ranks, self._index = members, sorted(members), sorted(members).index(rank)
+        self._votes = torch.zeros(len(members), dtype=torch.int64, device=self.device)
+        self.write({programs.RANK: self._index, programs.MASK: mask_of(range(len(members)))})
+        name = attempt.share([0] * nccl.ID_WORDS if self._index else nccl.new_id())[self._ranks[0]]
+        self._nccl = nccl.Communicator(self.device, name, len(members), self._index)
+        while self._nccl.is_busy() and not attempt.lease.closed and time.monotonic() < attempt.deadline:
+            time.sleep(0.002)
+        if self._nccl.problem or self._nccl.is_busy():
+            raise Interrupted(self._nccl.problem)
+        with self.node.changed:  # if the barrier is passed, no freeze has come before this
+            self._name = f"{attempt.lease.key} wire {attempt.lease.view}.{attempt.sequence}"
+        attempt.barrier()
+        self.node.start_thread("wire", self._watch)
+
+    def set_timeout(self, seconds: float) -> None:
+        super().set_timeout(seconds)
+        self.words[programs.PATIENCE].add_(self.polls(_SETTLING_SECONDS))
+
+    def fault(self) -> Fault:
+        found = super().fault()
+        return self._ending._replace(digest=found.digest) if found.status == programs.HALTED else found
+
+    def close(self) -> None:
+        with self.node.changed:
+            self._end(0)
+        self.write({programs.STATUS: programs.HALTED, programs.SKIPPED: 0})
+
+    def freeze(self) -> dict[str, int]:
+        if not self._name or self._has_ended:
+            return {}
+        self.page[programs.STATE] = programs.FROZEN
+        with self.node.changed:  # a fence: the device sees the freeze, or this sees what it holds
+            return {self._name: int(self.page[programs.HELD]), f"{self._name} wish": -self._wish}
+
+    def install(self, view: View | None) -> None:
+        if not self._name or self._has_ended:
+            return
+        if view is None:
+            self._ending = Fault(programs.OUT, [], 0)
+            self._end(0)
+            return
+        lost = [rank for rank, member in self.members.items() if member not in view.members]
+        if status := programs.LOST if lost else -view.cuts.get(f"{self._name} wish", 0):
+            self._ending = Fault(status, lost, 0)
+            self._end(view.cuts.get(self._name, 0))
+        else:
+            self.page[programs.STATE] = programs.OPEN
+
+    @property
+    def _has_ended(self) -> bool:
+        return bool(self.page[programs.STATE] == programs.ENDED)
+
+    def _end(self, cut: int) -> None:
+        if not self._has_ended:
+            self.page[programs.CUT] = cut
+            self.page[programs.STATE] = programs.ENDED
+            if self._nccl:
+                self._nccl.abort()
+
+    def _watch(self) -> None:
+        """NCCL's kernels wait for ever, so the bound on them is kept here."""
+        assert self._nccl
+        finished, since = -1, 0.0
+        while not self._has_ended:
+            time.sleep(_WATCH_SECONDS)
+            is_busy = self._nccl.is_busy() or self.page[programs.BEGUN] > self.page[programs.FINISHED]
+            if not is_busy or finished != self.page[programs.FINISHED]:
+                finished, since = int(self.page[programs.FINISHED]), time.monotonic()
+            differs = self.page[programs.DIFFERS] and not self._nccl.problem
+            is_late = self._nccl.problem or time.monotonic() > since + self.seconds
+            if wish := programs.DIFFERENT if differs else programs.LATE if is_late else 0:
+                with self.node.changed:
+                    self._wish = wish
+                    if self.node.view and not self._has_ended:
+                        self.node.refresh(self.node.view.number)
+
+    # The steps
+
+    def gather(self, stamp: QueuedAttempt, source: Tensor, targets: Sequence[Tensor]) -> None:
+        self.exchange(stamp, [source] * len(targets), targets)
+
+    def exchange(self, stamp: QueuedAttempt, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        results = [stamp.stand_in(flat(target)) for target in targets]
+        for rank, result in zip(stamp.ranks, results, strict=True):
+            if rank not in self.members:
+                result.zero_()
+        self._step(stamp, lambda: self._swap(self._of_members(stamp, sources), self._of_members(stamp, results)))
+
+    def reduce_scatter(
+        self, stamp: QueuedAttempt, sources: Sequence[Tensor], target: Tensor, reduction: Reduction
+    ) -> None:
+        result = stamp.stand_in(flat(target))
+        self._step(stamp, lambda: self._reduce(self._of_members(stamp, sources), result, reduction))
+
+    def all_reduce(self, stamp: QueuedAttempt, source: Tensor, target: Tensor, reduction: Reduction) -> None:
+        source, result, dtype = flat(source), stamp.stand_in(flat(target)), stored_type(reduction)
+        count, is_sum = len(self.members), REDUCTIONS[reduction.kernel].endswith(".sum")
+        width = -(-source.nbytes // (count * TILE_BYTES)) * TILE_BYTES
+
+        def parts(whole: Tensor) -> list[Tensor]:
+            return [whole[index * width : (index + 1) * width] for index in range(count)]
+
+        def move() -> None:
+            assert self._nccl
+            if is_sum and reduction.regroupable and dtype in nccl.TYPES and source.nbytes:
+                self._nccl.sum(source.view(dtype), result.view(dtype))
+                if reduction.average:
+                    result.view(dtype).div_(torch.full((), count, dtype=dtype, device=self.device))
+            else:
+                results = parts(result)
+                self._reduce(parts(source), results[self._index], reduction)
+                self._swap([results[self._index]] * count, results)
+
+        self._step(stamp, move)
+
+    def _of_members(self, stamp: QueuedAttempt, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [flat(tensors[stamp.ranks.index(rank)]) for rank in self._ranks]
+
+    def _swap(self, sources: list[Tensor], targets: list[Tensor]) -> None:
+        assert self._nccl
+        sends, receives = dict(enumerate(sources)), dict(enumerate(targets))
+        source, target = sends.pop(self._index), receives.pop(self._index)
+        if target.nbytes and target is not source:
+            target.copy_(source)
+        self._nccl.transfer(sends, receives)
+
+    def _reduce(self, sources: list[Tensor], target: Tensor, reduction: Reduction) -> None:
+        shape, dtype = (len(sources), -(-target.nbytes // TILE_BYTES), TILE_BYTES), stored_type(reduction)
+        terms = torch.empty(shape, dtype=torch.uint8, device=self.device)
+        self._swap(sources, [term.view(-1)[: target.nbytes] for term in terms])
+        if target.nbytes:
+            kernel = self.kernels[f"reduce.{REDUCTIONS[reduction.kernel]}"]
+            kernel(target.view(dtype), terms.view(dtype), self.words, 0, 0, int(reduction.average))
+
+    def _step(self, stamp: QueuedAttempt, move: Callable[[], None]) -> None:
+        assert self._nccl
+        operands = self._votes, self.words, self.page_on_device
+        self.kernels["begin"](*operands, digest_of(stamp.label))
+        self._nccl.all_gather(self._votes)
+        self.kernels["compare"](*operands)
+        move()
+        self.kernels["hold"](*operands, int(not self._nccl.problem))
+        self._nccl.all_gather(self._votes)
+        self.kernels["decide"](*operands, mask_of(self.members), stamp.needs, stamp.sequence)

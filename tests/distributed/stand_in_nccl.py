@@ -1,0 +1,65 @@
+"""What a wire needs of NCCL, over Unix sockets and with CPU tensors. Like NCCL, it waits until it is aborted."""
+
+import os
+import select
+import socket
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+
+from smalti.distributed.gpu import nccl
+
+
+class Communicator:
+    def __init__(self, device, name, size, index):
+        self.problem, self._index, self._links = "", index, {}
+        self._size, self._name = size, f"\0smalti-test-{name[0]}-"
+        self._server = socket.create_server(f"{self._name}{index}", family=socket.AF_UNIX)
+        self._server.setblocking(False)
+
+    def is_busy(self):
+        for peer in set(range(self._index)) - set(self._links):
+            link = socket.socket(socket.AF_UNIX)
+            if link.connect_ex(f"{self._name}{peer}") == 0:
+                link.send(bytes([self._index]))
+                self._links[peer] = link
+        with suppress(BlockingIOError):
+            link = self._server.accept()[0]
+            self._links[link.recv(1)[0]] = link
+        return len(self._links) < self._size - 1
+
+    def abort(self):
+        self.problem = "aborted"
+
+    def all_gather(self, rows):
+        self.transfer(dict.fromkeys(self._links, rows[self._index, None]), {p: rows[p, None] for p in self._links})
+
+    def sum(self, source, target):
+        terms = [source if peer == self._index else torch.empty_like(source) for peer in range(self._size)]
+        self.transfer(dict.fromkeys(self._links, source), {peer: terms[peer] for peer in self._links})
+        target.copy_(sum(terms))
+
+    def transfer(self, sends, receives):
+        out, into = (
+            {self._links[peer]: t.view(torch.uint8).numpy().data for peer, t in tensors.items() if t.numel()}
+            for tensors in (sends, receives)
+        )
+        while (any(out.values()) or any(into.values())) and not self.problem:
+            readable, writable, _ = select.select(*([k for k in side if side[k]] for side in (into, out)), [], 0.01)
+            with suppress(OSError):
+                for link in writable:
+                    out[link] = out[link][link.send(out[link], socket.MSG_DONTWAIT) :]
+                for link in readable:
+                    into[link] = into[link][link.recv_into(into[link]) :]
+
+
+def prepare(rank, device):
+    """Make this rank's calls on `device` take the GPU's way. Ranks that share a GPU must look like hosts to NCCL."""
+    os.environ.update(NCCL_HOSTID=str(os.getpid()), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+    if device == "cpu":
+        dist.group.WORLD.job.devices.cpu_stands_in = True
+        nccl.Communicator, nccl.new_id = (
+            Communicator,
+            lambda: torch.randint(1 << 60, (1,)).add(os.getpid()).tolist() * 16,
+        )

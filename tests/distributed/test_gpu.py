@@ -1,0 +1,245 @@
+"""The GPU's collectives: on a GPU that all ranks share, and with the CPU back end standing in for it."""
+
+import time
+from contextlib import contextmanager
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from distributed.cluster import Cluster
+from distributed.stand_in_nccl import prepare
+from distributed.test_failures import readmit
+from distributed.test_torch import train_beside_one_process
+from distributed.trials import NAMES, REDUCTIONS, Trial
+
+import smalti.distributed as elastic
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+on_each_device = pytest.mark.parametrize("device", DEVICES)
+on_board_and_wire = pytest.mark.parametrize("hosts", ["aaa", "abc"])
+STAGING = 1 << 20
+
+
+@contextmanager
+def started(hosts, device, **options):
+    with Cluster(hosts, **{"gpu_staging_bytes": STAGING} | options) as cluster:
+        cluster.device = device
+        cluster.run(prepare, device)
+        cluster.run(total, device)
+        yield cluster
+
+
+def total(_, device, count=100_000):
+    return Trial("all_reduce", count, device=device).start().finish()
+
+
+@pytest.fixture(scope="module", params=DEVICES)
+def place(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["aaa", "abc"])
+def shared(request, place):
+    with started(request.param, place) as cluster:
+        yield cluster
+
+
+def test_every_collective(shared):
+    def run(_, device):
+        for seed, (count, strided) in enumerate([(0, False), (3, True), (5001, False), (300_001, False)]):
+            trials = [Trial(name, count, seed, device=device, strided=strided).start() for name in NAMES]
+            for trial in trials:
+                assert trial.finish() == [0, 1, 2]
+
+    shared.run(run, shared.device)
+
+
+def test_reductions(shared):
+    def run(_, device):
+        cases = [(torch.bfloat16, "AVG"), (torch.float32, "AVG"), (torch.int8, "AVG")]
+        if device == "cuda":
+            cases += [(dtype, op) for dtype in (torch.float16, torch.int64) for op in REDUCTIONS]
+        for dtype, op in cases:
+            Trial("all_reduce", 1037, dtype=dtype, op=op, device=device).start().finish()
+
+    shared.run(run, shared.device)
+
+
+def test_unaligned_views_and_coalesced_calls(shared):
+    def run(rank, device):
+        whole = torch.arange(9000.0, device=device)
+        with dist._coalescing_manager():
+            dist.all_reduce(whole[1:4000])
+            dist.all_reduce(whole[4001:4002])
+        dist.broadcast(whole[5001:].add_(rank), 1)
+        elastic.check()
+        expected = torch.arange(9000.0)
+        expected[1:4000] *= 3
+        expected[4001] *= 3
+        expected[5001:] += 1
+        assert torch.equal(whole.cpu(), expected)
+
+    shared.run(run, shared.device)
+
+
+def test_batched_sends(shared):
+    def run(rank, device):
+        for count in 0, 7, 400_000:
+            inbox, values = torch.zeros(3, count, device=device), torch.arange(count, device=device) + 0.0
+            ops = [dist.P2POp(dist.isend, values + 10 * rank + peer, peer) for peer in range(3)]
+            for work in dist.batch_isend_irecv(ops + [dist.P2POp(dist.irecv, inbox[peer], peer) for peer in range(3)]):
+                work.wait()
+            assert torch.equal(inbox, torch.stack([values + 10 * peer + rank for peer in range(3)]))
+
+    shared.run(run, shared.device)
+
+
+def test_different_calls_change_nothing_until_the_check(shared):
+    def run(rank, device):
+        trials = [Trial("all_reduce", count, device=device).start() for count in (400_000 if rank == 1 else 4, 9)]
+        with pytest.raises(elastic.CollectiveMismatch) as error:
+            elastic.check()
+        for trial in trials:
+            trial.assert_untouched()
+        assert total(rank, device) == [0, 1, 2]
+        return str(error.value)
+
+    for message in shared.run(run, shared.device):
+        assert "rank 1: all_reduce(float32[400000], SUM)" in message
+        assert "ranks 0, 2: all_reduce(float32[4], SUM)" in message
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("hosts", "wrapper"), [("aaaa", "ddp hook"), ("aa", "ddp"), ("aa", "fsdp"), ("ab", "ddp")])
+def test_training_matches_one_process(hosts, wrapper):
+    with started(hosts, "cuda") as cluster:
+        cluster.run(train_beside_one_process, wrapper, "cuda")
+        cluster.run(lambda _: elastic.check())
+
+
+@on_each_device
+@on_board_and_wire
+def test_survivors_fail_on_the_same_call_and_can_retry(hosts, device):
+    def run(rank):
+        for seed in range(10**6):
+            trials = [Trial(name, 300_000, seed, device=device).start() for name in ("all_reduce", "all_gather")]
+            for place, trial in enumerate(trials):
+                try:
+                    trial.finish()
+                except elastic.RankFailure as failure:
+                    for failed in trials[place:]:
+                        failed.assert_untouched()
+                    return seed, place, failure.ranks, total(rank, device), elastic.get_active_ranks().tolist()
+        return None
+
+    with started(hosts, device) as cluster:
+        cluster.start(run)
+        time.sleep(0.3)
+        cluster.kill(0)
+        first, second = cluster.results()
+    assert first == second
+    assert first[2:] == ((0,), [1, 2], [0, 1, 1])
+
+
+@on_each_device
+@on_board_and_wire
+def test_a_wait_for_a_live_rank_is_bounded(hosts, device):
+    def call(_):
+        global trial
+        trial = Trial("all_reduce", 4, device=device).start()
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    def look(rank):
+        dist.group.WORLD.set_timeout(timedelta(seconds=60))
+        with pytest.raises(elastic.CollectiveTimeout):
+            elastic.check()
+        trial.assert_untouched()
+        return total(rank, device)
+
+    with started(hosts, device) as cluster:
+        cluster.run(lambda _: dist.group.WORLD.set_timeout(timedelta(seconds=0.2)))
+        for rank in range(3):
+            cluster[rank].run(call)
+        assert cluster.run(look) == [[0, 1, 2]] * 3
+
+
+@on_each_device
+def test_a_board_goes_on_without_a_dead_rank_and_takes_its_replacement(device):
+    def run(_):
+        for name in sorted(set(NAMES) - {"all_gather_into_tensor", "barrier"}):
+            assert Trial(name, 70_000, op="AVG", device=device).start().finish() == [0, 2]
+        trial = Trial("broadcast", 9, seed=1, device=device).start()
+        with pytest.raises(elastic.RankFailure, match="lost rank 1"):
+            trial.finish()
+        trial.assert_untouched()
+
+    with started("aaa", device, on_failure="continue") as cluster:
+        cluster.kill(1)
+        cluster.run(run)
+        joiner = cluster.joiner(1)
+        joiner.run(prepare, device)
+        assert joiner.run(total, device) == [1]
+        readmit(cluster, joiner)
+        assert cluster.run(total, device) == [[0, 1, 2]] * 3
+
+
+def capture(_):
+    global graph, operand
+    graph, operand = torch.cuda.CUDAGraph(), torch.zeros(100_000, device="cuda")
+    with torch.cuda.graph(graph):
+        dist.all_reduce(operand, async_op=True).wait()
+        dist.all_reduce(operand, dist.ReduceOp.AVG)
+
+
+def replay(rank, scale):
+    operand.fill_(scale << rank)
+    graph.replay()
+    try:
+        elastic.check()
+    except elastic.DistributedError as error:
+        return type(error).__name__, operand.unique().item() == scale << rank
+    return operand.unique().item()
+
+
+@pytest.mark.gpu
+def test_a_graph_stays_right_when_a_rank_leaves_and_joins():
+    with started("aaa", "cuda", on_failure="continue") as cluster:
+        cluster.run(capture)
+        assert [cluster.run(replay, scale) for scale in (1, 3)] == [[7] * 3, [21] * 3]
+        cluster.kill(1)
+        assert [cluster.run(replay, scale) for scale in (1, 3)] == [[5] * 2, [15] * 2]
+        readmit(cluster, cluster.joiner(1))
+        cluster[1].run(capture)
+        assert cluster.run(replay, 1) == [7] * 3
+
+
+@pytest.mark.gpu
+def test_a_graph_across_hosts_reports_its_stale_epoch():
+    with started("abc", "cuda") as cluster:
+        cluster.run(capture)
+        assert [cluster.run(replay, scale) for scale in (1, 3)] == [[7] * 3, [21] * 3]
+        cluster.kill(1)
+        assert cluster.run(replay, 1) == [("RankFailure", True)] * 2
+        assert cluster.run(replay, 1) == [("StaleGraph", True)] * 2
+        cluster.run(capture)
+        assert cluster.run(replay, 1) == [5] * 2
+
+
+@pytest.mark.gpu
+@on_board_and_wire
+def test_a_call_does_not_wait_for_the_other_ranks(hosts):
+    def call(_):
+        global operand
+        operand = torch.ones(9, device="cuda")
+        dist.all_reduce(operand, async_op=True).wait()
+        return torch.cuda.current_stream().query()
+
+    with started(hosts, "cuda") as cluster:
+        cluster.run(call)
+        cluster.run(lambda _: elastic.check())
+        assert not cluster[0].run(call)
+        cluster[1].run(call)
+        cluster[2].run(call)
+        assert cluster.run(lambda _: operand.tolist()) == [[3] * 9] * 3
