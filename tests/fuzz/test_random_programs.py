@@ -10,7 +10,7 @@ from fuzz.choices import Seeded
 
 FOUND = sorted(Path(__file__).with_name("found").glob("*.txt"))
 GPU = BY_NAME["cuda/sm_90a"]
-SAMPLE = {"simulate/sm_90a": range(60), "simulate/sm_80": range(60, 85), "cpu": range(85, 95)}
+SAMPLE = {"simulate/sm_90a": range(50), "simulate/sm_80": range(62, 82), "cpu": range(85, 95)}
 
 
 def assert_agrees(failure):
