@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from distributed import network
-from distributed.cluster import Cluster
+from distributed.cluster import SECRET, Cluster
 from distributed.soak import KINDS, soak
 from distributed.trials import NAMES, Trial
 
@@ -232,6 +232,35 @@ def test_a_peer_exits_before_the_first_call_of_a_sub_group(hosts):
         cluster[1].start(call)
         cluster.kill(2)
         assert cluster[1].result() == ((1,), [0])
+
+
+def test_an_extension_finds_the_job_through_its_store_and_joins_a_sub_group():
+    def enter(rank, file):
+        options = elastic.Options(is_extension=True, secret=SECRET, host_id="a", address="127.0.0.1")
+        dist.init_process_group("smalti", store=dist.FileStore(file, -1), rank=rank, world_size=3, pg_options=options)
+
+    def make(_):
+        global pair
+        pair = dist.new_group([1, 2], pg_options=elastic.Options(on_failure="continue"))
+
+    def use(rank):
+        if rank == 2:
+            elastic.join_group(pair)
+        else:
+            assert Trial("all_reduce", 4, group=pair).start().finish() == [0]
+            while not elastic.activate_ranks(pair, [1]):
+                time.sleep(0.005)
+        return Trial("all_reduce", 4, group=pair).start().finish()
+
+    with Cluster("aaa") as cluster:
+        cluster.run(make)
+        cluster.kill(2)
+        joiner = cluster.spawn(2)
+        joiner.run(enter, cluster.store)
+        joiner.run(make)
+        readmit(cluster, joiner)
+        assert [each.result() for each in [cluster[rank].start(use) for rank in (1, 2)]] == [[0, 1]] * 2
+        assert cluster.run(total) == [[0, 1, 2]] * 3
 
 
 @pytest.mark.parametrize(("hosts", "on_failure"), [("aaaaa", "raise"), ("aabbc", "continue")])

@@ -1,6 +1,8 @@
 """What torch builds on a process group, and the ways to launch one."""
 
 import copy
+import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from distributed.cluster import Cluster
+from distributed.cluster import SECRET, Cluster
+from distributed.test_failures import readmit, total
 from torch import nn
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
@@ -98,3 +101,25 @@ def test_plain_torchrun(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command = [*launcher, "--local-addr=127.0.0.1", "--nproc-per-node=2", tmp_path / "job.py"]
     assert subprocess.check_output(command, text=True, timeout=300).count("<41>") == 2
+
+
+def test_a_job_outlives_the_host_of_its_store():
+    def enter(rank, port):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="3", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        dist.init_process_group("smalti", pg_options=elastic.Options(on_failure="continue", secret=SECRET))
+        return elastic.get_addresses()
+
+    def go_on(rank):
+        dist.all_reduce(tensor := torch.tensor(rank), group=dist.new_group([1, 2]))
+        return tensor.item()
+
+    with Cluster("aaa") as cluster, socket.create_server(("127.0.0.1", 0)) as probe:
+        cluster.run(lambda _: dist.destroy_process_group())
+        port = probe.getsockname()[1]
+        probe.close()
+        cluster.addresses = cluster.run(enter, port)[0]
+        cluster.kill(0)
+        assert cluster.run(go_on) == [3, 3]
+        assert cluster.run(total) == [[1, 2]] * 2
+        readmit(cluster, cluster.joiner(0))
+        assert cluster.run(total) == [[0, 1, 2]] * 3

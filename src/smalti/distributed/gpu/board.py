@@ -54,6 +54,8 @@ class Board(Transport):
         shape = slots, stride // TILE_BYTES, TILE_BYTES
         self._bytes = self.tensor_at(start, "uint8", shape, (stride, TILE_BYTES, 1), self._window)
         self._typed: dict[torch.dtype, Tensor] = {}
+        for name in "stage", "gate", "collect":  # a load may wait for a running gate, which would hang a ring of sends
+            kernels[name].executable(place)
 
     def start(self, attempt: Attempt, members: dict[int, Member], rank: int) -> None:
         """The rounds go on above all earlier ones, so a rank that was evicted never waits, and closes nobody's word."""

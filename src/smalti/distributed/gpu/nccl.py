@@ -23,12 +23,12 @@ class _Id(ctypes.Structure):
 
 
 class _Config(ctypes.Structure):
-    """As of NCCL 2.18. Later versions read it by its size and version."""
+    """The start of ncclConfig_t. NCCL reads it by its size and version."""
 
     _fields_ = (
         *(("size", c_size_t), ("magic", ctypes.c_uint), ("version", ctypes.c_uint)),
         *((name, c_int) for name in ("blocking", "cluster_size", "min_blocks", "max_blocks")),
-        *(("network", ctypes.c_char_p), ("split_share", c_int)),
+        *(("network", ctypes.c_char_p), ("split_share", c_int), ("traffic_class", c_int)),
     )
 
 
@@ -58,7 +58,7 @@ class Communicator:
         self._handle = c_void_p()
         self._lock = threading.Lock()
         self._is_queuing = False
-        config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21800, 0, _UNSET, _UNSET, _UNSET, None, _UNSET)
+        config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21800, 0, _UNSET, _UNSET, _UNSET, None, _UNSET, _UNSET)
         named = _Id((ctypes.c_int64 * ID_WORDS)(*name))
         with torch.cuda.device(device):
             self._note(_call("ncclCommInitRankConfig", byref(self._handle), size, named, index, byref(config)))
