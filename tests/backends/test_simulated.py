@@ -4,7 +4,7 @@ from backends.suite import Sampled, suite
 
 CAN = "checks warps async fp8"
 TARGETS = [
-    Sampled("simulate/gfx942", CAN, sample=1),
+    Sampled("simulate/gfx942", CAN),
     Sampled("simulate/xcore1000", CAN, sample=8),
     Sampled("simulate/mp_31", CAN, sample=8),
     Sampled("simulate/mp_21", CAN, sample=8),
