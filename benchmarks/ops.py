@@ -97,7 +97,7 @@ def _decoded(query: Tensor, keys: Tensor, values: Tensor, table: Tensor) -> Tens
 
 def decode() -> Iterator[Race]:
     """The copy reads half as many bytes, and writes as many again."""
-    for batch, length, page, width in (16, 16384, 16, 128), (1, 131072, 256, 128), (32, 8192, 16, 64):
+    for batch, length, page, width in (8, 16384, 16, 128), (1, 131072, 256, 128), (32, 8192, 16, 64):
         query, pages = random(batch, 32, width), batch * length // page
         keys, values = random(2, pages, page, 8, width)
         table, lengths = torch.randperm(pages, device="cuda").int().view(batch, -1), torch.full((batch,), length)

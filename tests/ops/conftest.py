@@ -30,6 +30,7 @@ def forget_kernels():
 @pytest.fixture
 def place(request, monkeypatch):
     is_simulated = "/" in request.param
+    monkeypatch.setenv("SMALTI_CC", "cc -O1")  # three times as quick to build; the public model's test has no such flag
     if is_simulated:
         monkeypatch.setenv("SMALTI_TARGET", request.param)
         forget_kernels()

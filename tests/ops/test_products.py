@@ -61,7 +61,7 @@ def spread(scales, shape):
 
 
 @pytest.mark.simulated("sm_90a")
-@pytest.mark.parametrize(("left_scales", "right_scales"), [((130, 3), (3, 3)), ((1, 1), (1, 272))])
+@pytest.mark.parametrize(("left_scales", "right_scales"), [((130, 3), (3, 3)), ((1, 1), (1, 272)), ((2, 1), (3, 272))])
 def test_scaled_matmul(place, left_scales, right_scales):
     """Whole numbers and powers of two, which even the fp8 tensor cores' short accumulators sum exactly."""
     left, right = (place.random(rows, 336).mul(2).round().to(torch.float8_e4m3fn) for rows in (130, 272))

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 _CASES = (
     "Suites (matmul, attention, rowwise, ragged; on a GPU also layers, widths) or single cases, such as "
-    "matmul:4096x4096x1024, attention:4x16x4096x128:causal or softmax:16384x8192:rows=2."
+    "matmul:4096x4096x1024, attention:4x16x4096x128:causal or softmax:16384x8192:rows=2. "
+    "Or, by itself, collectives: the process group's on the GPUs, beside NCCL's."
 )
 _VARIANT = (
     "Add smalti with other arguments or pass_configs (the names with a dot), such as stages=4,tl.disable_wgmma=True. "
@@ -40,6 +41,11 @@ def bench(
     from smalti.bench.records import Settings
 
     try:
+        _refuse_dtype_or_no_torch(dtype)
+        if cases == ["collectives"]:
+            from smalti.distributed.gpu.bench import run
+
+            return run(dtype or "bfloat16", rounds)
         device, target = _place(target)
         on_gpu = device == "cuda"
         chosen = select(cases or [*DEFAULT_SUITES, *["ragged"] * check], on_gpu)
@@ -71,11 +77,14 @@ def _place(target: str | None) -> tuple[str, str]:
     return "cpu", "cpu"
 
 
-def _refuse_mistakes(cases: "list[Case]", settings: "Settings", plot: Path | None) -> None:
+def _refuse_dtype_or_no_torch(dtype: str | None) -> None:
     if importlib.util.find_spec("torch") is None:
         raise SmaltiError("the peers come from PyTorch, which is not installed: pip install 'smalti[torch]'")
-    if settings.dtype not in _DTYPES:
-        raise SmaltiError(f"--dtype is one of {', '.join(_DTYPES)}, not {settings.dtype!r}")
+    if dtype and dtype not in _DTYPES:
+        raise SmaltiError(f"--dtype is one of {', '.join(_DTYPES)}, not {dtype!r}")
+
+
+def _refuse_mistakes(cases: "list[Case]", settings: "Settings", plot: Path | None) -> None:
     if plot and not (settings.rounds and plot.parent.is_dir()):
         raise SmaltiError(f"there is no folder {plot.parent}" if settings.rounds else "--check leaves nothing to plot")
     for variant in settings.variants:

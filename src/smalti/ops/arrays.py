@@ -66,7 +66,8 @@ def chip(array: Array) -> str:
     if arch or backend == "simulate":
         return "hopper" if arch in ("", "sm_90", "sm_90a") else "gpu"
     if is_torch(array) and array.is_cuda:
-        return "hopper" if sys.modules["torch"].cuda.get_device_capability(array.device)[0] == 9 else "gpu"
+        torch = sys.modules["torch"]  # AMD's gfx9 chips also call themselves 9
+        return "hopper" if torch.cuda.get_device_capability(array.device)[0] == 9 and not torch.version.hip else "gpu"
     if is_jax(array):
         jax = sys.modules["jax"]
         device = jax.devices()[0] if isinstance(array, jax.core.Tracer) else next(iter(array.devices()))

@@ -36,10 +36,10 @@ def differentiable(operation: str, settings: Settings, *arrays: Array) -> Array:
     if is_torch(arrays[0]):
         needed = [is_torch(array) and array.requires_grad for array in arrays]
         if any(needed) and sys.modules["torch"].is_grad_enabled():
-            from smalti.ops.torch_gradients import Differentiable
+            from smalti.ops.torch_gradients import record
 
             refuse_constants(operation, needed)
-            return Differentiable.apply(operation, settings, *arrays)
+            return record(operation, settings, arrays)
     elif any(is_jax(array) for array in arrays):
         from smalti.ops.jax_gradients import apply
 

@@ -167,8 +167,8 @@ def scaled_matmul(
     multiples = multiple(n), multiple(k, formats[0])
     is_deep = bool(scale_a.shape[1] != 1 or scale_b.shape[0] != 1)
     kernel = products.scaled_product(dtype, arrays.chip(input), formats, multiples, covers, is_deep)
-    scale_a = _spread(scale_a, -(-m // covers[0]), depths[is_deep])
-    scale_b = _spread(scale_b, depths[is_deep], -(-n // covers[1]))
+    scale_a = _laid_out(scale_a, m, covers[0], depths[is_deep])
+    scale_b = _laid_out(scale_b.mT, n, covers[1], depths[is_deep])
     return kernel(dense(input), dense(mat2.mT), scale_a, scale_b)
 
 
@@ -177,9 +177,13 @@ def _cover(size: int, scales: int) -> int:
     return 1 if scales == size else products.BLOCK if scales in (1, -(-size // products.BLOCK)) else 0
 
 
-def _spread(scales: Array, rows: int, cols: int) -> Array:
-    spread = arrays.library(scales).broadcast_to(scales, (rows, cols))
-    return spread if arrays.is_torch(spread) else dense(spread)
+def _laid_out(scales: Array, size: int, cover: int, steps: int) -> Array:
+    """As the kernel takes them. Those that torch._scaled_mm takes for blocks or rows need no copy."""
+    library = arrays.library(scales)
+    spread = library.broadcast_to(scales, (-(-size // cover), steps))
+    spread = spread.mT if cover == 1 else spread
+    spare = -spread.shape[1] % products.SCALE_PADDING
+    return dense(library.concatenate([spread, *[spread[:, :1]] * spare], 1) if spare else spread)
 
 
 def grouped_matmul(mat_a: Array, mat_b: Array, *, offs: Array, transpose_b: bool = False) -> Array:

@@ -22,14 +22,10 @@ class Tiles(NamedTuple):
     cols: int
     stages: int
     threads: int
-    holds: bool = False  # whether the block's own tiles are in registers, rather than in shared memory
-
-    def allocate(self, width: int, dtype: str) -> Tile:
-        return (T.alloc_fragment if self.holds else T.alloc_shared)((self.rows, width), dtype)
 
 
 TILES = {
-    "hopper": {128: Tiles(128, 128, 3, 256), 256: Tiles(128, 128, 2, 256), 512: Tiles(128, 64, 2, 256)},
+    "hopper": {128: Tiles(64, 128, 2, 128), 256: Tiles(128, 128, 2, 256), 512: Tiles(128, 80, 2, 256)},
     "gpu": {128: Tiles(128, 64, 2, 128), 256: Tiles(64, 64, 2, 128), 512: Tiles(64, 16, 2, 128)},
 }
 
@@ -153,7 +149,7 @@ def attention(*constants: Any) -> Any:
     """`norms` has the base-2 logarithm of each query's sum of exponentials."""
     form = Form(*constants)
     dtype, width, (batch, heads, queries), keys = form.dtype, form.width, form.sizes("query"), form.sizes("key")[2]
-    rows, cols, stages, threads, _ = tiles = choose(TILES, form.chip, dtype, width)
+    rows, cols, stages, threads = choose(TILES, form.chip, dtype, width)
 
     @T.prim_func
     def attend(
@@ -166,7 +162,7 @@ def attention(*constants: Any) -> Any:
         norms: form.per_query(made=True),
     ) -> None:
         with T.Kernel(T.ceildiv(queries, rows), heads, batch, threads=threads) as (band, head, item):
-            query_tile = tiles.allocate(width, dtype)
+            query_tile = T.alloc_shared((rows, width), dtype)
             key_tile, value_tile = T.alloc_shared((cols, width), dtype), T.alloc_shared((cols, width), dtype)
             score, weight = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), dtype)
             mixed = T.alloc_fragment((rows, width), "float32")

@@ -14,11 +14,11 @@ from smalti.ops.programs.visibility import Sight
 
 _SMALL = {128: Tiles(64, 64, 2, 128), 256: Tiles(64, 32, 2, 128), 512: Tiles(32, 16, 1, 128)}
 QUERY_TILES = {
-    "hopper": {128: Tiles(128, 128, 3, 256), 256: Tiles(128, 64, 3, 256), 512: Tiles(128, 32, 2, 256)},
+    "hopper": {128: Tiles(64, 64, 3, 128), 256: Tiles(128, 64, 3, 256), 512: Tiles(128, 32, 2, 256)},
     "gpu": _SMALL,
 }
 KEY_TILES = {
-    "hopper": {128: Tiles(128, 64, 3, 256), 256: Tiles(128, 64, 3, 256), 512: Tiles(128, 32, 2, 256)},
+    "hopper": {128: Tiles(128, 128, 3, 256), 256: Tiles(128, 80, 3, 256), 512: Tiles(128, 32, 2, 256)},
     "gpu": _SMALL,
 }
 _WIDEST_SLAB = 128  # of the two gradients that a block keeps in registers
@@ -28,7 +28,7 @@ _WIDEST_SLAB = 128  # of the two gradients that a block keeps in registers
 def of_queries(*constants: Any) -> Any:
     form = Form(*constants)
     dtype, width, (batch, heads, queries), keys = form.dtype, form.width, form.sizes("query"), form.sizes("key")[2]
-    rows, cols, stages, threads, _ = tiles = choose(QUERY_TILES, form.chip, dtype, width)
+    rows, cols, stages, threads = choose(QUERY_TILES, form.chip, dtype, width)
 
     @T.prim_func
     def attend_backward_queries(
@@ -44,7 +44,7 @@ def of_queries(*constants: Any) -> Any:
         dots: form.per_query(),
     ) -> None:
         with T.Kernel(T.ceildiv(queries, rows), heads, batch, threads=threads) as (band, head, item):
-            query_tile, gradient_tile = tiles.allocate(width, dtype), tiles.allocate(width, dtype)
+            query_tile, gradient_tile = T.alloc_shared((rows, width), dtype), T.alloc_shared((rows, width), dtype)
             key_tile, value_tile = T.alloc_shared((cols, width), dtype), T.alloc_shared((cols, width), dtype)
             score, pull = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), "float32")
             of_score, total = T.alloc_fragment((rows, cols), dtype), T.alloc_fragment((rows, width), "float32")
@@ -88,7 +88,7 @@ def of_keys(*constants: Any) -> Any:
     """Scores are transposed here, so that they feed the next products from registers."""
     form = Form(*constants)
     dtype, width, (batch, heads, keys), queries = form.dtype, form.width, form.sizes("key"), form.sizes("query")[2]
-    rows, cols, stages, threads, _ = tiles = choose(KEY_TILES, form.chip, dtype, width)
+    rows, cols, stages, threads = choose(KEY_TILES, form.chip, dtype, width)
     slab = width if form.chip == "cpu" else min(width, _WIDEST_SLAB)
     slabs = width // slab
 
@@ -106,7 +106,7 @@ def of_keys(*constants: Any) -> Any:
         of_value: form.made("value"),
     ) -> None:
         with T.Kernel(T.ceildiv(keys, rows) * slabs, heads, batch, threads=threads) as (block, key_head, item):
-            key_tile, value_tile = tiles.allocate(width, dtype), tiles.allocate(width, dtype)
+            key_tile, value_tile = T.alloc_shared((rows, width), dtype), T.alloc_shared((rows, width), dtype)
             query_tile, gradient_tile = T.alloc_shared((cols, width), dtype), T.alloc_shared((cols, width), dtype)
             norm, dot = T.alloc_shared((cols,), "float32"), T.alloc_shared((cols,), "float32")
             score, pull = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), "float32")

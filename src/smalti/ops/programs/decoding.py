@@ -13,15 +13,17 @@ from smalti.ops.programs.attention import BY_ROWS, soften, tile_width
 from smalti.ops.programs.common import FAST_MATH, LOG2_E, Number, Tile, rowwise
 from smalti.ops.programs.exponentials import origin
 
-TILE_BYTES, STAGES, BLOCKS = 16384, 2, 1056
-_CPU_BLOCKS, _MOST_SPLITS, _FEWEST_STEPS, _SHORTEST_PIECE = 64, 64, 4, 8
+COLS, RING_BYTES, BLOCKS = 64, 65536, 1056
+_CPU_BLOCKS, _MOST_SPLITS, _FEWEST_STEPS, _SHORTEST_PIECE = 64, 32, 4, 8
 
 
 @jit(out_idx=[-1], pass_configs=FAST_MATH)
 def decode(dtype: str, chip: str, precision: str, group: int, head_width: int, page: int, scale: float) -> Any:
     batch, heads, pages, most = T.dynamic("batch, heads, pages, most")
     width, gain = tile_width(head_width), abs(scale) * LOG2_E or 1.0
-    cols = min(128, TILE_BYTES // (width * T.dtype(dtype).bytes))
+    token_bytes = 2 * width * T.dtype(dtype).bytes
+    cols = min(COLS, RING_BYTES // (2 * token_bytes))
+    stages = min(4, RING_BYTES // (cols * token_bytes))
     rows = min(group, 64) if chip == "cpu" else 64 if dtype != "float32" else 16
     bands, piece = -(-group // rows), math.gcd(page, cols)
     wanted = (_CPU_BLOCKS if chip == "cpu" else BLOCKS) // T.max(batch * heads * bands, 1)
@@ -79,7 +81,7 @@ def decode(dtype: str, chip: str, precision: str, group: int, head_width: int, p
             T.fill(peak, -T.infinity("float32"))
             whole = T.min(T.max(length, 0), most * page) // cols
             share = T.ceildiv(whole, splits)
-            for step in T.Pipelined(T.min(share, whole - split * share), num_stages=STAGES):
+            for step in T.Pipelined(T.min(share, whole - split * share), num_stages=stages):
                 absorb((split * share + step) * cols, is_whole=True)
             if split == splits - 1 and whole * cols < length:
                 absorb(whole * cols, is_whole=False)

@@ -10,8 +10,9 @@ from smalti.ops.programs.common import Number, Tile, power_of_two, program, size
 
 WIDEST = 8192
 ELEMENTS, THREADS = 4096, 256
-BACKWARD_ELEMENTS, BACKWARD_THREADS, BACKWARD_BLOCKS, BACKWARD_STAGES = 4096, 256, 396, 2
+BACKWARD_ELEMENTS, BACKWARD_THREADS, BACKWARD_BLOCKS, BACKWARD_STAGES = 4096, 256, 264, 3
 CPU_BLOCKS = 64
+MOMENTS = 4  # two, and padding to the 16 bytes that TMA can load
 
 
 def _tile(width: int, elements: int) -> tuple[int, int, int]:
@@ -29,7 +30,7 @@ def norm(
     matrix, vector = T.Tensor((count, width), dtype), T.Tensor((width,), gain_dtype)
 
     @T.prim_func
-    def normalise(values: matrix, gain: vector, bias: vector, out: matrix, moments: T.Tensor((count, 2))) -> None:
+    def normalise(values: matrix, gain: vector, bias: vector, out: matrix, moments: T.Tensor((count, MOMENTS))) -> None:
         with T.Kernel(T.ceildiv(count, rows), threads=THREADS) as band:
             held, squares = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), "float32")
             mean, scale = T.alloc_fragment((rows,), "float32"), T.alloc_fragment((rows,), "float32")
@@ -56,7 +57,8 @@ def norm(
                 T.reduce_sum(squares, scale, dim=1, clear=False)
             for i in T.Parallel(rows):
                 scale[i] = T.rsqrt(scale[i] / width + epsilon)
-                moments[band * rows + i, 0], moments[band * rows + i, 1] = mean[i], scale[i]
+                for at in T.serial(MOMENTS):
+                    moments[band * rows + i, at] = T.if_then_else(at == 0, mean[i], scale[i])
             for chunk in T.serial(chunks):
                 fetch(chunk, again=True)
                 for i, j in T.Parallel(rows, cols):
@@ -77,23 +79,26 @@ def norm_backward(
     count, (rows, cols, chunks) = size("count"), _tile(width, BACKWARD_ELEMENTS)
     matrix, vector = T.Tensor((count, width), dtype), T.Tensor((width,), gain_dtype)
     bands = T.ceildiv(count, rows)
-    blocks = T.min(bands, CPU_BLOCKS if chip == "cpu" else BACKWARD_BLOCKS) if chunks == 1 else bands
-    stages = BACKWARD_STAGES if chunks == 1 and (chip == "hopper" or dtype != "float32") else 0
+    resident = BACKWARD_BLOCKS // (1 + (cols > BACKWARD_ELEMENTS))
+    blocks = T.min(bands, CPU_BLOCKS if chip == "cpu" else resident) if chunks == 1 else bands
+    stages = 0 if chunks > 1 else BACKWARD_STAGES if chip == "hopper" else 2 * (dtype != "float32")
 
     @T.prim_func
     def normalise_backward(
         gradient: matrix,
         values: matrix,
         gain: vector,
-        moments: T.Tensor((count, 2)),
+        moments: T.Tensor((count, MOMENTS)),
         of_values: matrix,
         of_gain: vector,
         of_bias: vector,
     ) -> None:
+        T.annotate_pass_configs({"smalti.persistence": False})  # the blocks already loop, two to a multiprocessor
         wanted = [of_gain] * has_gain + [of_bias] * has_bias
         parts = [T.alloc_global((blocks, width), "float32") for _ in wanted]
-        with T.Kernel(blocks, threads=BACKWARD_THREADS * (1 + (rows * cols > BACKWARD_ELEMENTS))) as block:
+        with T.Kernel(blocks, threads=BACKWARD_THREADS) as block:
             value_tile, gradient_tile = T.alloc_shared((rows, cols), dtype), T.alloc_shared((rows, cols), dtype)
+            moment_tile = T.alloc_shared((rows, MOMENTS), "float32")
             plain, aligned = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), "float32")
             mean, scale, drift, stretch = [T.alloc_fragment((rows,), "float32") for _ in range(4)]
             sums = [T.alloc_fragment((rows, cols), "float32") for _ in wanted]
@@ -120,8 +125,9 @@ def norm_backward(
                 first = (turn * blocks + block) * rows
                 if chunks == 1:
                     fetch(first, 0)
+                T.copy(moments[first, 0], moment_tile)
                 for i in T.Parallel(rows):
-                    mean[i], scale[i], drift[i], stretch[i] = moments[first + i, 0], moments[first + i, 1], 0, 0
+                    mean[i], scale[i], drift[i], stretch[i] = moment_tile[i, 0], moment_tile[i, 1], 0, 0
                 for chunk in T.serial(chunks):
                     if chunks > 1:
                         fetch(first, chunk)

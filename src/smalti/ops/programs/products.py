@@ -1,14 +1,16 @@
 """Matrix products: plain, gated, with scales, and by groups of rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import smalti.language as T
-from smalti.ops.programs.common import Number, Tile, program, size, strided
+from smalti.ops.programs.common import Number, Tile, program, size
 from smalti.ops.programs.pointwise import ACTIVATIONS
 
 BLOCK = 128
 """The elements along k that one scale of an fp8 matrix covers."""
+
+SCALE_PADDING = 4
 
 
 class Tiles(NamedTuple):
@@ -20,17 +22,25 @@ class Tiles(NamedTuple):
 
 
 TILES = {
-    "hopper": (Tiles(128, 256, 64, 4, 256), Tiles(64, 128, 64, 6, 128), Tiles(64, 32, 128, 4, 128)),
-    "gpu": (Tiles(128, 128, 32, 3, 256), Tiles(32, 32, 128, 3, 128)),
-    "cpu": (Tiles(96, 128, 128, 0, 128),),
+    "hopper": (
+        Tiles(128, 256, 64, 3, 256),
+        Tiles(128, 64, 128, 4, 128),
+        Tiles(64, 64, 128, 6, 128),
+        Tiles(16, 32, 256, 4, 128),
+    ),
+    "gpu": (Tiles(128, 128, 32, 3, 256), Tiles(16, 32, 128, 4, 128)),
+    "cpu": (Tiles(96, 128, 128, 0, 128), Tiles(6, 64, 128, 0, 128)),
 }
-"""From the largest down. A call runs the first that gives it enough blocks, so no size needs another compilation."""
+"""From the largest down. A call runs the first that it half fills and that gives it enough blocks.
+
+All are in one program, so no size needs another compilation.
+"""
 
 FLOAT32_TILES = {"hopper": (Tiles(128, 128, 32, 3, 256),), "gpu": (Tiles(64, 128, 32, 2, 256),), "cpu": TILES["cpu"]}
 SCALED_TILES = {
     "hopper": Tiles(128, 256, BLOCK, 4, 256),
     "gpu": Tiles(64, 128, BLOCK, 2, 256),
-    "cpu": Tiles(48, 128, BLOCK, 0, 128),
+    "cpu": Tiles(64, 128, BLOCK, 0, 128),
 }
 ENOUGH_BLOCKS, PANEL = 56, 8
 BY_ROWS = T.GemmWarpPolicy.FullRow
@@ -40,13 +50,13 @@ def _tiles(dtype: str, chip: str) -> tuple[Tiles, ...]:
     return (FLOAT32_TILES if dtype == "float32" else TILES)[chip]
 
 
-def _grids(tiles: Sequence[Tiles], m: Number, n: Number, batch: Number) -> Iterator[tuple[Tiles, tuple[Number, ...]]]:
+def _grids(dtype: str, chip: str, m: Number, n: Number, batch: Number) -> Iterator[tuple[Tiles, tuple[Number, ...]]]:
     """Each tile with its grid, which is empty for all but one of them."""
-    is_left = 1
+    tiles, enough, is_left = _tiles(dtype, chip), 1 if chip == "cpu" else ENOUGH_BLOCKS, 1
     for tile in tiles:
         rows, cols = T.ceildiv(m, tile.m), T.ceildiv(n, tile.n)
-        blocks = T.min(rows, ENOUGH_BLOCKS) * T.min(cols, ENOUGH_BLOCKS) * T.min(batch, ENOUGH_BLOCKS)
-        suits = 1 if tile is tiles[-1] else T.min(blocks // ENOUGH_BLOCKS, 1)
+        blocks = T.min(rows, enough) * T.min(cols, enough) * T.min(batch, enough)
+        suits = 1 if tile is tiles[-1] else T.min(T.min(blocks // enough, m // (tile.m // 2 + 1)), 1)
         yield tile, (rows, cols, batch * is_left * suits)
         is_left *= 1 - suits
 
@@ -73,7 +83,7 @@ def product(
     activation: str | None,
 ) -> Any:
     batch, (m, n, k) = size("batch"), map(size, "mnk", multiples)
-    grids = list(_grids(_tiles(dtype, chip), m, n, batch))
+    grids = list(_grids(dtype, chip, m, n, batch))
 
     @T.prim_func
     def matmul(
@@ -108,7 +118,7 @@ def product(
 def gated_product(dtype: str, chip: str, precision: str, multiples: tuple[int, int], keeps: bool) -> Any:
     """silu(left @ gates.T) * (left @ ups.T). Half of a tile's columns come from each. It `keeps` both for training."""
     m, (n, k) = size("m"), map(size, "nk", multiples)
-    grids = list(_grids(_tiles(dtype, chip), m, 2 * n, 1))
+    grids = list(_grids(dtype, chip, m, 2 * n, 1))
     weights, kept = T.Tensor((n, k), dtype), T.Tensor((m if keeps else 0, n), dtype)
 
     @T.prim_func
@@ -138,6 +148,28 @@ def gated_product(dtype: str, chip: str, precision: str, multiples: tuple[int, i
     return gated_matmul
 
 
+class _Scales:
+    """The scales of an operand with `extent` rows, of which one covers 1 or BLOCK, and a block's tile of them.
+
+    They lie as cuBLAS wants them, [steps, rows] or [blocks of rows, steps], padded so that TMA can load them.
+    """
+
+    def __init__(self, extent: Number, steps: Number, cover: int, side: int) -> None:
+        self._is_fine, self._side = cover == 1, side
+        outer, inner = (steps, extent) if self._is_fine else (T.ceildiv(extent, BLOCK), steps)
+        self.shape = outer, T.ceildiv(inner, SCALE_PADDING) * SCALE_PADDING
+
+    def fetch(self, scales: Tile, first: Number, step: Number) -> Callable[[Number], Number]:
+        """Start loading, and give what reads a row's scale."""
+        if self._is_fine:
+            line = T.alloc_shared((self._side,), "float32")
+            T.copy(scales[step, first], line)
+            return lambda row: line[row]
+        patch = T.alloc_shared((max(2, self._side // BLOCK), SCALE_PADDING), "float32")
+        T.copy(scales[first // BLOCK, step // SCALE_PADDING * SCALE_PADDING], patch)
+        return lambda row: patch[(first % BLOCK + row) // BLOCK, step % SCALE_PADDING]
+
+
 @program(outputs=1)
 def scaled_product(
     dtype: str, chip: str, formats: tuple[str, str], multiples: tuple[int, int], covers: tuple[int, int], is_deep: bool
@@ -147,58 +179,50 @@ def scaled_product(
     A scale `covers` so many rows, and so many columns. Unless `is_deep` it covers all of k, and is applied at the end.
     """
     m, (n, k), tile = size("m"), map(size, "nk", multiples), SCALED_TILES[chip]
-    depth = T.ceildiv(k, BLOCK) if is_deep else 1
-    strips = list(range(0, tile.n, BLOCK))
-    is_fetched = is_deep and covers[1] == BLOCK
+    depth, strips = T.ceildiv(k, BLOCK) if is_deep else 1, list(range(0, tile.n, BLOCK))
+    of_rows, of_cols = _Scales(m, depth, covers[0], tile.m), _Scales(n, depth, covers[1], tile.n)
 
     @T.prim_func
     def scaled_matmul(
         left: T.Tensor((m, k), formats[0]),
         right: T.Tensor((n, k), formats[1]),
-        left_scales: strided("left_scales", (T.ceildiv(m, covers[0]), depth), "float32"),
-        right_scales: strided("right_scales", (depth, T.ceildiv(n, covers[1])), "float32"),
+        left_scales: T.Tensor(of_rows.shape),
+        right_scales: T.Tensor(of_cols.shape),
         out: T.Tensor((m, n), dtype),
     ) -> None:
         with T.Kernel(T.ceildiv(m, tile.m), T.ceildiv(n, tile.n), threads=tile.threads) as (row, col):
             left_tile = T.alloc_shared((tile.m, BLOCK), formats[0])
             right_tiles = [T.alloc_shared((BLOCK, BLOCK), formats[1]) for _ in strips]
             part, *totals = [T.alloc_fragment((tile.m, BLOCK), "float32") for _ in range(1 + len(strips))]
-            row_scale, strip_scale = T.alloc_fragment((tile.m,), "float32"), T.alloc_local((len(strips),), "float32")
             factors = [T.alloc_fragment((tile.m,), "float32") for _ in strips]
 
-            @T.macro
-            def fetch(step: Number) -> None:
-                """A step ahead, so that no product waits for them."""
-                for i in T.Parallel(tile.m):
-                    row_scale[i] = left_scales[(row * tile.m + i) // covers[0], step]
-                for at, strip in enumerate(strips):
-                    strip_scale[at] = right_scales[step, (col * tile.n + strip) // BLOCK] if is_fetched else 1
-
-            def col_scale(step: Number, j: Number) -> Number:
-                return right_scales[step, (col * tile.n + j) // covers[1]]
+            def fetch_scales(step: Number) -> tuple[Any, Any]:
+                return of_rows.fetch(left_scales, row * tile.m, step), of_cols.fetch(right_scales, col * tile.n, step)
 
             T.use_swizzle(PANEL)
             for total in totals:
                 T.clear(total)
-            fetch(0)
             for step in T.Pipelined(T.ceildiv(k, BLOCK), num_stages=tile.stages):
                 T.copy(left[row * tile.m, step * BLOCK], left_tile)
                 for strip, right_tile in zip(strips, right_tiles, strict=True):
                     T.copy(right[col * tile.n + strip, step * BLOCK], right_tile)
                 if is_deep:
-                    for at, factor in enumerate(factors):
-                        for i in T.Parallel(tile.m):
-                            factor[i] = row_scale[i] * strip_scale[at]
-                    fetch(step + 1)
+                    row_scale, col_scale = fetch_scales(step)
                 for strip, right_tile, factor, total in zip(strips, right_tiles, factors, totals, strict=True):
-                    T.gemm(left_tile, right_tile, part, False, True, BY_ROWS, True)
+                    T.gemm(left_tile, right_tile, part, transpose_B=True, policy=BY_ROWS, clear_accum=True)
+                    if is_deep and not strip:  # while the first product runs
+                        for i in T.Parallel(tile.m):
+                            for edge, each in zip(strips, factors, strict=True):
+                                each[i] = row_scale(i) * (col_scale(edge) if covers[1] == BLOCK else 1)
                     for i, j in T.Parallel(tile.m, BLOCK):
-                        weight = factor[i] * (1 if is_fetched else col_scale(step, strip + j)) if is_deep else 1
+                        weight = factor[i] * (1 if covers[1] == BLOCK else col_scale(strip + j)) if is_deep else 1
                         total[i, j] += part[i, j] * weight
+            if not is_deep:
+                row_scale, col_scale = fetch_scales(0)
+                for i, j in T.Parallel(tile.m, BLOCK):
+                    for strip, total in zip(strips, totals, strict=True):
+                        total[i, j] *= row_scale(i) * col_scale(strip + j)
             for strip, total in zip(strips, totals, strict=True):
-                if not is_deep:
-                    for i, j in T.Parallel(tile.m, BLOCK):
-                        total[i, j] *= row_scale[i] * col_scale(0, strip + j)
                 T.copy(total, out[row * tile.m, col * tile.n + strip])
 
     return scaled_matmul

@@ -62,7 +62,8 @@ def tabulate(before: int, after: int) -> Any:
                 for table, limit in (ends, length), (other_ends, others):
                     is_ordered = table[item, row - 1] <= table[item, row] <= limit
                     T.device_assert(is_ordered, "attention: the lengths are negative, or add up to more than there is")
-            low, high = T.alloc_var("int32"), T.alloc_var("int32", count)
+            low: Number = T.alloc_var("int32")
+            high: Number = T.alloc_var("int32", count)
             while low < high:  # find the first sequence that ends after the row; padding follows the last
                 middle = (low + high) // 2
                 if ends[item, middle] > row:
