@@ -28,7 +28,7 @@ def count(n):
     return main
 
 print(count(int(sys.argv[1]))().tolist(), __name__, sys.argv[2:], flush=True)
-subprocess.run([sys.executable, "-c", "import tilelang; print(tilelang.jit.__module__)"])
+subprocess.run([sys.executable, "-c", "import tilelang; print(tilelang.jit.__module__, tilelang.__version__)"])
 """
 
 
@@ -40,7 +40,7 @@ def command(tmp_path, verb, script, *arguments):
 
 def test_a_script_and_its_children_run_unedited(tmp_path):
     done = command(tmp_path, "run", SCRIPT, "5", "--help")
-    assert done.stdout.splitlines() == ["[0, 1, 2, 3, 4] __main__ ['--help']", "smalti.kernel.jit"], done.stderr
+    assert done.stdout.splitlines() == ["[0, 1, 2, 3, 4] __main__ ['--help']", "smalti.kernel.jit 0.1.16"], done.stderr
     assert done.returncode == 0
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from smalti.runtime.devices import Device, devices
+from smalti.runtime.devices import Device, current_device, devices
 from smalti.targets import Chip, get_target
 
 __all__ = [
@@ -35,6 +35,11 @@ def CUDA(target: Any = "cuda") -> Chip:
 def determine_target(target: Any = "auto", return_object: bool = False) -> Any:
     """The target itself, or for "auto" that of the GPU."""
     return f"cuda/{_chip(0).name}" if target == "auto" else target
+
+
+def get_current_device() -> int | str:
+    """As torch's `device=` takes it."""
+    return current_device("cuda").index if devices("cuda") else "cpu"
 
 
 def get_num_sms(device_id: int = 0) -> int:

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 
 from smalti.errors import SmaltiError
 
+TILELANG_VERSION = "0.1.16"  # whose names these are
+
 _HELPERS = "smalti.compat.helpers"
 _HINTS = "smalti.layout.hints"
 _SUPPLY = {"smalti.profiler": "TensorSupplyType", "smalti.testing": "torch_assert_close"}
@@ -63,6 +65,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "tvm.tir": {"smalti.compat.tir": "*"},
     "tvm.tirx": {"smalti.compat.tir": "*"},
     "utils": _SUPPLY,
+    "utils.device": {"smalti.compat.device": "get_current_device"},
     "utils.target": {"smalti.compat.device": "determine_target"},
     "utils.tensor": {**_SUPPLY, _HELPERS: "get_tensor_supply map_torch_type"},
 }
@@ -104,7 +107,9 @@ class _Facade(ModuleType):
     def __getattr__(self, name: str) -> Any:
         if name == "__file__" and not self._path:
             return sys.modules["smalti"].__file__
-        if name.startswith("__") and name.endswith("__") and name != "__version__":
+        if name == "__version__" and self.__name__ == "tilelang":
+            return TILELANG_VERSION
+        if name.startswith("__") and name.endswith("__"):
             raise AttributeError(name)
         inner = f"{self._path}.{name}".lstrip(".")
         if inner in _MODULES and inner not in _ALSO_FUNCTIONS:
