@@ -60,6 +60,8 @@ def _step(step, counts, device):
     except elastic.RankFailure as failure:
         trial.assert_untouched()
         return {"lost": list(failure.ranks)}
+    finally:
+        vars(trial).clear()  # it refers to itself, and its tensors would look like a leak
 
 
 def _pass_on(trial):

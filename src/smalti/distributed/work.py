@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from copy import copy
 from datetime import timedelta
 from typing import Any
 
@@ -9,9 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from smalti.distributed.errors import UsageError
+from smalti.distributed.errors import DistributedError, UsageError
 
 _futures = threading.Lock()
+
+
+def _detached(error: BaseException) -> BaseException:
+    """A kept error's traceback would keep the failed call's tensors and segments until a full garbage collection."""
+    return copy(error) if isinstance(error, DistributedError) else error
 
 
 class Work(dist.Work):
@@ -60,7 +66,7 @@ class PendingWork(Work):
 
     def finish(self, ranks: tuple[int, ...], error: BaseException | None) -> None:
         """This runs the callbacks of the work's futures."""
-        self.ranks, self.error = ranks, error
+        self.ranks, self.error = ranks, _detached(error) if error else None
         with _futures:
             self._done.set()
             trigger, self._trigger = self._trigger, None
@@ -74,7 +80,7 @@ class PendingWork(Work):
         if not self._done.wait(timeout.total_seconds() if timeout else None):
             raise TimeoutError(f"the call has not finished after {timeout}. It goes on, and can be waited for again")
         if self.error:
-            raise self.error
+            raise _detached(self.error)
         return True
 
     def is_completed(self) -> bool:
