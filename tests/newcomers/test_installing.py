@@ -38,7 +38,7 @@ def copy_of_checkout(folder):
 
 def test_a_wheel_and_a_git_url_each_install_and_run_the_demo(tmp_path):
     source = copy_of_checkout(tmp_path / "source")
-    run(sys.executable, "-m", "build", "--outdir", "built", source, folder=tmp_path)  # the wheel comes from the sdist
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", "built", source, folder=tmp_path)  # by the sdist
     (built,) = tmp_path.glob("built/*.whl")
     run(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", "repaired", built, folder=tmp_path)
     (wheel,) = tmp_path.glob("repaired/smalti-*-cp311-abi3-manylinux*.whl")
