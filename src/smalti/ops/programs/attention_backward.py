@@ -89,6 +89,8 @@ def of_keys(*constants: Any) -> Any:
     form = Form(*constants)
     dtype, width, (batch, heads, keys), queries = form.dtype, form.width, form.sizes("key"), form.sizes("query")[2]
     rows, cols, stages, threads = choose(KEY_TILES, form.chip, dtype, width)
+    if form.has_spans:
+        cols = min(cols, 64)  # the spans take registers
     slab = width if form.chip == "cpu" else min(width, _WIDEST_SLAB)
     slabs = width // slab
 

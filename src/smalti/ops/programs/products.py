@@ -29,7 +29,7 @@ TILES = {
         Tiles(16, 32, 256, 4, 128),
     ),
     "gpu": (Tiles(128, 128, 32, 3, 256), Tiles(16, 32, 128, 4, 128)),
-    "cpu": (Tiles(96, 128, 128, 0, 128), Tiles(6, 64, 128, 0, 128)),
+    "cpu": (Tiles(96, 128, 128, 0, 128), Tiles(18, 64, 128, 0, 128)),
 }
 """From the largest down. A call runs the first that it half fills and that gives it enough blocks.
 
