@@ -283,3 +283,22 @@ def test_im2col(target):
     padded = np.pad(image, ((0, 0), (1, 1), (1, 1), (0, 0)))
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))[:, ::2, ::2]
     assert_equal(target.run(patches, image), windows.transpose(0, 1, 2, 4, 5, 3).reshape(24, 144))
+
+
+@pytest.mark.parametrize("scope", [*ALLOCATE, "global"])
+def test_a_copy_onto_itself_reads_before_it_writes(target, scope):
+    @T.prim_func
+    def shift(values: T.Tensor((32, 64))):
+        with T.Kernel(1):
+            tile = values if scope == "global" else ALLOCATE[scope]((32, 64), "float32")
+            if scope != "global":
+                T.copy(values, tile)
+            T.copy(tile[0:31, 0:56], tile[1:32, 8:64])
+            if scope != "global":
+                T.copy(tile, values)
+
+    values = normal((32, 64))
+    expected = values.copy()
+    expected[1:, 8:] = values[:-1, :-8]
+    target.run(shift, values)
+    assert_equal(values, expected)

@@ -288,3 +288,24 @@ def test_padding_may_hold_unwritten_values(target):
 
     values = integers((5, 16), "float32")
     assert_equal(target.run(positive, values), 2 * values.clip(0).sum(1))
+
+
+def test_the_diagonal_of_a_product_is_read_and_replaced_in_one_loop(target):
+    @T.prim_func
+    def diagonal(source: T.Tensor((64, 64), "float16"), old: T.Tensor((64,)), new: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            tile = T.alloc_shared((64, 64), "float16")
+            square, held = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64,), "float32")
+            T.copy(source, tile)
+            T.gemm(tile, tile, square, clear_accum=True)
+            for i in T.Parallel(64):
+                held[i] = square[i, i]
+                square[i, i] = 7
+            T.copy(held, old)
+            T.copy(square, new)
+
+    source = integers((64, 64), "float16")
+    old, new = target.run(diagonal, source)
+    square = source.astype(float) @ source.astype(float)
+    assert_equal(old, square.diagonal())
+    assert_equal(new, np.where(np.eye(64), 7, square))
