@@ -66,7 +66,8 @@ class Site:
     def tolerates_replicas(self) -> bool:
         """Whether a step may run on several threads, of which only the first writes memory."""
         body = self.loop.body
-        if any(isinstance(each, ir.Extern) or getattr(each, "result", None) for each in walk.statements(body)):
+        is_fresh = (isinstance(each, ir.Extern) or getattr(each, "result", None) for each in walk.statements(body))
+        if any(is_fresh) or _carries_locals(body):
             return not any(access.writes for access in self.accesses)
         changed = {buffer for buffer in effects.writes(*body) if buffer.scope in ("global", "shared")}
         return not (changed & effects.reads(*body) and any(access.writes for access in self.accesses))
@@ -77,6 +78,17 @@ class Site:
         if layout.replicas > 1 and not self.tolerates_replicas():
             return replace(layout, threads=layout.threads[:-1])
         return layout
+
+
+def _carries_locals(body: ir.Body) -> bool:
+    """Whether a step changes a thread's own variable, and may read what an earlier step left in it."""
+    carried = {buffer for buffer in effects.writes(*body) if buffer.scope == "local"}
+    for step in walk.statements(body) if carried else ():
+        read, written = ({region.buffer.root for region in side} for side in walk.own_effects(step))
+        if read & carried:
+            return True
+        carried -= written
+    return False
 
 
 def from_user(given: ir.ThreadMap, threads: int) -> FragmentLayout | None:

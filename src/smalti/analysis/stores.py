@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from smalti import ir
 from smalti.analysis import boxes, effects
-from smalti.ir import Body, Region, Statement, Var, index, walk
+from smalti.ir import Body, Region, Statement, index, walk
 from smalti.layout import FragmentLayout, SharedLayout
 from smalti.targets import Tiling
 
@@ -20,26 +20,37 @@ def unordered_stores(body: Body) -> set[Statement]:
     users = effects.users(body)
     result: set[Statement] = set()
 
-    def visit(body: Body, loops: list[Var | None]) -> None:
+    def visit(body: Body, loops: list[Statement]) -> None:
         for step in body:
             if isinstance(step, ir.Copy) and step.target.buffer.scope == "global":
-                others = users[step.target.buffer.root]
-                if all(_moves_on(step.target, var) for var in loops) and all(_is_apart(step, each) for each in others):
+                if _moves_on(step.target, loops) and all(
+                    _is_apart(step, each) for each in users[step.target.buffer.root]
+                ):
                     result.add(step)
             repeats = isinstance(step, ir.While) or (isinstance(step, ir.For) and step.kind != "blocks")
             for inner in walk.bodies(step):
-                visit(inner, [*loops, getattr(step, "var", None)] if repeats else loops)
+                visit(inner, [*loops, step] if repeats else loops)
 
     visit(body, [])
     return result
 
 
-def _moves_on(region: Region, var: Var | None) -> bool:
-    """Whether each step of a loop has a region of its own."""
-    return var is not None and any(
-        abs(weight := index.linear(start)[0].get(var, 0)) >= extent and var not in (start - var * weight).vars
-        for start, extent in zip(region.start, region.extents, strict=True)
-    )
+def _moves_on(region: Region, loops: list[Statement]) -> bool:
+    """Whether each step of the nested loops has a region of its own."""
+    counters = {getattr(loop, "var", None) for loop in loops}
+    changing = {var for step in walk.statements(loops[:1]) for var in walk.bound(step)}
+    told: set[ir.Expr] = set()
+    for start, reach in zip(region.start, region.extents, strict=True):
+        terms = [
+            (abs(weight), term) for term, weight in index.linear(start)[0].items() if term.loads or term.vars & changing
+        ]
+        for weight, term in sorted(terms, key=lambda item: item[0]):
+            if weight < reach:
+                break
+            reach += weight * (term.high - term.low)
+        else:
+            told.update(term for _, term in terms)
+    return counters <= told
 
 
 def _is_apart(copy: ir.Copy, other: Statement) -> bool:

@@ -14,6 +14,8 @@ from smalti.lowering.reductions import exchange_between_warps
 from smalti.lowering.threads import lower_to_threads
 from smalti.lowering.transfers import choose_transfers
 from smalti.prepare.fragments import place_fragments, remove_views
+from smalti.prepare.jumps import remove_jumps
+from smalti.prepare.kept import protect_operands
 from smalti.prepare.layouts import assign_layouts
 from smalti.prepare.operands import simplify_operations
 from smalti.prepare.ranges import split_live_ranges
@@ -39,8 +41,10 @@ Pass = Callable[[ir.Kernel, Context], ir.Kernel]
 Watch = Callable[[str, ir.Kernel], None]
 
 PASSES: tuple[Pass, ...] = (
+    remove_jumps,
     find_roles,
     split_live_ranges,
+    protect_operands,
     place_fragments,
     simplify_operations,
     remove_views,
@@ -85,8 +89,8 @@ _DISABLING = {
     "tl.disable_tma_lower": "producer",
     "tl.disable_shared_memory_reuse": "reuse",
 }
-_THRIFT = ((), ("persistence",), ("persistence", "epilogue"), ("persistence", "epilogue", "producer"))
-"""The rewrites to do without, in turn, while shared memory does not suffice."""
+_THRIFT = ("persistence", "epilogue", "producer", "operands")
+"""The rewrites to do without, one more each time, while shared memory does not suffice."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,15 +120,15 @@ def lower(program: ir.Program, arch: str, settings: Mapping[str, object], watch:
 
 
 def _lower_kernel(kernel: ir.Kernel, context: Context, watch: Watch | None) -> ir.Kernel:
-    for spared in _THRIFT:
-        attempt = Context(context.chip, context.switches, spared=frozenset(spared))
+    for count in range(len(_THRIFT) + 1):
+        attempt = Context(context.chip, context.switches, spared=frozenset(_THRIFT[:count]))
         results = [("trace", kernel)]
         try:
             for step in PASSES:
                 results.append((step.__name__, step(results[-1][1], attempt)))
             break
         except SharedMemoryError:
-            if spared is _THRIFT[-1] or not context.chip.tma:
+            if count == len(_THRIFT) or not context.chip.tma:
                 raise
     context.notes.extend(replace(note, kernel=kernel.name) for note in attempt.notes)
     for name, result in results if watch else ():

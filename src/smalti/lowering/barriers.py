@@ -44,16 +44,17 @@ class _Placer:
     ) -> None:
         self._kernel, self._hazards, self._uniformity, self._context = kernel, hazards, uniformity, context
         self._thread = thread
-        self._engines = {touch.root for touch in self._all(kernel.body, kernel.thread) if touch.by_engine}
-        self._engines &= kernel.offsets.keys()
+        self._shared = [touch for touch in self._all(kernel.body, kernel.thread) if touch.root in kernel.offsets]
+        self._engines = {touch.root for touch in self._shared if touch.by_engine}
         self._after_copies = any(arrive.after_copies for arrive in walk.find(kernel.body, ir.Arrive))
         self._is_fed = any(isinstance(step, ir.Role) and step.feeds for step in kernel.body)
         self._is_divergent = False
+        self._parted: dict[Statement, Body] = {}
 
     def role(self, body: Body) -> Body:
         body, state = self._body(body, _State())
         if any(copy.via == "tma" and copy.target.buffer.scope == "global" for copy in walk.find(body, ir.Copy)):
-            body = walk.transform(body, lambda step: (ir.Wait("store"), step) if _is_return(step) else None)
+            body = walk.transform(body, lambda step: (ir.Wait("store"), step) if isinstance(step, ir.Jump) else None)
         return (*body, ir.Wait("store", span=body[-1].span)) if state.storing else body
 
     def _all(self, body: Body, thread: Var) -> Touches:
@@ -95,16 +96,20 @@ class _Placer:
     def _step(self, step: Statement, state: _State) -> tuple[Body, _State]:
         touches = self._hazards.touches(step, self._thread)
         if isinstance(step, ir.If | ir.For | ir.While):
-            return self._compound(step, state)
+            is_exit = isinstance(step, ir.If) and walk.contains([step], ir.Jump) and self._uniformity.diverges(step)
+            last, state = self._before(self._shared if is_exit else (), state)  # those who leave miss later barriers
+            placed, state = self._compound(step, state)
+            return (*last, *placed), state
         if isinstance(step, ir.Wait):
             done = state.storing if step.queue == "store" else frozenset()
             state = replace(state, storing=state.storing - done) if not step.pending else state
             return (step,), state.having((*touches, *done))
         if isinstance(step, ir.Barrier | ir.Arrive | ir.Await | ir.Fence):
             return self._synchronisation(step, state)
-        if isinstance(step, ir.Store) and self._races_with_itself(touches):
-            value = Var.holding("value", step.value)
-            return self._body((ir.Let(value, step.value), replace(step, value=value)), state)
+        if isinstance(step, ir.Store | ir.Atomic) and self._races_with_itself(touches):
+            if step not in self._parted:  # a loop is placed until nothing changes, so it must see the same variables
+                self._parted[step] = _reads_first(step)
+            return self._body(self._parted[step], state)
         before, state = self._before(touches, state)
         if isinstance(step, ir.Copy) and step.via == "tma":
             tiles = [
@@ -140,7 +145,10 @@ class _Placer:
         apart = self._uniformity.diverges(step) and not walk.contains(inside, ir.TileOp, ir.Role)
         fixed = isinstance(step, ir.While) or walk.contains(inside, ir.Jump)
         if (apart and (fixed or isinstance(step, ir.For))) or (self._is_divergent and fixed) or _is_vector(step):
-            before, state = self._before(everything, state)  # no barrier can stand inside
+            if not _is_vector(step) and self._races_with_itself([x for x in everything if x.root.scope == "shared"]):
+                text = "threads may pass values through shared memory here, where they diverge and no barrier can stand"
+                self._context.fallback("barriers", step.span, f"{text}. Run smalti check on it", cliff=True)
+            before, state = self._before(everything, state)
             return (*before, step), state.having(everything)
         outer, self._is_divergent = self._is_divergent, self._is_divergent or apart
         before: Body
@@ -193,8 +201,9 @@ class _Placer:
         )
 
 
-def _is_return(step: Statement) -> bool:
-    return isinstance(step, ir.Jump) and step.kind == "return"
+def _reads_first(step: Statement) -> Body:
+    read = {part: Var.holding("value", part) for part in walk.expressions(step) if part.loads}
+    return *(ir.Let(var, part, span=step.span) for part, var in read.items()), *walk.substitute((step,), read)
 
 
 def _is_loaded(touch: Touch) -> bool:

@@ -70,6 +70,8 @@ def lower_reduce(reduction: ir.Reduce, team: Team, memory: Memory) -> Body:
             yield take_in(slot, other)
 
     identity = values.identity(reduction.combiner, dtype)
+    if dtype.is_float and reduction.combiner in ("min", "max") and not reduction.propagate_nan:
+        identity = values.const(math.nan, dtype)  # it loses against any number, and a row of NaN stays NaN
     body = build.repeat("r", result.register_count, lambda slot: [build.store(results, (slot,), identity)])
     body += build.repeat("r", spread.register_count, own)
     if result != spread.reduced(reduction.dim, 1):

@@ -1,17 +1,13 @@
 """Fragments that are used in ways which registers spread over threads cannot serve."""
 
-import functools
-from collections.abc import Iterator
 from dataclasses import replace
 
 from smalti import ir
 from smalti.analysis import effects
 from smalti.analysis.context import Context
-from smalti.analysis.liveness import Liveness
 from smalti.analysis.uniformity import Uniformity
 from smalti.ir import Body, Buffer, Expr, Statement, build, index, values, walk
 from smalti.layout import replicated
-from smalti.targets.tensor_cores import GROUP_WARPS, ROWS
 
 _REPLICATED = 64  # elements: a larger fragment is not worth holding whole in every thread
 
@@ -43,28 +39,12 @@ def place_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     for view in walk.buffers(kernel.body):
         if view.scope == "fragment" and view.dtype.bits != view.root.dtype.bits:
             reasons[view.root] = "a view has elements of another size"
-    for buffer in _kept_operands(kernel) if context.chip.wgmma else ():
-        reasons[buffer] = "ptxas may overwrite an operand of wgmma that stays in registers from step to step"
     for buffer, reason in reasons.items():
         context.fallback("layout", buffer.span, f"{buffer.name} is in shared memory: {reason}")
     whole = {buffer: replicated(buffer.extents, count) for buffer, count in wanted.items() if buffer not in reasons}
     moved = {buffer: replace(buffer, scope="shared") for buffer in reasons}
     body = walk.rename(kernel.body, moved) if moved else kernel.body
     return replace(kernel, body=body, layouts={**kernel.layouts, **whole})
-
-
-def _kept_operands(kernel: ir.Kernel) -> Iterator[Buffer]:
-    """The left operands in registers that a loop needs again, unchanged, in its next step.
-
-    ptxas 13.0 may give their registers to a later wgmma of the step, and say nothing; 13.2 does not.
-    """
-    liveness = functools.cache(lambda: Liveness(kernel.body))
-    for loop in (step for step in walk.statements(kernel.body) if isinstance(step, ir.For | ir.While)):
-        for gemm in walk.find(loop.body, ir.Gemm):
-            left = gemm.left.buffer.root
-            if left.scope == "fragment" and gemm.left.shape[0] >= GROUP_WARPS * ROWS:
-                if left in liveness().after[gemm] & liveness().after[loop.body[-1]]:
-                    yield left
 
 
 def remove_views(kernel: ir.Kernel, context: Context) -> ir.Kernel:

@@ -28,7 +28,9 @@ def assign_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def annotate(step: Statement) -> Iterator[Statement]:
         site = inference.sites[step]
         conflicts = inference.conflicts(site)
-        if not context.is_on("registers"):
+        assert site.layout
+        is_updated = site.layout.replicas > 1 and (effects.reads(step) & effects.writes(step)).intersection(conflicts)
+        if is_updated or not context.is_on("registers"):  # replicas would read what the first one has written
             conflicts = list(dict.fromkeys(access.buffer for access in site.accesses))
         tiles = {buffer: replace(buffer, name=f"{buffer.name}_exchange", scope="shared") for buffer in conflicts}
         for buffer in [buffer for buffer in conflicts if buffer not in effects.overwritten(step)]:

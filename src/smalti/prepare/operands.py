@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from smalti import ir
-from smalti.analysis import gemms
+from smalti.analysis import effects, gemms
 from smalti.analysis.context import Context
 from smalti.ir import Body, Buffer, DType, Expr, Matrix, Region, Statement, Var, build, index, values, walk
 from smalti.ir.dtypes import FLOAT32, INT32
@@ -40,8 +40,17 @@ def _simplified(operation: ir.TileOp, threads: int, context: Context) -> Iterato
         yield from _reduce(operation)
     elif isinstance(operation, ir.Scan):
         yield from _scan(operation)
+    elif isinstance(operation, ir.Copy) and _shifts(operation):
+        source = operation.source
+        held = build.allocate(f"{source.buffer.name}_held", source.buffer.dtype, source.shape, "fragment")
+        yield from (build.copy(source, held), build.copy(held, operation.target))
     else:
         yield operation
+
+
+def _shifts(copy: ir.Copy) -> bool:
+    """Whether it may write elements that it also reads, in other places."""
+    return copy.source != copy.target and effects.may_overlap(copy.source, copy.target)
 
 
 def _static_loop(loop: ir.Parallel, threads: int) -> Body:

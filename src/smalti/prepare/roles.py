@@ -10,6 +10,7 @@ from smalti import ir
 from smalti.analysis import effects, tables
 from smalti.analysis.context import Context
 from smalti.analysis.uniformity import Uniformity
+from smalti.errors import CompileError
 from smalti.ir import Body, Buffer, Expr, Statement, Var, build, values, walk
 from smalti.prepare.divergence import distribute
 
@@ -18,10 +19,30 @@ Mask = NDArray[np.bool_]
 
 def find_roles(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Turn branches that pick whole warps, or one thread, into roles."""
-    if not any(kernel.thread in branch.condition.vars for branch in walk.find(kernel.body, ir.If)):
+    kernel = _without_idle_shuffles(kernel, context.chip.warp)
+    if not any(walk.bodies(step) and kernel.thread in walk.uses(step) for step, _ in effects.steps(kernel.body)):
         return kernel
     finder = _Finder(context.chip.warp, Uniformity(kernel))
     return _house_fragments(replace(kernel, body=tuple(finder.body(kernel.body, kernel.thread))), context)
+
+
+def _without_idle_shuffles(kernel: ir.Kernel, warp: int) -> ir.Kernel:
+    """Programs pass a warp's number through a shuffle, which changes nothing, and then branch on it."""
+
+    def is_idle(value: Expr) -> bool:
+        if value.vars != {kernel.thread} or not tables.is_tabular(value):
+            return False
+        table = tables.evaluate(value, {kernel.thread: (threads := np.arange(kernel.threads))})
+        return bool((table == table[threads // warp * warp]).all())
+
+    idle = [each for each in walk.find(kernel.body, ir.Shuffle) if is_idle(each.value)]
+    if not idle:
+        return kernel
+    rewriter = walk.Rewriter({each.result: each.value for each in idle})
+    for let in walk.find(kernel.body, ir.Let):
+        if (value := rewriter(let.value)) is not let.value and value.vars == {kernel.thread} and not value.loads:
+            rewriter.known[let.var] = value
+    return replace(kernel, body=rewriter(walk.transform(kernel.body, lambda step: () if step in idle else None)))
 
 
 class _Finder:
@@ -39,16 +60,28 @@ class _Finder:
 
     def _within(self, statement: Statement, thread: Var) -> Statement:
         """A role promises that all threads get as far as it, which divergent per-thread code does not."""
+        if walk.bodies(statement) and thread in walk.uses(statement) and walk.contains([statement], ir.TileOp):
+            raise CompileError(
+                "which threads reach the tile operation in here is known only at run time",
+                statement.span,
+                "Compare the thread index with constants alone, or move the operation out.",
+            )
         if walk.bodies(statement) and (self._uniformity.diverges(statement) or thread in walk.uses(statement)):
             if not walk.contains([statement], ir.TileOp, ir.Barrier) and not effects.is_hand_scheduled((statement,)):
                 return statement
         return walk.with_bodies(statement, lambda inner: self.body(inner, thread))
+
+    def _varies(self, condition: Expr, thread: Var) -> bool:
+        return thread in condition.vars or self._uniformity.varies(condition)
 
     def _branch(self, branch: ir.If, thread: Var, mask: Mask, before: Expr) -> Iterator[Statement]:
         """`mask` and `before` both say which threads the earlier branches of an if-elif chain left over."""
         parts = values.conjuncts(branch.condition)
         fixed = [part for part in parts if part.vars == {thread} and tables.is_tabular(part)]
         rest = values.all_of(part for part in parts if part not in fixed)
+        if fixed and rest is not ir.TRUE and branch.otherwise and not self._varies(rest, thread):
+            branch = replace(branch, condition=rest, body=(replace(branch, condition=values.all_of(fixed)),))
+            fixed = []
         if not fixed or (rest is not ir.TRUE and branch.otherwise):
             if before is ir.TRUE:
                 yield self._within(branch, thread)

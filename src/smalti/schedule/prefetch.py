@@ -72,7 +72,7 @@ def _is_long_product(loop: ir.For, context: Context) -> bool:
 def _pipelined(loop: ir.For, chosen: list[Supply], staged: dict[Buffer, Buffer], always: bool) -> Iterator[Statement]:
     """If steps `always` load, the last ones load the last tiles again, into slots that nothing reads."""
     loaders, ahead = tuple(step for supply in chosen for step in supply.loaders), loop.stages - 1
-    loading = walk.transform(slices.only(loop.body, _needed(loop.body, loaders)), _asynchronous)
+    loading = tuple(map(_asynchronous, slices.only(loop.body, _needed(loop.body, loaders))))
 
     def start(number: Expr, always: bool = False) -> Body:
         step = Var.ranging(loop.var.name, loop.stop, loop.start)
@@ -96,7 +96,11 @@ def _pipelined(loop: ir.For, chosen: list[Supply], staged: dict[Buffer, Buffer],
         yield replace(landed, pending=0)
 
 
-def _asynchronous(step: Statement) -> Body | None:
+def _asynchronous(step: Statement) -> Statement:
+    """A loop with a second store stays as it is, since the first might land on top of it."""
     if isinstance(step, ir.Copy):
-        return (replace(step, via="async"),)
-    return (replace(step, asynchronous=True),) if isinstance(step, ir.Store) else None
+        return replace(step, via="async")
+    if not isinstance(step, ir.Parallel) or len(walk.find(step.body, ir.Store)) > 1:
+        return step
+    body = (replace(each, asynchronous=True) if isinstance(each, ir.Store) else each for each in step.body)
+    return replace(step, body=tuple(body))

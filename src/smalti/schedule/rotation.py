@@ -53,6 +53,10 @@ def _parts(body: Body) -> tuple[Body, Body, Body] | None:
 def _obstacle(head: Body, middle: Body, tail: Body) -> str:
     if any(step.ring.slots < 2 for step in walk.statements(head + middle + tail) if isinstance(step, Take)):
         return "it has fewer than two stages"
+    if any(
+        walk.contains(step.body, Take) for step in walk.statements(middle + tail) if isinstance(step, ir.For | ir.While)
+    ):
+        return "the next step's tiles are loaded only after those of an inner loop"
     if walk.contains(middle, ir.Gemm):
         return "there are more gemms in the middle of the loop"
     if not effects.commute(tail, head) or effects.is_ordered(middle):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from smalti import ir
+from smalti.analysis import effects
 from smalti.analysis.context import Context
 from smalti.analysis.uniformity import Uniformity
 from smalti.ir import Body, Expr, Statement, build, index, values, walk
@@ -21,7 +22,7 @@ def split_steps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     repeated = {step for loop in walk.find(kernel.body, ir.For) for step in walk.find(loop.body, ir.Parallel)}
 
     def split(loop: Statement) -> Body | None:
-        if not isinstance(loop, ir.Parallel) or loop not in repeated:
+        if not isinstance(loop, ir.Parallel) or loop not in repeated or _is_load(loop):
             return None
         usual, tests = {}, []
         for condition, truth in _usual_truths(loop.body):
@@ -40,6 +41,12 @@ def split_steps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return build.when(values.negate(test), [loop], [replace(loop, body=plain)] if plain else [])
 
     return replace(kernel, body=walk.transform(kernel.body, split))
+
+
+def _is_load(loop: ir.Parallel) -> bool:
+    """Whether it fills a shared tile from tensors. Under a branch, it could not be pipelined."""
+    scopes = [{buffer.scope for buffer in side(loop)} for side in (effects.reads, effects.writes)]
+    return scopes == [{"global"}, {"shared"}]
 
 
 def _usual_truths(body: Body) -> Iterator[tuple[Expr, bool]]:

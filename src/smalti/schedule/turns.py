@@ -32,6 +32,7 @@ def take_turns(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         illegal = (
             "" if all(each in fed or each.scope == "fragment" for each in operands) else "threads write an operand"
         )
+        illegal = "the kernel has roles of its own" if walk.contains(workers.body, ir.Role) else illegal
         is_rotated = len(walk.find(issue, ir.Gemm)) > 1 and not walk.contains(after, ir.Gemm)
         unwise = "" if is_rotated else "the loop does not issue its gemms together"
         if not context.chooses("turns", loop.span, "the warpgroups take turns to issue their gemms", illegal, unwise):
