@@ -170,6 +170,13 @@ def test_an_ignored_argument_starts_no_search_and_still_shapes_the_kernel(clock)
     assert not clock
 
 
+def test_an_ignored_argument_that_the_configs_have_is_tuned_though_passed(clock):
+    function = tuned({"chunk": [4, 8], "factor": [3]}, do_not_specialize=["chunk", "factor"])
+    for kernel in (function(20, chunk=2, factor=5), function(20, 2, factor=7)):
+        assert kernel.config == {"chunk": 8, "factor": 3}
+        assert_array_equal(kernel(numbers(20)), 3 * numbers(20))
+
+
 def test_the_long_form(clock):
     tuner = AutoTuner.from_kernel(partial(doubling, 20), {"chunk": [4, 8]})
     result = tuner.set_compile_args([-1], target="interpret").set_profile_args(supply_prog=supply).run(warmup=1)

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeAlias
 
 from smalti.autotuner.records import SWITCHES, Outcome, with_switches
 from smalti.autotuner.search import AutotuneError, Candidate, Config, Settings
-from smalti.autotuner.tuning import Tuning, arguments_of, options_of
+from smalti.autotuner.tuning import Tuning, arguments_of, options_of, overridden, positional_names
 from smalti.kernel.jit import JitFunction
 from smalti.kernel.kernel import Kernel
 from smalti.kernel.options import Options
@@ -80,7 +80,7 @@ class _Choice:
 
 
 class TunedFunction:
-    """Called like the @jit function below it, less the tuned arguments. Passing one of those fixes it."""
+    """Called like the @jit function below it, less the tuned arguments. Passing one fixes it, unless `ignored`."""
 
     def __init__(self, function: Any, configs: Configs, settings: Settings, ignored: Iterable[str] = ()) -> None:
         self.function = function if isinstance(function, JitFunction) else JitFunction(function, Options())
@@ -88,23 +88,21 @@ class TunedFunction:
         self._configs = configs if callable(configs) else _listed(configs)
         self._settings = settings
         self._ignored = frozenset([ignored] if isinstance(ignored, str) else ignored)
-        self._names = [
-            name
-            for name, parameter in self.function.signature.parameters.items()
-            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
-        ]
+        self._names = positional_names(self.function)
         self._choices: dict[Hashable, _Choice] = {}
         self._lock = threading.RLock()
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         choice = self._choose(arguments, keywords)
-        result = choice.function(*arguments, **choice.arguments, **keywords)
+        values, named = overridden(self._names, arguments, keywords, choice.arguments)
+        result = choice.function(*values, **named)
         return _labelled(result, choice) if self.function.is_lazy else result
 
     def compile(self, /, *arguments: Any, **keywords: Any) -> Kernel:
         """The best kernel for these arguments, in either style."""
         choice = self._choose(arguments, keywords)
-        return _labelled(choice.function.compile(*arguments, **choice.arguments, **keywords), choice)
+        values, named = overridden(self._names, arguments, keywords, choice.arguments)
+        return _labelled(choice.function.compile(*values, **named), choice)
 
     def tune(self, /, *arguments: Any, **keywords: Any) -> AutotuneResult:
         """The best kernel, and what became of every config."""
@@ -128,7 +126,7 @@ class TunedFunction:
         if key not in self._choices:
             with self._lock:
                 if key not in self._choices:
-                    self._choices[key] = self._search(arguments, keywords, set(passed))
+                    self._choices[key] = self._search(arguments, keywords, set(passed) - self._ignored)
         return self._choices[key]
 
     def _search(self, arguments: tuple[Any, ...], keywords: dict[str, Any], passed: set[str]) -> _Choice:

@@ -143,7 +143,7 @@ class Search:
                     break
             self._outvote()
             winner = self._final()
-            ref_latency = winner and self._time_reference(winner)
+            ref_latency = self._time_reference(winner) if winner else None
         for twin, first in self._twins.items():
             twin.latency, twin.problem = first.latency, first.problem
         if winner is None:
@@ -249,7 +249,7 @@ class Search:
 
     def _minorities(self) -> dict[Candidate, list[Candidate]]:
         """Without a reference, the answer that most candidates gave is taken as right; of equals, the first."""
-        outvoted = {}
+        outvoted: dict[Candidate, list[Candidate]] = {}
         for case in self._cases.values():
             majority = max(case.supporters, key=len, default=[])
             outvoted |= {one: majority for group in case.supporters if group is not majority for one in group}

@@ -27,6 +27,20 @@ def arguments_of(config: Config) -> Config:
     return {name: value for name, value in config.items() if name != SWITCHES}
 
 
+def positional_names(function: JitFunction) -> list[str]:
+    parameters = function.signature.parameters.values()
+    return [parameter.name for parameter in parameters if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
+
+
+def overridden(
+    names: Sequence[str], arguments: Sequence[Any], keywords: Mapping[str, Any], tuned: Config
+) -> tuple[list[Any], dict[str, Any]]:
+    """A call's arguments and keywords, with the tuned values in place of any that it has for them."""
+    rest = dict(tuned)
+    named = [rest.pop(name, value) for name, value in zip(names, arguments, strict=False)]
+    return [*named, *arguments[len(names) :]], {**keywords, **rest}
+
+
 def options_of(function: JitFunction, config: Config) -> Options:
     switches = Options(pass_configs=config.get(SWITCHES)).settings
     return replace(function.options, pass_configs={**function.options.settings, **switches})
@@ -86,7 +100,9 @@ class Tuning:
         return [with_switches(config, {key: on}) for key in switches if key not in fixed for on in (False, True)]
 
     def _trace(self, config: Config) -> ir.Program:
-        return self.function.get_tir(*self.arguments, **{**self.keywords, **arguments_of(config)})
+        names = positional_names(self.function)
+        arguments, keywords = overridden(names, self.arguments, self.keywords, arguments_of(config))
+        return self.function.get_tir(*arguments, **keywords)
 
     def _prepare(self, config: Config) -> Callable[[], Kernel]:
         return partial(Kernel, self._trace(config), options_of(self.function, config))
