@@ -227,7 +227,7 @@ else:
     def _path_of(handle: ctypes.CDLL, symbol: str) -> str:
         info = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
         ctypes.CDLL(None).dladdr(ctypes.cast(handle[symbol], ctypes.c_void_p), info)
-        return os.path.abspath(os.fsdecode(info[0]))
+        return os.path.abspath(os.fsdecode(info[0] or b""))
 
     def _close(handle: ctypes.CDLL) -> None:
         ctypes.CDLL(None).dlclose(ctypes.c_void_p(handle._handle))

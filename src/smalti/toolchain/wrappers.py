@@ -36,10 +36,14 @@ class CompositeProvider(Provider):
         return self.providers[0].compile(arch, ptx, options)
 
     def compile_to_relocatable(self, arch: str, ptx: Ptx | str, options: Options = DEFAULTS) -> RelocatableModule:
-        return (self._assembler or super()).compile_to_relocatable(arch, ptx, options)
+        if not self._assembler:
+            raise self.lacks("compile_to_relocatable")
+        return self._assembler.compile_to_relocatable(arch, ptx, options)
 
     def compile_and_link(self, arch: str, inputs: Iterable[LinkInput], options: Options = DEFAULTS) -> Assembly:
-        return (self._linker or super()).compile_and_link(arch, inputs, options)
+        if not self._linker:
+            raise self.lacks("compile_and_link")
+        return self._linker.compile_and_link(arch, inputs, options)
 
 
 class _Wrapper(Provider):
