@@ -19,7 +19,7 @@ AnyDevice = torch.device | Device | str | None  # None is torch's default device
 MOST_RANKS = 64
 _RANK, _ACTIVE, _LATE, _PATIENCE = range(4)  # as in language/peers.py
 _DEFAULT_SECONDS = 10.0
-_POLLS_A_SECOND = 1e6  # the back ends share no clock, so a wait counts its polls
+_POLLS_A_SECOND = 3e6  # the back ends share no clock, so a wait counts its polls
 
 
 @dataclass
