@@ -1,7 +1,7 @@
 """Random faults under a job that keeps making calls: `PYTHONPATH=tests python -m distributed.soak --help`.
 
 Each rank checks its own results and buffers, and writes down how each call ended. The records must agree, the victims'
-too. The last rank is never a victim, so that leaks would pile up in it.
+too. The last rank is never a victim, so that leaks would pile up in it, though a link that breaks may cost either end.
 """
 
 import argparse
@@ -86,9 +86,8 @@ class Soak:
         self.setting = counts, device
         self.timeout = cluster.options["heartbeat_timeout"]
         self.everyone = list(range(len(cluster.hosts)))
-        self.witness = cluster[self.everyone[-1]]
-        self.outcomes, self.logs, self.recent = {}, {}, []
-        self.tally, self.delays, self.usage = collections.Counter(), [], []
+        self.outcomes, self.moments, self.logs, self.recent = {}, {}, {}, []
+        self.tally, self.kills, self.usage = collections.Counter(), [], []
         for process in cluster.ranks.values():
             self._put_to_work(process, joins=False)
         self._heal()
@@ -101,7 +100,7 @@ class Soak:
             getattr(self, kind)()
             self.tally[kind] += 1
             self._heal()
-            self.usage.append(usage_of(self.witness.pid))
+            self.usage.append(usage_of(self.cluster[self.everyone[-1]].pid))
 
     # Faults
 
@@ -151,7 +150,7 @@ class Soak:
         moment = time.monotonic()
         for rank in ranks:
             self.cluster[rank].signal(signal.SIGKILL)
-        self.delays.append(self._await_call(lambda present: not set(ranks) & set(present)) - moment)
+        self.kills.append((moment, self._await_call(lambda present: not set(ranks) & set(present))))
         self.cluster.kill(*ranks)
 
     # Watching and mending
@@ -166,38 +165,39 @@ class Soak:
         self._put_to_work(self.cluster.joiner(rank), joins=True)
 
     def _read(self):
-        assert not self.witness.is_done(), f"the last rank has stopped: {self.witness.result()}"
         for process, log in list(self.logs.items()):
             is_dead = self.cluster.ranks.get(process.rank) is not process
             while (line := log.readline()).endswith(b"\n"):
                 step, outcome, moment, addresses = json.loads(line)
                 assert self.outcomes.setdefault(step, outcome) == outcome, f"the ranks disagree on call {step}"
-                if process is self.witness:
-                    self.recent.append((outcome.get("ranks"), moment))
+                if step not in self.moments:
+                    self.recent.append((outcome.get("ranks"), step))
                     self.cluster.addresses = addresses
+                self.moments[step] = max(moment, self.moments.get(step, 0))
             log.seek(-len(line), os.SEEK_CUR)
             if is_dead:
                 self.logs.pop(process).close()
 
     def _await_call(self, fits, meanwhile=lambda: None):
-        """When the last rank finished the next call whose contributors fit."""
+        """The number of the next call whose contributors fit."""
         self.recent.clear()
         deadline = time.monotonic() + PATIENCE
         while time.monotonic() < deadline:
             time.sleep(0.03)
             self._read()
-            for ranks, moment in self.recent:
+            for ranks, step in self.recent:
                 if ranks and fits(ranks):
-                    return moment
+                    return step
             self.recent.clear()
             meanwhile()
         raise AssertionError(f"the job hangs after call {max(self.outcomes, default=None)}")
 
     def _heal(self):
         def replace_the_lost():
-            for rank in self.everyone[:-1]:
+            for rank in self.everyone:
                 if rank in self.cluster.ranks and self.cluster[rank].is_done():
                     self.tally[self.cluster[rank].result()] += 1
+                    self.tally["the last rank evicted"] += rank == self.everyone[-1]
                     self.cluster.kill(rank)
                 if rank not in self.cluster.ranks:
                     self._replace(rank)
@@ -254,9 +254,9 @@ def main():
     run = soak(*job, given.seconds, counts=given.counts, device=given.device)
     print(f"{len(run.usage)} faults in {len(run.outcomes)} calls, all right and agreed on: {dict(run.tally)}")
     print(f"{sum('lost' in outcome for outcome in run.outcomes.values())} collectives failed, and changed nothing")
-    if run.delays:
-        middle, worst = 1e3 * statistics.median(run.delays), 1e3 * max(run.delays)
-        print(f"from a kill to the next finished collective: median {middle:.1f} ms, worst {worst:.0f} ms")
+    if delays := [run.moments[step] - moment for moment, step in run.kills]:
+        middle, worst = 1e3 * statistics.median(delays), 1e3 * max(delays)
+        print(f"from a kill until all survivors finish a collective: median {middle:.1f} ms, worst {worst:.0f} ms")
     fifth = max(len(run.usage) // 5, 1)
     for name, part in ("second", run.usage[fifth : 2 * fifth]), ("last", run.usage[-fifth:]):
         medians = list(map(statistics.median, zip(*part, strict=True)))

@@ -4,6 +4,7 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from smalti import libraries
 from smalti.distributed.errors import DistributedError
+from smalti.runtime.driver import VENDORS, DriverError, get_driver
 
 # As in nccl.h
 _IN_PROGRESS, _SUM, _UNSET = 7, 0, -(1 << 31)
@@ -80,9 +82,13 @@ class Communicator:
         self.problem = self.problem or "aborted"
 
         def abort() -> None:
+            driver = get_driver("cuda")
             with self._lock:
                 handle, self._handle = self._handle, c_void_p()
             if handle:
+                # Or else the memory that it frees would spoil a capture that another thread has begun.
+                with suppress(DriverError), driver.using(self._device.index):
+                    driver.call("swap_capture_mode", byref(c_int(VENDORS["cuda"].constants["relaxed_capture"])))
                 _call("ncclCommAbort", handle)
 
         threading.Thread(target=abort, name="smalti-abort", daemon=True).start()
