@@ -42,7 +42,8 @@ def product(m, n, k, dtype, total_dtype, flip_left=False, flip_right=False):
         (1, 1, 1, "float32", "float32"),
         (13, 83, 300, "float32", "float32", False, True),
         (7, 5, 513, "float32", "float32", True, False),
-        (11, 37, 9, "float64", "float64", True, True),
+        (11, 37, 19, "float64", "float64", True, True),
+        (5, 48, 35, "int32", "int64", False, True),
         (8, 19, 33, "int8", "int32"),
         (9, 24, 20, "float16", "float16", False, True),
     ],
@@ -58,7 +59,7 @@ def test_gemm_at_each_vector_width(arch, monkeypatch):
     if {"haswell": "__AVX2__", "skylake-avx512": "__AVX512VL__"}.get(arch, "__SSE2__") not in compiler.macros:
         pytest.skip(f"this processor cannot run code for {arch}")
     monkeypatch.setenv("SMALTI_CC", f"{compiler.command[0]} -march={arch}")
-    product(13, 83, 300, "float32", "float32")
+    product(13, 83, 300, "float32", "float32", False, True)
 
 
 @pytest.mark.parametrize("shape", [(3, 31), (3, 32), (2, 77), (40, 3)])

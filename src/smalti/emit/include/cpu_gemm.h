@@ -44,9 +44,24 @@ SM_INLINE void SM(patch)(int m, int n, int k, SM(matrix) left, const SM(vector)*
     }
 }
 
+// Transposes a square of SM_LANES a side into a panel. Each riffle of its two halves turns an element's position by a
+// bit, and compilers make vector shuffles of it.
+static __attribute__((noinline)) void SM(turn)(const SM_NUMBER* restrict from, sm_i64 apart, SM_NUMBER* restrict to) {
+  enum { HALF = SM_LANES * SM_LANES / 2 };
+  union { SM(vector) rows[SM_LANES]; SM_NUMBER all[2 * HALF]; } now, next;
+  for (int i = 0; i < SM_LANES; i++) now.rows[i] = *(const SM(vector)*)(from + i * apart);
+  SM_UNROLLED for (int turned = 1; turned < SM_LANES; turned *= 2, now = next)
+    for (int i = 0; i < HALF; i++) next.all[2 * i] = now.all[i], next.all[2 * i + 1] = now.all[HALF + i];
+  for (int i = 0; i < SM_LANES; i++) ((SM(vector)*)to)[i * SM_VECTORS] = now.rows[i];
+}
+
 SM_INLINE void SM(panel)(int m, int n, int k, SM(matrix) left, SM(matrix) right, SM(matrix) total, bool clear) {
   _Alignas(64) SM_NUMBER panel[SM_DEPTH][SM_VECTORS * SM_LANES];
-  for (int step = 0; step < k; step++) {
+  const int turned = right.down == 1 && n % SM_LANES == 0 ? k - k % SM_LANES : 0;
+  for (int j = 0; j < n; j += SM_LANES)
+    for (int step = 0; step < turned; step += SM_LANES)
+      SM(turn)(right.at + step + j * right.across, right.across, &panel[step][j]);
+  for (int step = turned; step < k; step++) {
     for (int j = 0; j < n; j++) panel[step][j] = right.at[step * right.down + j * right.across];
     for (int j = n; j % SM_LANES; j++) panel[step][j] = 0;
   }
