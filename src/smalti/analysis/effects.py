@@ -37,6 +37,16 @@ def is_ordered(body: Body) -> bool:
     return walk.contains(body, ir.Jump, ir.Extern, ir.Print, ir.Barrier, ir.Arrive, ir.Await, ir.Fence, ir.Wait)
 
 
+def jumps_out(body: Body) -> bool:
+    """Whether a jump may leave the body, rather than only a loop within it."""
+    return any(
+        jumps_out(step.body + step.otherwise)
+        if isinstance(step, ir.If)
+        else isinstance(step, ir.Jump) or any(jump.kind == "return" for jump in walk.find([step], ir.Jump))
+        for step in body
+    )
+
+
 def is_hand_scheduled(body: Body) -> bool:
     """Whether the user synchronises threads, or starts asynchronous work, by hand."""
     return any(

@@ -23,8 +23,11 @@ def unordered_stores(body: Body) -> set[Statement]:
     def visit(body: Body, loops: list[Statement]) -> None:
         for step in body:
             if isinstance(step, ir.Copy) and step.target.buffer.scope == "global":
-                if _moves_on(step.target, loops) and all(
-                    _is_apart(step, each) for each in users[step.target.buffer.root]
+                is_alone = users[step.target.buffer.root].count(step) == 1  # rotation repeats statements
+                if (
+                    is_alone
+                    and _moves_on(step.target, loops)
+                    and all(_is_apart(step, each) for each in users[step.target.buffer.root])
                 ):
                     result.add(step)
             repeats = isinstance(step, ir.While) or (isinstance(step, ir.For) and step.kind != "blocks")

@@ -96,7 +96,7 @@ class _Placer:
     def _step(self, step: Statement, state: _State) -> tuple[Body, _State]:
         touches = self._hazards.touches(step, self._thread)
         if isinstance(step, ir.If | ir.For | ir.While):
-            is_exit = isinstance(step, ir.If) and walk.contains([step], ir.Jump) and self._uniformity.diverges(step)
+            is_exit = isinstance(step, ir.If) and effects.jumps_out((step,)) and self._uniformity.diverges(step)
             last, state = self._before(self._shared if is_exit else (), state)  # those who leave miss later barriers
             placed, state = self._compound(step, state)
             return (*last, *placed), state
@@ -143,7 +143,7 @@ class _Placer:
             return (step,), state
         # A branch or loop around a tile operation is the user's promise that all threads agree on it.
         apart = self._uniformity.diverges(step) and not walk.contains(inside, ir.TileOp, ir.Role)
-        fixed = isinstance(step, ir.While) or walk.contains(inside, ir.Jump)
+        fixed = isinstance(step, ir.While) or effects.jumps_out(inside)
         if (apart and (fixed or isinstance(step, ir.For))) or (self._is_divergent and fixed) or _is_vector(step):
             if not _is_vector(step) and self._races_with_itself([x for x in everything if x.root.scope == "shared"]):
                 text = "threads may pass values through shared memory here, where they diverge and no barrier can stand"

@@ -1,0 +1,163 @@
+"""Threads that jump or branch apart, around barriers and tile operations. The simulator reports any race or hang."""
+
+import numpy as np
+import pytest
+from conformance.data import assert_equal, integers
+from conformance.targets import Target
+
+import smalti
+import smalti.language as T
+
+ROW, ROWS = T.Tensor((64,), "int32"), T.Tensor((3, 64), "int32")
+SOURCE = integers((3, 64), "int32", -9, 9)
+each_chip = pytest.mark.parametrize("chip", [Target("simulate/sm_90a", ""), Target("simulate/sm_80", "")], ids=str)
+
+
+def run(chip, program):
+    chip.run(program, SOURCE, out := np.zeros((3, 64), np.int32))
+    return out
+
+
+@each_chip
+@pytest.mark.parametrize("jump", ["continue", "break", "return"])
+def test_a_jump_that_some_threads_take_after_a_tile_is_written(chip, jump):
+    @T.prim_func
+    def reverse(source: ROWS, out: ROWS):
+        with T.Kernel(1, threads=64):
+            tile, thread = T.alloc_shared((64,), "int32"), T.get_thread_binding()
+            for step in T.serial(3):
+                T.copy(source[step, :], tile)
+                if step * 64 + thread >= 150:
+                    if jump == "continue":
+                        continue
+                    if jump == "break":
+                        break
+                    T.thread_return()
+                out[step, thread] = tile[63 - thread]
+
+    assert_equal(run(chip, reverse), SOURCE[:, ::-1] * (np.arange(192).reshape(3, 64) < 150))
+
+
+@each_chip
+def test_a_tree_sum_that_threads_leave_one_by_one(chip):
+    @T.prim_func
+    def total(source: ROWS, out: ROW):
+        with T.Kernel(1, threads=64):
+            tile, thread = T.alloc_shared((64,), "int32"), T.get_thread_binding()
+            tile[thread] = source[0, thread]
+            for level in T.serial(6):
+                if thread >= 32 >> level:
+                    break
+                tile[thread] += tile[thread + (32 >> level)]
+            out[thread] = tile[0]
+
+    assert_equal(chip.run(total, SOURCE), np.full(64, SOURCE[0].sum()))
+
+
+@each_chip
+def test_the_threads_that_have_not_returned_keep_their_barriers(chip):
+    @T.prim_func
+    def scan(source: ROWS, out: ROWS):
+        with T.Kernel(1, threads=64):
+            tile, thread = T.alloc_shared((64,), "int32"), T.get_thread_binding()
+            distance = T.alloc_var("int32", init=1)
+            if thread >= 50:
+                T.thread_return()
+            tile[thread] = source[0, thread]
+            while distance < 50:
+                tile[thread] += T.if_then_else(thread >= distance, tile[T.max(thread - distance, 0)], 0)
+                distance *= 2
+            out[0, thread] = tile[thread]
+
+    assert_equal(run(chip, scan)[0, :50], SOURCE[0, :50].cumsum())
+
+
+@each_chip
+def test_continue_in_a_loop_whose_condition_is_in_shared_memory(chip):
+    @T.prim_func
+    def count(out: ROW):
+        with T.Kernel(1, threads=64):
+            steps, thread, total = T.alloc_shared((1,), "int32"), T.get_thread_binding(), T.alloc_var("int32", init=0)
+            T.clear(steps)
+            while steps[0] < 4:
+                total += 1
+                if thread == 0:
+                    steps[0] += 1
+                if total % 2 == 1:
+                    continue
+                total += 10
+            out[thread] = total
+
+    assert_equal(chip.run(count), np.full(64, 24))
+
+
+@each_chip
+def test_a_statement_reads_before_any_thread_writes(chip):
+    @T.prim_func
+    def invert(source: ROW, out: ROW):
+        with T.Kernel(1, threads=64):
+            tile, thread = T.alloc_shared((64,), "int32"), T.get_thread_binding()
+            T.copy(source, tile)
+            for _ in T.serial(3):
+                tile[tile[thread]] = thread
+            T.atomic_add(tile[thread], tile[63 - thread])
+            T.copy(tile, out)
+
+    order = np.random.default_rng(0).permutation(64).astype(np.int32)
+    assert_equal(chip.run(invert, order), order.argsort() + order.argsort()[::-1])
+
+
+@each_chip
+def test_a_warp_that_is_picked_through_a_shuffle_or_with_a_flag_copies_whole_tiles(chip):
+    @T.prim_func
+    def picked(source: ROWS, out: ROWS):
+        with T.Kernel(2, threads=64) as block:
+            if T.shfl_sync(T.get_thread_binding() // 32, 0) == 1 and block == 0:
+                T.copy(source[0, :], out[0, :])
+            elif block == 1:
+                T.copy(source[1:3, :], out[1:3, :])
+
+    assert_equal(run(chip, picked), SOURCE)
+
+
+@each_chip
+def test_a_short_parallel_loop_counts_each_step_once(chip):
+    @T.prim_func
+    def total(source: ROWS, out: ROWS):
+        with T.Kernel(1, threads=64):
+            held, own = T.alloc_fragment((8,), "int32"), T.alloc_var("int32", init=0)
+            for i in T.Parallel(8):
+                held[i] = source[0, i]
+                own += source[0, i]
+            T.atomic_add(out[1, 0], own)
+            T.copy(held, out[0, :8])
+
+    out = run(chip, total)
+    assert_equal(out[0, :8], SOURCE[0, :8])
+    assert out[1, 0] == SOURCE[0, :8].sum() != 0
+
+
+def test_a_tile_operation_whose_threads_are_known_only_at_run_time_is_refused():
+    @T.prim_func
+    def by_warps(source: ROWS, out: ROWS):
+        with T.Kernel(1, threads=96):
+            for warp in T.serial(3):
+                if T.get_thread_binding() // 32 == warp:
+                    T.copy(source[warp, :], out[warp, :])
+
+    with pytest.raises(smalti.CompileError, match=r"(?s)only at run time.*test_divergence\.py:\d+"):
+        smalti.lower(by_warps, target="cuda/sm_80")
+
+
+def test_a_loop_in_which_no_barrier_can_stand_is_warned_of():
+    @T.prim_func
+    def uneven(source: ROWS, out: ROW):
+        with T.Kernel(1, threads=64):
+            tile, thread = T.alloc_shared((64,), "int32"), T.get_thread_binding()
+            T.copy(source[0, :], tile)
+            for _ in T.serial(thread):
+                tile[thread] += tile[63 - thread]
+            T.copy(tile, out)
+
+    with pytest.warns(smalti.PerformanceWarning, match="no barrier can stand"):
+        smalti.compile(uneven, target="simulate/sm_80").build()
