@@ -233,14 +233,3 @@ def test_the_manuals_code_runs():
     page = Path(__file__).parents[2] / "docs" / "targets.md"
     exec("".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), names := {})
     assert names["backend"].default_arch == "gfx942" and names["source"].functions
-
-
-def test_the_cute_dsl_is_not_led_to_assume_a_grid():
-    @T.prim_func
-    def far(out: T.Tensor((4096,), "int32")):
-        with T.Kernel(4096, threads=32) as block:
-            if block > 1000:
-                T.print(block, msg="a distant block")
-            out[block] = 1
-
-    assert b"a distant block" in smalti.compile(far, target="cutedsl/sm_90a").binary

@@ -108,6 +108,11 @@ class CutePrinter(NvidiaPrinter):
         self.line("@cute.kernel")
         listed = "".join(f"\n    {parameter}," for parameter in parameters)
         with self.block(f"def {signature.symbol(self.kernel)}({listed}\n)"):
+            arguments = signature.arguments(self.program, self.kernel)
+            kept = (
+                self.map_address(each) if isinstance(each, ir.TensorMap) else self.known[each] for each in arguments
+            )
+            self.do("sm_keep", *kept)
             for flag in flags:
                 self.define(flag, f"{self.known[flag]} != 0")
             for var, axis in self.indices():
