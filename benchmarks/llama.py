@@ -1,7 +1,8 @@
 """A Llama of 1.2B random bfloat16 parameters, stock and on smalti: python benchmarks/llama.py [prefill] [training]
 
 A training step is the forward pass, the loss and the backward pass. Times include the host's work: there are no CUDA
-graphs. The first contender is the baseline.
+graphs. The first contender is the baseline. Under torch.compile the stock model builds a whole attention mask, which
+slows cuDNN; "unmasked" is that model told to use is_causal instead.
 """
 
 import copy
@@ -16,7 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, LlamaConfig
 
 from smalti import ops
 from smalti.bench import timing
@@ -53,9 +54,14 @@ def contenders(step: Callable[..., Tensor], device: str = "cuda") -> dict[str, C
         stock = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).train(step is training)
         tokens = torch.randint(CONFIG.vocab_size, (BATCH, LENGTH))
     ours = ops.accelerate(copy.deepcopy(stock))
+    unmasked = copy.deepcopy(stock)
+    AttentionInterface.register("unmasked", AttentionInterface()["sdpa"])
+    AttentionMaskInterface.register("unmasked", lambda **_: None)
+    unmasked.set_attn_implementation("unmasked")
     models = {
         "stock, torch.compile": torch.compile(stock, fullgraph=True),
         "smalti, torch.compile": torch.compile(ours, fullgraph=True),
+        "unmasked, torch.compile": torch.compile(unmasked, fullgraph=True),
         "stock, eager": stock,
         "smalti, eager": ours,
     }
@@ -94,7 +100,7 @@ def report(label: str, calls: dict[str, Callable[[], Tensor]], rounds: int = 9) 
     for name, call in calls.items():
         distance = (results[name] - results[baseline]).norm() / results[baseline].norm()
         line = (
-            f"  {name:22} {times[name] * 1e3:7.2f} ms, speed {times[baseline] / times[name]:.3f}, off by {distance:.3f}"
+            f"  {name:24} {times[name] * 1e3:7.2f} ms, speed {times[baseline] / times[name]:.3f}, off by {distance:.3f}"
         )
         print(line + (f", {share(kernel_times(call)):.1%} of GPU time in smalti" if "smalti" in name else ""))
 

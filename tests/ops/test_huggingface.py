@@ -79,6 +79,15 @@ def test_each_family_with_padding_and_a_cache(place, kind, options):
     assert_right(*map(logits, rivals(small_model(place, kind, **options))))
 
 
+@pytest.mark.parametrize(("kind", "options"), [("llama", {}), ("mistral", {"sliding_window": 9})])
+@torch.no_grad()
+def test_packed_sequences_do_not_see_each_other(place, kind, options):
+    given = tokens(place, 2, 21)
+    positions = place.numbers([[*range(13), 0, *range(7)], [*range(21)]], torch.int64)
+    models = rivals(small_model(place, kind, **options))
+    assert_right(*(model(given, position_ids=positions, use_cache=False).logits for model in models))
+
+
 @torch.no_grad()
 def test_hooks_still_run_and_other_models_stay_stock(place):
     given, models = tokens(place, 1, 9), rivals(small_model(place))

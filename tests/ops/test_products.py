@@ -4,6 +4,7 @@ from ops.checking import Place, assert_right
 from torch.nn import functional
 
 from smalti import ops
+from smalti.ops.programs import pointwise
 
 ACTIVATIONS = {
     "relu": torch.relu,
@@ -63,8 +64,18 @@ def spread(scales, shape):
 @pytest.mark.simulated("sm_90a")
 @pytest.mark.parametrize(("left_scales", "right_scales"), [((130, 3), (3, 3)), ((1, 1), (1, 272)), ((2, 1), (3, 272))])
 def test_scaled_matmul(place, left_scales, right_scales):
+    scaled(place, 130, 272, left_scales, right_scales)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("side", [2048, 3072])
+def test_scaled_matmul_with_each_size_of_tile(side):
+    scaled(Place("cuda"), side, side, (side // 128, 3), (3, side // 128))
+
+
+def scaled(place, m, n, left_scales, right_scales):
     """Whole numbers and powers of two, which even the fp8 tensor cores' short accumulators sum exactly."""
-    left, right = (place.random(rows, 336).mul(2).round().to(torch.float8_e4m3fn) for rows in (130, 272))
+    left, right = (place.random(rows, 336).mul(2).round().to(torch.float8_e4m3fn) for rows in (m, n))
     scales = [2 ** place.random(*shape[::-1], dtype=torch.float32).round().T for shape in (left_scales, right_scales)]
     exact = (left.double() * spread(scales[0], left.shape)) @ (right.T.double() * spread(scales[1], right.T.shape))
     assert torch.equal(ops.scaled_matmul(left, right.T, *scales), exact.bfloat16())
@@ -92,3 +103,11 @@ def test_each_size_of_tile(rows):
     inputs = place.random(rows, 1096), *place.random(2, 2056, 1096) / 32
     place.compare(lambda x, weight: ops.matmul(x, weight.T), functional.linear, *inputs[:2])
     place.compare(ops.gated_matmul, lambda x, gates, ups: functional.silu(x @ gates.T) * (x @ ups.T), *inputs)
+
+
+def test_rounding_to_tf32_is_to_the_nearest(place):
+    special = place.numbers([0x7FFFFFFF, 0x7F800000, 0x7F7FFFFF]).view(torch.float32)
+    values = place.random(1000, dtype=torch.float32).abs() + 1
+    found = pointwise.rounded_to_tf32("float32", 1)(torch.cat([special, -values]))
+    torch.testing.assert_close(found[:3], special, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(found[3:], -values.half().float())  # float16 has as many digits

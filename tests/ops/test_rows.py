@@ -19,7 +19,7 @@ def test_norms(place):
             place.compare(ours, theirs, place.random(count, 576) + 1, *place.random(parameters, 576))
 
 
-@pytest.mark.parametrize(("count", "width"), [(5000, 33), (3, 8192 + 77)])
+@pytest.mark.parametrize(("count", "width"), [(5000, 33), (64, 8192 + 77)])
 def test_norms_of_many_rows_and_of_wide_ones(place, count, width):
     for ours, theirs, parameters in norms(width):
         values = place.random(count, width, dtype=torch.float32) + 3
@@ -36,7 +36,7 @@ def test_softmax(place):
     place.compare(ops.softmax, lambda x: x.softmax(-1), place.random(2, 5, 1000) * 4)
 
 
-@pytest.mark.parametrize(("shape", "dim"), [((7, 5, 3), 1), ((0, 3), 1), ((4, 1), -1), ((), 0), ((2, 20001), 1)])
+@pytest.mark.parametrize(("shape", "dim"), [((7, 5, 3), 1), ((0, 3), 1), ((4, 1), -1), ((), 0), ((64, 20001), 1)])
 def test_softmax_along_any_axis(place, shape, dim):
     values = place.random(*shape, dtype=torch.float32) * 4
     place.compare(lambda x: ops.softmax(x, dim=dim), lambda x: x.softmax(dim), values)

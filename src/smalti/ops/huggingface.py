@@ -96,12 +96,28 @@ def _with_rotation(forward: Any) -> Callable[..., Any]:
 
 
 def _mask(**arguments: Any) -> Any:
-    """Where `is_causal` can say the rest, only the padding, as [batch, keys] or None. Otherwise the whole mask."""
-    padding, keys = arguments.get("attention_mask"), arguments["kv_length"]
-    is_plain = arguments.get("mask_function") is causal_mask_function and arguments.get("allow_is_causal_skip")
-    if is_plain and arguments["q_length"] == keys and (padding is None or padding.shape[1] == keys):
-        return padding
+    """The least that tells `_attend` what is hidden, so that it can skip tiles.
+
+    Beside causality and a window that is nothing, the padding as [batch, keys], or the lengths of packed sequences.
+    Only for any other pattern, or a cache, is it the whole mask.
+    """
+    rule, padding, keys = arguments["mask_function"], arguments.get("attention_mask"), arguments["kv_length"]
+    is_narrowed = rule.__name__ == "and_mask" and not arguments.get("use_vmap")  # by a window, or by packing
+    is_causal = rule is causal_mask_function or (is_narrowed and getattr(arguments["config"], "is_causal", True))
+    if is_causal and arguments["q_length"] == keys > 1 and (padding is None or padding.shape[1] == keys):
+        if arguments.get("allow_is_causal_skip"):
+            return padding
+        if padding is None and is_narrowed:
+            return _packed_lengths(rule, arguments["batch_size"], keys, arguments["device"])
     return sdpa_mask(**arguments)
+
+
+def _packed_lengths(rule: Callable[..., Tensor], batch: int, keys: int, device: torch.device) -> Tensor:
+    """A sequence starts at each token that cannot see the one before. Under torch.compile any input may be packed."""
+    items, places = torch.arange(batch, device=device)[:, None], torch.arange(keys, device=device).expand(batch, keys)
+    sequences = (~rule(items, 0, places, (places - 1).clamp(min=0))).cumsum(1)
+    ones = torch.ones(batch, keys, dtype=torch.int32, device=device)
+    return torch.zeros_like(ones).scatter_add(1, sequences, ones)
 
 
 def _attend(
@@ -113,15 +129,24 @@ def _attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
+    sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """With no mask, one query sees every key, and several start at the first key."""
+    mask, lengths = attention_mask, None
     is_causal = module.is_causal if is_causal is None else is_causal
-    causal = bool(is_causal and attention_mask is None and (query.shape[2] > 1 or key.shape[2] == 1))
-    if attention_mask is not None and attention_mask.ndim == 2:
-        attention_mask, causal = attention_mask[:, None, None], True
+    causal = bool(is_causal and mask is None and (query.shape[2] > 1 or key.shape[2] == 1))
+    if mask is not None and mask.ndim == 2:
+        mask, lengths, causal = (mask[:, None, None], None, True) if mask.dtype == torch.bool else (None, mask, True)
     query, key, value = _autocast(query, key, value)
-    out = ops.attention(query, key, value, attention_mask, dropout, causal, scale=scaling, enable_gqa=True)
+    out = ops.attention(
+        *(query, key, value, mask, dropout, causal),
+        scale=scaling,
+        enable_gqa=True,
+        window_size=(sliding_window - 1 if causal and sliding_window else -1, -1),
+        query_lengths=lengths,
+        key_lengths=lengths,
+    )
     return out.transpose(1, 2), None
 
 

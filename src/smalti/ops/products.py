@@ -69,6 +69,15 @@ def _stacked(matrix: Array, batch: tuple[int, ...]) -> Array:
     return spread.reshape(math.prod(batch), *matrix.shape[-2:])
 
 
+def _rounded(*operands: Array) -> Sequence[Array]:
+    """The tensor cores cut float32 short. Rounding it to TF32 first, as cuBLAS does, more than halves the error."""
+    first = operands[0]
+    if arrays.dtype_name(first.dtype) != "float32" or arrays.precision(first) != "tf32" or arrays.chip(first) == "cpu":
+        return operands
+    kernels = [pointwise.rounded_to_tf32("float32", multiple(each.shape[-1])) for each in operands]
+    return [kernel(each.reshape(-1)).reshape(each.shape) for kernel, each in zip(kernels, operands, strict=True)]
+
+
 def _multiply(
     left: Array, flip_left: bool, right: Array, flip_right: bool, bias: Array = None, activation: str | None = None
 ) -> Array:
@@ -76,7 +85,7 @@ def _multiply(
     (m, k), n = _sides(left, flip_left), _sides(right, flip_right)[1]
     multiples = multiple(m) if flip_left else 1, multiple(n), multiple(k) if flip_right or not flip_left else 1
     form = arrays.dtype_name(left.dtype), arrays.chip(left), arrays.precision(left), multiples
-    return products.product(*form, flip_left, flip_right, bias is not None, activation)(left, right, bias)
+    return products.product(*form, flip_left, flip_right, bias is not None, activation)(*_rounded(left, right), bias)
 
 
 def _forward(settings: Settings, training: bool, left: Array, right: Array, bias: Array) -> Passed:
@@ -126,7 +135,7 @@ def gated_matmul(input: Array, gate_weight: Array, up_weight: Array) -> Array:
 def _gated_forward(settings: Settings, training: bool, rows: Array, gates: Array, ups: Array) -> Passed:
     multiples = multiple(gates.shape[0]), multiple(gates.shape[1])
     form = arrays.dtype_name(rows.dtype), arrays.chip(rows), arrays.precision(rows), multiples
-    out, gate, up = products.gated_product(*form, training)(rows, gates, ups)
+    out, gate, up = products.gated_product(*form, training)(*_rounded(rows, gates, ups))
     return out, (rows, gates, ups, gate, up)
 
 
@@ -198,4 +207,6 @@ def grouped_matmul(mat_a: Array, mat_b: Array, *, offs: Array, transpose_b: bool
     if k != mat_a.shape[1]:
         raise mismatch("grouped_matmul", wanted, mat_a=mat_a, mat_b=mat_b, offs=offs)
     form = dtype, arrays.chip(mat_a), arrays.precision(mat_a), (multiple(n), multiple(k))
-    return products.grouped_product(*form, flipped)(dense(mat_a), dense(right), dense(arrays.cast(offs, "int32")))
+    return products.grouped_product(*form, flipped)(
+        *_rounded(dense(mat_a), dense(right)), dense(arrays.cast(offs, "int32"))
+    )

@@ -14,11 +14,11 @@ from smalti.ops.programs.visibility import Sight
 
 _SMALL = {128: Tiles(64, 64, 2, 128), 256: Tiles(64, 32, 2, 128), 512: Tiles(32, 16, 1, 128)}
 QUERY_TILES = {
-    "hopper": {128: Tiles(64, 64, 3, 128), 256: Tiles(128, 64, 3, 256), 512: Tiles(128, 32, 2, 256)},
+    "hopper": {128: Tiles(64, 64, 3, 128), 256: Tiles(128, 64, 3, 256), 512: Tiles(128, 48, 2, 256)},
     "gpu": _SMALL,
 }
 KEY_TILES = {
-    "hopper": {128: Tiles(128, 128, 3, 256), 256: Tiles(128, 80, 3, 256), 512: Tiles(128, 32, 2, 256)},
+    "hopper": {128: Tiles(128, 128, 3, 256), 256: Tiles(128, 80, 3, 256), 512: Tiles(128, 48, 2, 256)},
     "gpu": _SMALL,
 }
 _WIDEST_SLAB = 128  # of the two gradients that a block keeps in registers
@@ -89,8 +89,8 @@ def of_keys(*constants: Any) -> Any:
     form = Form(*constants)
     dtype, width, (batch, heads, keys), queries = form.dtype, form.width, form.sizes("key"), form.sizes("query")[2]
     rows, cols, stages, threads = choose(KEY_TILES, form.chip, dtype, width)
-    if form.has_spans:
-        cols = min(cols, 64)  # the spans take registers
+    if form.has_spans and cols > 64:
+        cols -= 16  # the spans take registers
     slab = width if form.chip == "cpu" else min(width, _WIDEST_SLAB)
     slabs = width // slab
 
@@ -118,7 +118,9 @@ def of_keys(*constants: Any) -> Any:
                 T.alloc_fragment((rows, slab), "float32"),
             )
 
-            first, left = block // slabs * rows, block % slabs * slab
+            # Early keys have the most work. The compiler cannot see that in a table, and starts the last block first.
+            turned = T.ceildiv(keys, rows) * slabs - 1 - block if form.has_spans else block
+            first, left = turned // slabs * rows, turned % slabs * slab
             T.use_swizzle(PANEL)
             sight = Sight(spans if form.has_spans else None, item, first, rows, queries, form.after, form.before)
             start, steps = sight.tiles(cols)

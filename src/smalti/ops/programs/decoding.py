@@ -10,10 +10,10 @@ from typing import Any
 import smalti.language as T
 from smalti.kernel.jit import jit
 from smalti.ops.programs.attention import BY_ROWS, soften, tile_width
-from smalti.ops.programs.common import FAST_MATH, LOG2_E, Number, Tile, rowwise
+from smalti.ops.programs.common import FAST_MATH, LOG2_E, PROCESSORS, Number, Tile, rowwise
 from smalti.ops.programs.exponentials import origin
 
-COLS, RING_BYTES, BLOCKS = 64, 65536, 1056
+COLS, RING_BYTES, BLOCKS = 64, 65536, 6 * PROCESSORS
 _CPU_BLOCKS, _MOST_SPLITS, _FEWEST_STEPS, _SHORTEST_PIECE = 64, 32, 4, 8
 
 
@@ -23,7 +23,7 @@ def decode(dtype: str, chip: str, precision: str, group: int, head_width: int, p
     width, gain = tile_width(head_width), abs(scale) * LOG2_E or 1.0
     token_bytes = 2 * width * T.dtype(dtype).bytes
     cols = min(COLS, RING_BYTES // (2 * token_bytes))
-    stages = min(4, RING_BYTES // (cols * token_bytes))
+    stages = min(3, RING_BYTES // (cols * token_bytes))
     rows = min(group, 64) if chip == "cpu" else 64 if dtype != "float32" else 16
     bands, piece = -(-group // rows), math.gcd(page, cols)
     wanted = (_CPU_BLOCKS if chip == "cpu" else BLOCKS) // T.max(batch * heads * bands, 1)

@@ -6,11 +6,11 @@ A row that fits a tile is read once. A wider one is swept in chunks, once for ea
 from typing import Any
 
 import smalti.language as T
-from smalti.ops.programs.common import Number, Tile, power_of_two, program, size
+from smalti.ops.programs.common import PROCESSORS, Number, Tile, power_of_two, program, size
 
 WIDEST = 8192
 ELEMENTS, THREADS = 4096, 256
-BACKWARD_ELEMENTS, BACKWARD_THREADS, BACKWARD_BLOCKS, BACKWARD_STAGES = 4096, 256, 264, 3
+BACKWARD_ELEMENTS, BACKWARD_THREADS, BACKWARD_BLOCKS, BACKWARD_STAGES = 4096, 256, 2 * PROCESSORS, 3
 CPU_BLOCKS = 64
 MOMENTS = 4  # two, and padding to the 16 bytes that TMA can load
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import smalti.language as T
-from smalti.ops.programs.common import Number, Tile, program, size
+from smalti.ops.programs.common import PROCESSORS, Number, Tile, program, size
 from smalti.ops.programs.pointwise import ACTIVATIONS
 
 BLOCK = 128
@@ -38,9 +38,9 @@ All are in one program, so no size needs another compilation.
 
 FLOAT32_TILES = {"hopper": (Tiles(128, 128, 32, 3, 256),), "gpu": (Tiles(64, 128, 32, 2, 256),), "cpu": TILES["cpu"]}
 SCALED_TILES = {
-    "hopper": Tiles(128, 256, BLOCK, 4, 256),
-    "gpu": Tiles(64, 128, BLOCK, 2, 256),
-    "cpu": Tiles(64, 128, BLOCK, 0, 128),
+    "hopper": (Tiles(192, 128, BLOCK, 4, 384), Tiles(128, 256, BLOCK, 3, 256)),
+    "gpu": (Tiles(64, 128, BLOCK, 2, 256),),
+    "cpu": (Tiles(64, 128, BLOCK, 0, 128),),
 }
 ENOUGH_BLOCKS, PANEL = 56, 8
 BY_ROWS = T.GemmWarpPolicy.FullRow
@@ -59,6 +59,16 @@ def _grids(dtype: str, chip: str, m: Number, n: Number, batch: Number) -> Iterat
         suits = 1 if tile is tiles[-1] else T.min(T.min(blocks // enough, m // (tile.m // 2 + 1)), 1)
         yield tile, (rows, cols, batch * is_left * suits)
         is_left *= 1 - suits
+
+
+def _quickest(tiles: tuple[Tiles, ...], m: Number, n: Number) -> list[tuple[Tiles, Number]]:
+    """Each of one or two tiles, with 1 if it is to run. The first is a little quicker, unless it leaves more idle."""
+    if len(tiles) == 1:
+        return [(tiles[0], 1)]
+    waves = [T.ceildiv(T.min(T.ceildiv(m, tile.m) * T.ceildiv(n, tile.n), 1 << 30), PROCESSORS) for tile in tiles]
+    first, second = (count * tile.m * tile.n for count, tile in zip(waves, tiles, strict=True))
+    is_first = T.min(T.max(second + second // 32 - first, 0), 1)
+    return [(tiles[0], is_first), (tiles[1], 1 - is_first)]
 
 
 def _stored(rows: Number, cols: Number, flipped: bool) -> tuple[Number, Number]:
@@ -154,18 +164,19 @@ class _Scales:
     They lie as cuBLAS wants them, [steps, rows] or [blocks of rows, steps], padded so that TMA can load them.
     """
 
-    def __init__(self, extent: Number, steps: Number, cover: int, side: int) -> None:
-        self._is_fine, self._side = cover == 1, side
+    def __init__(self, extent: Number, steps: Number, cover: int) -> None:
+        self._is_fine = cover == 1
         outer, inner = (steps, extent) if self._is_fine else (T.ceildiv(extent, BLOCK), steps)
         self.shape = outer, T.ceildiv(inner, SCALE_PADDING) * SCALE_PADDING
 
-    def fetch(self, scales: Tile, first: Number, step: Number) -> Callable[[Number], Number]:
+    def fetch(self, scales: Tile, band: Number, side: int, step: Number) -> Callable[[Number], Number]:
         """Start loading, and give what reads a row's scale."""
+        first = band * side
         if self._is_fine:
-            line = T.alloc_shared((self._side,), "float32")
+            line = T.alloc_shared((side,), "float32")
             T.copy(scales[step, first], line)
             return lambda row: line[row]
-        patch = T.alloc_shared((max(2, self._side // BLOCK), SCALE_PADDING), "float32")
+        patch = T.alloc_shared((side // BLOCK + 1, SCALE_PADDING), "float32")
         T.copy(scales[first // BLOCK, step // SCALE_PADDING * SCALE_PADDING], patch)
         return lambda row: patch[(first % BLOCK + row) // BLOCK, step % SCALE_PADDING]
 
@@ -178,26 +189,23 @@ def scaled_product(
 
     A scale `covers` so many rows, and so many columns. Unless `is_deep` it covers all of k, and is applied at the end.
     """
-    m, (n, k), tile = size("m"), map(size, "nk", multiples), SCALED_TILES[chip]
-    depth, strips = T.ceildiv(k, BLOCK) if is_deep else 1, list(range(0, tile.n, BLOCK))
-    of_rows, of_cols = _Scales(m, depth, covers[0], tile.m), _Scales(n, depth, covers[1], tile.n)
+    m, (n, k) = size("m"), map(size, "nk", multiples)
+    depth = T.ceildiv(k, BLOCK) if is_deep else 1
+    of_rows, of_cols = _Scales(m, depth, covers[0]), _Scales(n, depth, covers[1])
 
-    @T.prim_func
-    def scaled_matmul(
-        left: T.Tensor((m, k), formats[0]),
-        right: T.Tensor((n, k), formats[1]),
-        left_scales: T.Tensor(of_rows.shape),
-        right_scales: T.Tensor(of_cols.shape),
-        out: T.Tensor((m, n), dtype),
+    @T.macro
+    def multiply(
+        tile: Tiles, runs: Number, left: Tile, right: Tile, left_scales: Tile, right_scales: Tile, out: Tile
     ) -> None:
-        with T.Kernel(T.ceildiv(m, tile.m), T.ceildiv(n, tile.n), threads=tile.threads) as (row, col):
+        strips = list(range(0, tile.n, BLOCK))
+        with T.Kernel(T.ceildiv(m, tile.m), T.ceildiv(n, tile.n), runs, threads=tile.threads) as (row, col, _):
             left_tile = T.alloc_shared((tile.m, BLOCK), formats[0])
             right_tiles = [T.alloc_shared((BLOCK, BLOCK), formats[1]) for _ in strips]
             part, *totals = [T.alloc_fragment((tile.m, BLOCK), "float32") for _ in range(1 + len(strips))]
             factors = [T.alloc_fragment((tile.m,), "float32") for _ in strips]
 
             def fetch_scales(step: Number) -> tuple[Any, Any]:
-                return of_rows.fetch(left_scales, row * tile.m, step), of_cols.fetch(right_scales, col * tile.n, step)
+                return of_rows.fetch(left_scales, row, tile.m, step), of_cols.fetch(right_scales, col, tile.n, step)
 
             T.use_swizzle(PANEL)
             for total in totals:
@@ -224,6 +232,17 @@ def scaled_product(
                         total[i, j] *= row_scale(i) * col_scale(strip + j)
             for strip, total in zip(strips, totals, strict=True):
                 T.copy(total, out[row * tile.m, col * tile.n + strip])
+
+    @T.prim_func
+    def scaled_matmul(
+        left: T.Tensor((m, k), formats[0]),
+        right: T.Tensor((n, k), formats[1]),
+        left_scales: T.Tensor(of_rows.shape),
+        right_scales: T.Tensor(of_cols.shape),
+        out: T.Tensor((m, n), dtype),
+    ) -> None:
+        for tile, runs in _quickest(SCALED_TILES[chip], m, n):
+            multiply(tile, runs, left, right, left_scales, right_scales, out)
 
     return scaled_matmul
 
