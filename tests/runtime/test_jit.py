@@ -123,6 +123,7 @@ def test_a_bad_call_is_named(call, message):
         ({"target": "tpu"}, "no target named 'tpu'"),
         ({"target": 3}, "is not a target"),
         ({"pass_configs": {"tl.disable_wgma": True}}, "Did you mean 'tl.disable_wgmma'"),
+        ({"pass_configs": {"smalti.rotaton": True}, "target": "interpret"}, "Did you mean 'smalti.rotation'"),
     ],
 )
 def test_a_bad_option_is_explained(keywords, message):

@@ -3,7 +3,7 @@
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -12,6 +12,7 @@ from smalti.errors import CompileError
 from smalti.kernel.audit import chosen_target
 from smalti.kernel.backends import FOLLOWING, Build, Job, find_backend
 from smalti.kernel.options import Keywords, Options
+from smalti.kernel.pass_configs import OWN_PREFIX
 from smalti.kernel.planning import signature_of
 from smalti.kernel.target import Target, parse_target
 from smalti.prepare.checks import check
@@ -108,6 +109,8 @@ class _Builds:
         with self._lock:
             if target not in self._made:
                 start = time.perf_counter()
+                if target.backend in ("cpu", "interpret"):
+                    _check_switches(self._options.settings)
                 self._made[target] = find_backend(target.backend).build(
                     Job(self._program, self.signature, target, self._options)
                 )
@@ -117,6 +120,14 @@ class _Builds:
                         file=sys.stderr,
                     )
             return self._made[target]
+
+
+def _check_switches(settings: Mapping[str, object]) -> None:
+    """The other targets check as they lower, so that a hit in the cache imports no compiler."""
+    if any(key.startswith(OWN_PREFIX) for key in settings):
+        from smalti.kernel import pipeline
+
+        pipeline._switches(settings)
 
 
 def settled(target: Target, device: Device | None = None) -> Target:
