@@ -101,6 +101,19 @@ class Trial:
         work = self._reduce(dist.reduce_scatter, self._blank(), list(map(self._input, self._parts())))
         return work, lambda ranks: [self._reduced(ranks, self.rank)]
 
+    def _share(self, rank):
+        return self.count * ((rank + self.seed) % 3) // 2
+
+    def uneven_all_gather(self):
+        outputs = [self._blank(self._share(rank)) for rank in range(self.size)]
+        work = self._call(dist.all_gather, outputs, self._input(self.values(self.rank)[: self._share(self.rank)]))
+        return work, lambda ranks: [row[: self._share(rank)] for rank, row in enumerate(self._from_each(ranks))]
+
+    def uneven_reduce_scatter(self):
+        inputs = [self._input(part[: self._share(rank)]) for rank, part in enumerate(self._parts())]
+        work = self._reduce(dist.reduce_scatter, self._blank(self._share(self.rank)), inputs)
+        return work, lambda ranks: [self._reduced(ranks, self.rank)[: self._share(self.rank)]]
+
     def reduce_scatter_tensor(self):
         function = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
         work = self._reduce(function, self._blank(), self._input(torch.cat(self._parts())))
@@ -135,4 +148,5 @@ class Trial:
 NAMES = [
     *("barrier", "all_reduce", "reduce", "broadcast", "all_gather", "all_gather_into_tensor", "reduce_scatter"),
     *("reduce_scatter_tensor", "gather", "scatter", "all_to_all", "uneven_all_to_all"),
+    *("uneven_all_gather", "uneven_reduce_scatter"),
 ]

@@ -117,9 +117,9 @@ class Board(Transport):
     ) -> None:
         width = self._room // self._window.slots
         lanes = {rank * width: aligned(flat(source)) for rank, source in zip(stamp.ranks, sources, strict=True)}
-        step = width * TILE_BYTES
-        result = stamp.writable(flat(target), target.nbytes <= step)
-        for offset in range(0, target.nbytes or 1, step):
+        step, longest = width * TILE_BYTES, max(source.nbytes for source in sources)
+        result = stamp.writable(flat(target), longest <= step)
+        for offset in range(0, longest or 1, step):
             self._round(stamp, lanes, offset, step)
             self._reduce(result[offset : offset + step], self._rank * width, reduction)
 
