@@ -7,6 +7,7 @@ import pytest
 
 import smalti
 import smalti.language as T
+from smalti.examples.rowwise import softmax
 from smalti.runtime.refusals import KernelError
 from smalti.toolchain.host import host_compiler
 
@@ -136,3 +137,11 @@ def test_an_index_outside_a_tile_stops_the_kernel_with_its_line(writing):
         with pytest.raises(KernelError, match=f"test_tiles.py:{line}: an index of tile is out of range"):
             kernel(at)
     assert kernel(3).tolist() == [6 if writing else 5]
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(256, "float32"), (1088, "float16")])
+def test_prefetching_past_the_last_row_changes_nothing(width, dtype):
+    kernel, values = softmax(3, width, dtype=dtype), random.standard_normal((3, width)).astype(dtype)
+    powers = np.exp(values.astype(np.float64))
+    np.testing.assert_allclose(kernel(values), powers / powers.sum(1, keepdims=True), rtol=2e-3, atol=1e-7)
+    assert "prefetch" in kernel.build("cpu").source

@@ -7,7 +7,7 @@ compiler vectorises the loops, so the passes here work to leave it plain ones.
 from dataclasses import replace
 
 from smalti import ir
-from smalti.emit.cpu import accesses, guards, lockstep, loops, support, tiles
+from smalti.emit.cpu import accesses, guards, lockstep, loops, prefetch, support, tiles
 from smalti.emit.cpu.printer import print_program
 from smalti.emit.cpu.support import Unsupported
 
@@ -24,6 +24,7 @@ def _lower_kernel(kernel: ir.Kernel, fast_math: bool) -> ir.Kernel:
     body = support.simplify(kernel.body)
     body = lockstep.serialise(kernel, body)
     body = tiles.expand(body)
+    body = prefetch.overlap(kernel, body)
     body = guards.guard(body, kernel.safe_values)
     body = loops.drop_unread(body)
     body = loops.split(body)

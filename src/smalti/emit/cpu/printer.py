@@ -10,6 +10,7 @@ from typing import ClassVar
 from smalti import ir
 from smalti.emit import names
 from smalti.emit.cpu.guards import trap_message
+from smalti.emit.cpu.prefetch import PREFETCH
 from smalti.emit.expressions import (
     TYPES,
     UNARY,
@@ -54,7 +55,7 @@ _IEEE = {"ieee_add": "+", "ieee_sub": "-", "ieee_mul": "*", "ieee_div": "/"}
 def print_program(program: ir.Program) -> str:
     """A translation unit that needs only the C library."""
     everything = [statement for kernel in program.kernels for statement in kernel.body]
-    called = "\n".join(extern.function for extern in walk.find(everything, ir.Extern))
+    called = "\n".join(extern.function for extern in walk.find(everything, ir.Extern) if extern.function != PREFETCH)
     preludes = "".join(f"{text}\n" for text in dict.fromkeys(kernel.prelude for kernel in program.kernels) if called)
     reserved = _RESERVED | names.identifiers(preludes + called)
     helpers = Helpers("portable.h", "cpu.h")
