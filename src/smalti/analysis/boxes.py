@@ -81,7 +81,8 @@ def _tensor_obstacle(tensor: Region, tile: Region) -> str:
 
 def _largest_box(tile: Region, layout: SharedLayout) -> list[int]:
     """A box fills shared memory densely, so it grows along a dimension only if it spans all the inner ones."""
-    box, spans = [], True
+    box: list[int] = []
+    spans = True
     for dim in reversed(range(len(tile.start))):
         extent, is_last = tile.extents[dim], dim == len(tile.start) - 1
         limit = min(_LONGEST_SIDE, layout.panel if is_last else extent) if spans else 1

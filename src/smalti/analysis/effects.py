@@ -49,8 +49,13 @@ def jumps_out(body: Body) -> bool:
 
 def is_hand_scheduled(body: Body) -> bool:
     """Whether the user synchronises threads, or starts asynchronous work, by hand."""
+    return walk.contains(body, ir.Wait, ir.Commit) or meets_others(body)
+
+
+def meets_others(body: Body) -> bool:
+    """Whether it waits for, signals or trades registers with threads outside its role."""
     return any(
-        isinstance(each, ir.Arrive | ir.Await | ir.Expect | ir.Wait | ir.Commit | ir.SetRegisters)
+        isinstance(each, ir.Arrive | ir.Await | ir.Expect | ir.SetRegisters)
         or (isinstance(each, ir.Barrier) and (each.name is not None or each.among in ("cluster", "grid")))
         for each in walk.statements(body)
     )

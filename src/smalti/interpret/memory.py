@@ -104,7 +104,7 @@ def array_at(address: int, buffer: Buffer, shape: Sequence[int], steps: Sequence
         raise ValueError(f"takes {size} bytes, and the tensor that it points into has {max(ends) - address} left")
     if not ends and not (_is_readable(address) and _is_readable(address + size - 1)):
         raise ValueError(f"is at {address:#x}, which is not in this process's CPU memory")
-    raw = np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+    raw = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
     return np.ndarray(shape, dtype, raw, strides=[step * dtype.itemsize for step in steps])
 
 

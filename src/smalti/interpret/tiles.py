@@ -95,7 +95,7 @@ def gemm(lanes: Lanes, statement: ir.Gemm) -> None:
 
 def _widened(value: Array, dtype: ir.DType) -> Array:
     """The elements in `dtype`, and floats then in float64: any order is allowed, so take the most accurate."""
-    value = numeric.cast(value, dtype)
+    value = np.asarray(numeric.cast(value, dtype))
     return value.astype(np.float64) if dtype.is_float else value
 
 

@@ -59,7 +59,7 @@ def cast(value: Value, dtype: DType) -> Value:
         exact = value.dtype == np.float32 or value.dtype.itemsize < 4
         value = value.astype(np.float32, copy=False) if exact else _round_to_odd(value.astype(np.float64))
         if dtype.bits == 8:
-            largest = np.float32(ml_dtypes.finfo(kind).max)
+            largest = np.float32(ml_dtypes.finfo(kind).max)  # type: ignore[no-untyped-call]
             value = np.clip(value, -largest, largest)
     return value.astype(kind)
 

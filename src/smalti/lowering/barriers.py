@@ -151,7 +151,6 @@ class _Placer:
             before, state = self._before(everything, state)
             return (*before, step), state.having(everything)
         outer, self._is_divergent = self._is_divergent, self._is_divergent or apart
-        before: Body
         placed, after = self._inside(step, _State())
         if _count_barriers(placed) == _count_barriers(step):
             before, state = self._before(everything, state)
@@ -214,7 +213,7 @@ def _is_loaded(touch: Touch) -> bool:
 def _hand_roles(body: Body, start: int) -> Body:
     """The run of roles from here on that synchronise by hand, and so run side by side."""
     end = start
-    while end < len(body) and isinstance(body[end], ir.Role) and effects.is_hand_scheduled(body[end : end + 1]):
+    while end < len(body) and isinstance(body[end], ir.Role) and effects.meets_others(body[end : end + 1]):
         end += 1
     return body[start:end]
 

@@ -105,7 +105,7 @@ class _Vectoriser:
                 yield from self._moves(load, registers, width, None)
                 held[load] = build.load(registers, self._lane)
         width = self._width(target) if is_plain or self._adds_in_vectors(store) else 1
-        (store,) = walk.substitute((store,), held) if held else (store,)  # type: ignore[assignment]
+        (store,) = walk.substitute((store,), held) if held else (store,)
         if width == 1:
             yield from self.scalar(store)
             return

@@ -70,8 +70,9 @@ def _check_races(body: Body, steps: set[Var], sources: dict[Var | Buffer, set[Va
     """`steps` has the loop's variables that no enclosing condition tells apart; `sources`, what depends on which."""
 
     def depends(*expressions: Expr) -> set[Var]:
-        names = [var for expression in expressions for var in expression.vars]
-        return set().union(*(sources.get(name, ()) for name in (*names, *(x.buffer for x in walk.loads(expressions)))))
+        names: list[Var | Buffer] = [var for expression in expressions for var in expression.vars]
+        names += (load.buffer for load in walk.loads(expressions))
+        return set().union(*(sources.get(name, ()) for name in names))
 
     for statement in body:
         varying = depends(*walk.expressions(statement))

@@ -59,7 +59,9 @@ def _static_loop(loop: ir.Parallel, threads: int) -> Body:
         return ()
     if all(isinstance(extent, ir.Const) for extent in loop.extents):
         return (loop,)
-    chunks, outer, room = [], [], threads * _STATIC_STEPS
+    chunks: list[int] = []
+    outer: list[Var | None] = []
+    room = threads * _STATIC_STEPS
     for extent in reversed(loop.extents):
         chunk = extent.high if isinstance(extent, ir.Const) else min(extent.high, room)
         chunks.insert(0, chunk)
@@ -94,7 +96,7 @@ def _move(source: Matrix, target: Matrix) -> ir.Parallel:
         value = build.load(source.buffer, *source.element(*point[order]))
         return (build.store(target.buffer, target.element(*point[order]), value),)
 
-    return build.parallel(source.shape[order], step)
+    return build.parallel(list(source.shape)[order], step)
 
 
 def through_shared(operand: Matrix, k: int) -> tuple[Statement, Matrix]:

@@ -20,8 +20,8 @@ from smalti.runtime.plan import Formula, ScalarParameter, TensorParameter
 class TensorSupplyType(enum.Enum):
     Integer = 1  # whole numbers from -2 to 2, whatever the dtype
     Uniform = 2  # from -1 to 1
-    Normal = 3
-    Randn = 4  # the same as Normal
+    Normal = 3  # with mean -1, as in TileLang, whose programs choose their tolerances for that
+    Randn = 4  # with mean 0
     Zero = 5
     One = 6
     Auto = 7  # Uniform for floats, Integer otherwise
@@ -69,11 +69,12 @@ def supply(parameter: Parameter, kind: TensorSupplyType, device: Device, sizes: 
 
 
 def _distribution(dtype: str, kind: TensorSupplyType) -> tuple[str, int, int]:
-    """Its name, and the bounds of "integers", both included."""
+    """Its name, and the bounds of "integers", both included, or the mean of "normal"."""
     if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
         return "integers", kind is TensorSupplyType.One, kind is TensorSupplyType.One
     if "float" in dtype and kind is not TensorSupplyType.Integer:
-        return "normal" if kind in (TensorSupplyType.Normal, TensorSupplyType.Randn) else "uniform", 0, 0
+        mean = {TensorSupplyType.Normal: -1, TensorSupplyType.Randn: 0}.get(kind)
+        return ("uniform", 0, 0) if mean is None else ("normal", mean, 0)
     return "integers", 0 if dtype.startswith(("uint", "bool")) else -2, 1 if dtype == "bool" else 2
 
 
@@ -86,8 +87,8 @@ def _torch_tensor(parameter: Parameter, kind: TensorSupplyType, device: Device) 
     match _distribution(parameter.dtype, kind):
         case "integers", low, high:
             values.random_(int(low), high + 1)
-        case "normal", _, _:
-            values.normal_()
+        case "normal", mean, _:
+            values.normal_(mean)
         case _:
             values.uniform_(-1, 1)
     if parameter.strides is None:
@@ -101,7 +102,7 @@ def _numpy_array(parameter: Parameter, kind: TensorSupplyType) -> Any:
     if name == "integers":
         values = np.random.randint(low, high + 1, shape).astype(np.float64)
     else:
-        values = np.random.standard_normal(shape) if name == "normal" else np.random.uniform(-1, 1, shape)
+        values = np.random.normal(low, 1, shape) if name == "normal" else np.random.uniform(-1, 1, shape)
     if strides is None:
         return values.astype(dtype)
     array = strided_array(shape, tuple(stride * dtype.itemsize for stride in strides), dtype)
