@@ -54,7 +54,7 @@ def under_mpiexec():
 
     times = [microseconds([function], size, MPI.COMM_WORLD.size)[0] for size in SIZES.values()]
     if MPI.COMM_WORLD.rank == 0:
-        print(json.dumps([MPI.get_vendor(), times]))
+        print(json.dumps([MPI.get_vendor()[0], times]))
 
 
 def main(hosts="aa", where="namespaces"):

@@ -22,8 +22,8 @@ from smalti.distributed.words import device_of
 from smalti.runtime import dtypes, views
 
 _ALIGNMENT = 16  # of the kernels' vector accesses
-# Kernels have no clock that all back ends share, so a wait counts its polls. The rates are on the high side.
-_POLLS_A_SECOND = {"cpu": 1e9, "cuda": 3e6}
+# Kernels have no clock that all back ends share, so a wait counts its polls. The CPU only stands in.
+_POLLS_A_SECOND = {"cpu": 2e7, "cuda": 3e6}
 
 
 def mask_of(ranks: Sequence[int] | Mapping[int, object]) -> int:
