@@ -35,9 +35,7 @@ def train(rank, size, store_file, options, steps, device, launcher):
     def backward():
         inputs, targets = batch(step, rank, device)
         optimizer.zero_grad()
-        loss = nn.functional.mse_loss(model(inputs), targets)
-        loss.backward()
-        return loss.item()
+        nn.functional.mse_loss(model(inputs), targets).backward()
 
     def load(state):
         nonlocal step
@@ -49,7 +47,7 @@ def train(rank, size, store_file, options, steps, device, launcher):
         lambda: {"step": step, "model": layers.state_dict(), "optimizer": optimizer.state_dict()}, load
     )
     for _ in range(2):  # DDP settles its buckets in its second pass. A joiner does that alone.
-        loss = backward()
+        backward()
     if options.seeds:
         elastic.join_group()
     while True:
@@ -57,7 +55,7 @@ def train(rank, size, store_file, options, steps, device, launcher):
         if step >= steps and not absent and elastic.get_current_epoch() >= 2 * size:  # all have left and come back
             break
         try:
-            loss = backward()
+            backward()
             elastic.check()  # a GPU's calls are only queued, and this is where they report a failure
         except elastic.RankFailure:
             continue  # every survivor gets here in the same step
@@ -67,6 +65,8 @@ def train(rank, size, store_file, options, steps, device, launcher):
         if absent:
             ready = elastic.get_peer_state(None, absent)
             elastic.activate_ranks(None, [each for each, is_ready in zip(absent, ready, strict=True) if is_ready])
+    inputs, targets = batch(step, rank, device)
+    loss = nn.functional.mse_loss(layers(inputs), targets).item()
     weights = b"".join(parameter.detach().cpu().numpy().tobytes() for parameter in layers.parameters())
     launcher.send({"digest": hashlib.sha256(weights).hexdigest()[:16], "loss": loss})
     dist.destroy_process_group()

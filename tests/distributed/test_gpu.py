@@ -223,6 +223,7 @@ def test_a_graph_across_hosts_reports_its_stale_epoch():
         cluster.kill(1)
         assert cluster.run(replay, 1) == [("RankFailure", True)] * 2
         assert cluster.run(replay, 1) == [("StaleGraph", True)] * 2
+        cluster.run(lambda _: globals().update(old=graph))  # NCCL's clean-up after it would spoil the next capture
         cluster.run(capture)
         assert cluster.run(replay, 1) == [5] * 2
 
