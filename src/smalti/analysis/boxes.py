@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from smalti import ir
 from smalti.ir import Expr, Index, Region, index
 from smalti.layout import SharedLayout
-from smalti.layout.shared import BOX_ALIGNMENT, PERIOD, PIECE
+from smalti.layout.shared import PIECE
 
 _LONGEST_SIDE = 256
 _MOST_DIMS = 5
@@ -101,8 +101,7 @@ def _tile_obstacle(tile: Region, layout: SharedLayout, box: list[int]) -> str:
         return f"the rows of its tile are not a multiple of {layout.swizzle or PIECE} bytes"
     numbers = [ir.Var.ranging("box", extent // side) for extent, side in zip(tile.shape, box, strict=True)]
     corner = tile.element(tuple(number * side for number, side in zip(numbers, box, strict=True)))
-    alignment = layout.swizzle * PERIOD or BOX_ALIGNMENT
-    return "" if index.is_multiple(layout.offset(corner, False) * size, alignment) else "its tile is not aligned"
+    return "" if index.is_multiple(layout.offset(corner, False) * size, layout.alignment) else "its tile is not aligned"
 
 
 def of_copy(copy: ir.Copy, kernel: ir.Kernel, parts: int = 1) -> Boxes | str:

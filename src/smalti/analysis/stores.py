@@ -41,7 +41,7 @@ def unordered_stores(body: Body) -> set[Statement]:
 def _moves_on(region: Region, loops: list[Statement]) -> bool:
     """Whether each step of the nested loops has a region of its own."""
     counters = {getattr(loop, "var", None) for loop in loops}
-    changing = {var for step in walk.statements(loops[:1]) for var in walk.bound(step)}
+    changing = walk.defined(loops[:1])
     told: set[ir.Expr] = set()
     for start, reach in zip(region.start, region.extents, strict=True):
         terms = [

@@ -127,9 +127,6 @@ class Expressions:
     def convert(self, code: Code, source: DType, target: DType) -> Code:
         return convert(code, source, target)
 
-    def infix(self, left: Code, operator: str, right: Code) -> Code:
-        return infix(left, operator, right)
-
     def integer_literal(self, value: int, dtype: DType) -> Code:
         return integer_literal(value, dtype)
 
@@ -142,7 +139,7 @@ class Expressions:
 
     def divide(self, left: Code, operator: str, right: Code, dtype: DType) -> Code:
         """The truncated quotient or remainder of integers, where it is known to be defined."""
-        return self.infix(left, operator, right)
+        return infix(left, operator, right)
 
     def select(self, condition: Expr, chosen: Expr, otherwise: Expr) -> Code:
         parts = (self.code(operand).within(RELATION) for operand in (condition, chosen, otherwise))
@@ -154,7 +151,7 @@ class Expressions:
         if node.name == "not":
             return prefix("!", first)
         chained = isinstance(inner := node.operands[0], Op) and inner.name == node.name
-        return self.infix(Code(first.text) if chained else first, "||" if node.name == "or" else "&&", *rest)
+        return infix(Code(first.text) if chained else first, "||" if node.name == "or" else "&&", *rest)
 
     def bind(self, thing: Var | Buffer) -> str:
         """Give a variable or a buffer a new name, by which it is printed from now on."""
@@ -233,14 +230,14 @@ class Expressions:
         for term, weight in node.terms:
             part = self.integer(term, work)
             if abs(weight) != 1:
-                part = self.infix(part, "*", self._factor(abs(weight), work))
+                part = infix(part, "*", self._factor(abs(weight), work))
             if total is None:
                 total = prefix("-", part) if weight < 0 else part
             else:
-                total = self.infix(total, "-" if weight < 0 else "+", part)
+                total = infix(total, "-" if weight < 0 else "+", part)
         assert total is not None
         if node.offset:
-            total = self.infix(total, "-" if node.offset < 0 else "+", self._factor(abs(node.offset), work))
+            total = infix(total, "-" if node.offset < 0 else "+", self._factor(abs(node.offset), work))
         return self.convert(total, work, dtype)
 
     def _factor(self, value: int, dtype: DType) -> Code:
@@ -258,14 +255,14 @@ class Expressions:
         operands = self.integer(left, work), self.integer(right, work)
         if node.kind in ("min", "max"):
             return self.convert(self.typed(node.kind, work, *operands), work, node.dtype)
-        return self.convert(self.infix(operands[0], "*" if node.kind == "mul" else "^", operands[1]), work, node.dtype)
+        return self.convert(infix(operands[0], "*" if node.kind == "mul" else "^", operands[1]), work, node.dtype)
 
     def _division(self, name: str, left: Expr, right: Expr, work: DType, result: DType) -> Code:
         """A quotient or remainder of two integers that `work` holds."""
         operator, by = _DIVISIONS[name], index.constant(right) or 0
         if by > 0 and by & (by - 1) == 0 and (left.low >= 0 or name.startswith("floor")):
             shift, operand = (">>", by.bit_length() - 1) if operator == "/" else ("&", by - 1)
-            return self.convert(self.infix(self.integer(left, work), shift, self._factor(operand, work)), work, result)
+            return self.convert(infix(self.integer(left, work), shift, self._factor(operand, work)), work, result)
         if left.low >= 0 and right.low >= 0:
             work = UINT32 if fits(UINT32, left.high, right.high) else UINT64
         operands = self.integer(left, work), self.integer(right, work)
@@ -286,8 +283,8 @@ class Expressions:
         if name in _RELATIONS:
             left, right = operands
             if left.dtype is right.dtype:
-                return self.infix(self.widened(left), _RELATIONS[name], self.widened(right))
-            return self.infix(self.integer(left, INT64), _RELATIONS[name], self.integer(right, INT64))
+                return infix(self.widened(left), _RELATIONS[name], self.widened(right))
+            return infix(self.integer(left, INT64), _RELATIONS[name], self.integer(right, INT64))
         if operands[0].dtype.is_float:
             return self._float_operation(node)
         return self._logic(node) if node.dtype is BOOL else self._integer_operation(node)
@@ -320,7 +317,7 @@ class Expressions:
         if node.name in _LOGIC:
             return self.logic(Op(_LOGIC[node.name], node.operands, BOOL))
         if node.name in ("xor", "sub"):
-            return self.infix(self.code(node.operands[0]), "!=", self.code(node.operands[1]))
+            return infix(self.code(node.operands[0]), "!=", self.code(node.operands[1]))
         return self._integer_operation(node)
 
     def _integer_operation(self, node: Op) -> Code:
@@ -333,15 +330,13 @@ class Expressions:
         if name in ("shl", "shr"):
             count = self.code(last)
             if last.low < 0 or last.high >= promoted.bits:
-                count = self.infix(count, "&", Code(str(promoted.bits - 1)))
+                count = infix(count, "&", Code(str(promoted.bits - 1)))
             work = unsigned if name == "shl" else promoted
-            return self.convert(
-                self.infix(self.integer(first, work), "<<" if name == "shl" else ">>", count), work, dtype
-            )
+            return self.convert(infix(self.integer(first, work), "<<" if name == "shl" else ">>", count), work, dtype)
         if name in ("popcount", "clz"):
             bits = self.integer(values.cast(first, dtypes.DTYPES[f"uint{dtype.bits}"]), unsigned)
             count, padding = self.typed(name, unsigned, bits), unsigned.bits - dtype.bits
-            return self.infix(count, "-", Code(str(padding))) if name == "clz" and padding else count
+            return infix(count, "-", Code(str(padding))) if name == "clz" and padding else count
         work = unsigned if name in _ARITHMETIC or name == "neg" else promoted
         operands = [self.integer(operand, work) for operand in node.operands]
         if name in ("neg", "not"):
@@ -349,7 +344,7 @@ class Expressions:
         elif name in ("min", "max", "abs"):
             code = operands[0] if name == "abs" and first.low >= 0 else self.typed(name, work, *operands)
         else:
-            code = self.infix(operands[0], (_ARITHMETIC | _BITWISE)[name], operands[1])
+            code = infix(operands[0], (_ARITHMETIC | _BITWISE)[name], operands[1])
         return self.convert(code, work, dtype)
 
     def _float_operation(self, node: Op) -> Code:
@@ -358,14 +353,14 @@ class Expressions:
         if is_narrow_float(dtype) and name in ("neg", "abs"):
             sign = 1 << dtype.bits - 1
             operator, mask = ("^", sign) if name == "neg" else ("&", sign - 1)
-            return self.convert(self.infix(self.code(node.operands[0]), operator, Code(hex(mask))), INT32, dtype)
+            return self.convert(infix(self.code(node.operands[0]), operator, Code(hex(mask))), INT32, dtype)
         operands = [self.widened(operand) for operand in node.operands]
         if name == "neg":
             code = prefix("-", operands[0])
         elif name == "div" and self.fast_math and work is FLOAT32 and "sm_fast_reciprocal" in self.helpers:
-            code = self.infix(operands[0], "*", self._reciprocal(node.operands[1], operands[1]))
+            code = infix(operands[0], "*", self._reciprocal(node.operands[1], operands[1]))
         elif name in _ARITHMETIC:
-            code = self.infix(operands[0], _ARITHMETIC[name], operands[1])
+            code = infix(operands[0], _ARITHMETIC[name], operands[1])
         else:
             code = call(self.function(name, work), *operands)
         return self.narrowed(code, node.dtype)

@@ -18,8 +18,8 @@ return short signed sizeof static static_assert static_cast struct switch templa
 typedef typeid typename typeof typeof_unqual union unsigned using virtual void volatile wchar_t while xor xor_eq
 """
 _BUILT_IN = """
-assert blockDim blockIdx complex errno fabs fmax fmin gridDim i386 isfinite isinf isnan linux main math_errhandling
-memcpy printf rint stderr stdin stdout threadIdx unix warpSize
+assert blockDim blockIdx complex errno gridDim i386 isfinite isinf isnan linux main math_errhandling
+memcpy printf stderr stdin stdout threadIdx unix warpSize
 """
 _FUNCTIONS = values.MATH | {"fabs", "fmax", "fmin", "rint"}
 C_RESERVED = frozenset((*_KEYWORDS.split(), *_BUILT_IN.split(), *_FUNCTIONS, *(f"{name}f" for name in _FUNCTIONS)))

@@ -126,7 +126,7 @@ class Loop:
     def __init__(self, loop: ir.Parallel, around: tuple[ir.Statement, ...], uses: dict[ir.Buffer, int]) -> None:
         self.code = Assembler({}).assemble(loop.body, around)
         self.free = walk.free_vars(loop.body).difference(loop.vars)
-        inner = {var for statement in walk.statements([loop]) for var in walk.bound(statement)}
+        inner = walk.defined([loop])
         reads, writes = walk.effects(*loop.body)
         accesses = {region.buffer.root: list[ir.Region]() for region in writes}
         for region in (*reads, *writes):

@@ -12,7 +12,11 @@ from smalti.ir import walk
 
 
 def is_wanted(lanes: Lanes) -> bool:
-    return bool(lanes.launch.stop_at) or isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb)
+    return bool(lanes.launch.stop_at) or _is_in_debugger()
+
+
+def _is_in_debugger() -> bool:
+    return isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb)
 
 
 def visit(lanes: Lanes, span: Span) -> None:
@@ -20,7 +24,7 @@ def visit(lanes: Lanes, span: Span) -> None:
     source = "pass"
     if _is_named(lanes.launch.stop_at, span):
         source = "breakpoint()\npass"
-    elif not isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb):
+    elif not _is_in_debugger():
         return
     module = ast.parse(source)
     for statement in module.body:

@@ -102,9 +102,26 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
     return [node for node in nodes(roots, only_loading=True) if isinstance(node, Load)]
 
 
+def certain_loads(roots: Iterable[Expr]) -> list[Load]:
+    """The loads that no condition can skip."""
+    seen: dict[Expr, None] = {}
+    pending = list(roots)
+    while pending:
+        if (node := pending.pop()).loads and node not in seen:
+            seen[node] = None
+            lazy = isinstance(node, Op) and (node.name == "select" or (node.name in ("and", "or") and node.high == 1))
+            pending += node.operands[:1] if lazy else node.operands
+    return [node for node in seen if isinstance(node, Load)]
+
+
 def uses(statement: Statement) -> frozenset[Var]:
     """The variables that a statement's own expressions and buffers use."""
     return frozenset().union(*[leaf.vars for leaf in _own_leaves(statement)])
+
+
+def defined(body: Iterable[Statement]) -> set[Var]:
+    """The variables that a body defines, at any depth."""
+    return {var for statement in statements(body) for var in bound(statement)}
 
 
 def free_vars(body: Iterable[Statement]) -> set[Var]:

@@ -127,7 +127,7 @@ def _check_switches(settings: Mapping[str, object]) -> None:
     if any(key.startswith(OWN_PREFIX) for key in settings):
         from smalti.kernel import pipeline
 
-        pipeline._switches(settings)
+        pipeline.read_switches(settings)
 
 
 def settled(target: Target, device: Device | None = None) -> Target:

@@ -105,7 +105,7 @@ class Lowered:
 
 def lower(program: ir.Program, arch: str, settings: Mapping[str, object], watch: Watch | None = None) -> Lowered:
     """`settings` are the `pass_configs`. `watch` is given each pass's name, and the kernel after it."""
-    switches = _switches(settings)
+    switches = read_switches(settings)
     context = Context(_chip(arch, switches), switches)
     fast_math = bool(settings.get("tl.enable_fast_math"))
     kernels: list[ir.Kernel] = []
@@ -137,7 +137,8 @@ def _lower_kernel(kernel: ir.Kernel, context: Context, watch: Watch | None) -> i
     return results[-1][1]
 
 
-def _switches(settings: Mapping[str, object]) -> dict[str, bool]:
+def read_switches(settings: Mapping[str, object]) -> dict[str, bool]:
+    """What `pass_configs` forces on or off, by name. Raises for a "smalti." key or value that is wrong."""
     switches = {name: False for key, name in _DISABLING.items() if settings.get(key)}
     for key, value in settings.items():
         prefix, _, name = key.partition(".")

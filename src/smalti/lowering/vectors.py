@@ -13,7 +13,6 @@ from smalti.analysis.inference import VECTOR_BYTES
 from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, index, values, walk
 from smalti.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from smalti.lowering.memory import Memory
-from smalti.prepare.checks import certain_loads
 
 LONGEST = 16  # lanes
 _SMALLEST_ASYNC = 4  # bytes
@@ -24,7 +23,7 @@ def vectorise(body: Body, lane: Var, memory: Memory) -> Body:
     """`for lane in range(lane.high + 1): body`, whose steps are independent."""
     vectoriser = _Vectoriser(lane, memory)
     if walk.contains(body, ir.Jump):
-        return (ir.For(lane, index.lift(0), index.lift(lane.high + 1), body, "unrolled"),)
+        return (_over(lane, *body),)
     return tuple(vectoriser.body(body)) if vectoriser.can_distribute(body) else vectoriser.scalar(*body)
 
 
@@ -48,8 +47,7 @@ class _Vectoriser:
     def scalar(self, *body: Statement) -> Body:
         if self._length == 1:
             return walk.substitute(body, {self._lane: 0}) if self._lane in walk.free_vars(body) else body
-        loop = ir.For(self._lane, index.lift(0), index.lift(self._length), body, "unrolled")
-        return (replace(loop, span=body[0].span),) if body else ()
+        return (replace(_over(self._lane, *body), span=body[0].span),) if body else ()
 
     def body(self, body: Body) -> Iterator[Statement]:
         lanes: dict[Expr, Expr] = {}  # what stands for each variable that differs between lanes
@@ -98,7 +96,7 @@ class _Vectoriser:
             yield from moves
             return
         held: dict[Expr, Expr] = {}
-        certain = certain_loads([value, *store.indices])
+        certain = walk.certain_loads([value, *store.indices])
         for load in walk.loads([value, *store.indices]):
             if (width := self._width(load)) > 1 and (load in certain or self._is_harmless(load)):
                 registers = self._memory.registers(f"{load.buffer.name}_run", load.dtype, self._length)
@@ -197,8 +195,8 @@ class _Vectoriser:
         return self._pieces(width, move)
 
 
-def _over(part: Var, statement: Statement) -> ir.For:
-    return ir.For(part, index.lift(0), index.lift(part.high + 1), (statement,), "unrolled")
+def _over(var: Var, *body: Statement) -> ir.For:
+    return ir.For(var, index.lift(0), index.lift(var.high + 1), body, "unrolled")
 
 
 def _is_aligned(buffer: Buffer, width: int) -> Expr:

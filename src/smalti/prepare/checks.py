@@ -32,23 +32,9 @@ def _check_ranges(body: Body, attained: frozenset[Var] | None) -> None:
 def _certain_regions(statement: Statement) -> list[Region]:
     """The on-chip regions that a statement touches whenever it runs."""
     named = statement.effects()
-    loads = certain_loads(walk.expressions(statement))
+    loads = walk.certain_loads(walk.expressions(statement))
     regions = (*named.reads, *named.writes, *(Region.at(load.buffer, *load.indices) for load in loads))
     return [region for region in dict.fromkeys(regions) if region.buffer.scope != "global"]
-
-
-def certain_loads(expressions: list[Expr]) -> list[ir.Load]:
-    """The loads that no condition can skip."""
-    seen: dict[Expr, None] = {}
-    pending = list(expressions)
-    while pending:
-        if (node := pending.pop()).loads and node not in seen:
-            seen[node] = None
-            lazy = isinstance(node, ir.Op) and (
-                node.name == "select" or (node.name in ("and", "or") and node.high == 1)
-            )
-            pending += node.operands[:1] if lazy else node.operands
-    return [node for node in seen if isinstance(node, ir.Load)]
 
 
 def _check_region(region: Region, attained: frozenset[Var], statement: Statement) -> None:

@@ -46,7 +46,7 @@ def _read_in_runs(body: ir.Body) -> set[ir.Buffer]:
     found: set[ir.Buffer] = set()
     for step in walk.statements(body):
         if isinstance(step, ir.TileOp) or (isinstance(step, ir.For) and step.kind == "vector"):
-            inner = {var for each in walk.statements([step]) for var in walk.bound(each)}
+            inner = walk.defined([step])
             read, written = walk.effects(step)
             runs = (each for each in read + written if each.start)
             found.update(each.buffer for each in runs if each.extent[-1].high > 1 or inner & each.start[-1].vars)

@@ -62,14 +62,10 @@ def _obstacle(supply: Supply, changed: set[Buffer]) -> str:
         return "a loop fills it, rather than T.copy"
     if walk.contains(supply.body, ir.Jump):
         return "the loop has a break, a continue or a return"
-    scalars = _needed(supply.body, supply.loaders) - set(supply.loaders)
+    scalars = slices.needed_in(supply.body, supply.loaders) - set(supply.loaders)
     if any(not isinstance(step, ir.Let) or slices.loaded(step) & changed for step in scalars):
         return "its place depends on what the loop computes"
     return ""
-
-
-def _needed(body: Body, loaders: Body) -> set[Statement]:
-    return slices.Slicer(body).needed(loaders).intersection(body)
 
 
 def _carried(loop: ir.For, copies: list[ir.Copy]) -> Iterator[Statement]:
@@ -82,7 +78,7 @@ def _carried(loop: ir.For, copies: list[ir.Copy]) -> Iterator[Statement]:
         step = Var.ranging(loop.var.name, loop.stop, loop.start)
         known: dict[Var, Var] = {loop.var: step}
         body: list[Statement] = [ir.Let(step, values.cast(position, step.dtype))]
-        for each in slices.only(loop.body, _needed(loop.body, chosen)):
+        for each in slices.only(loop.body, slices.needed_in(loop.body, chosen)):
             if isinstance(each, ir.Let):
                 known[each.var] = Var.holding(each.var.name, each.var)
                 body.append(replace(each, var=known[each.var], value=walk.substitute(each.value, known)))

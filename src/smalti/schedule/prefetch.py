@@ -52,15 +52,10 @@ def _obstacle(supply: Supply, loop: Statement, changed: set[Buffer]) -> str:
     if walk.contains([loop], ir.Jump, ir.Commit):
         return "the loop has a break, a continue, a return or a pipeline of its own"
     changed = changed | effects.writes(loop)
-    for step in _needed(supply.body, supply.loaders):
+    for step in slices.needed_in(supply.body, supply.loaders):
         if not (isinstance(step, ir.Let) or step in supply.loaders) or slices.loaded(step) & changed:
             return "its place depends on what the loop computes"
     return ""
-
-
-def _needed(body: Body, loaders: tuple[Statement, ...]) -> set[Statement]:
-    """The statements of the body itself that the loaders need."""
-    return slices.Slicer(body).needed(walk.statements(loaders)).intersection(body)
 
 
 def _is_long_product(loop: ir.For, context: Context) -> bool:
@@ -72,7 +67,7 @@ def _is_long_product(loop: ir.For, context: Context) -> bool:
 def _pipelined(loop: ir.For, chosen: list[Supply], staged: dict[Buffer, Buffer], always: bool) -> Iterator[Statement]:
     """If steps `always` load, the last ones load the last tiles again, into slots that nothing reads."""
     loaders, ahead = tuple(step for supply in chosen for step in supply.loaders), loop.stages - 1
-    loading = tuple(map(_asynchronous, slices.only(loop.body, _needed(loop.body, loaders))))
+    loading = tuple(map(_asynchronous, slices.only(loop.body, slices.needed_in(loop.body, loaders))))
 
     def start(number: Expr, always: bool = False) -> Body:
         step = Var.ranging(loop.var.name, loop.stop, loop.start)

@@ -30,6 +30,11 @@ class Slicer:
         return found
 
 
+def needed_in(body: Body, roots: Body) -> set[Statement]:
+    """The statements of the body itself that the roots, or anything inside them, need."""
+    return Slicer(body).needed(walk.statements(roots)).intersection(body)
+
+
 def loaded(step: Statement) -> set[Buffer]:
     """The root buffers that a statement's own expressions read."""
     return {load.buffer.root for load in walk.loads(walk.expressions(step))}

@@ -84,7 +84,7 @@ def _at_every_point(condition: Expr, loop: ir.Parallel) -> Expr | None:
         weight = terms.pop(var, 0)
         offset += weight * (var.low if weight > 0 else var.high)
     worst = index.combine(terms, offset)
-    inner = {var for step in walk.statements([loop]) for var in walk.bound(step)}
+    inner = walk.defined([loop])
     return values.at_most(0, worst) if inner.isdisjoint(worst.vars) else None
 
 

@@ -54,7 +54,7 @@ def _may_overlap(one: ir.Region, other: ir.Region) -> bool:
 
 def _is_own(element: ir.Region, loop: ir.Parallel) -> bool:
     """Whether no two steps share the element."""
-    inner = {var for statement in walk.statements([loop]) for var in walk.bound(statement)}
+    inner = walk.defined([loop])
 
     def tells(position: ir.Expr, var: ir.Var) -> bool:
         rest = position - var * index.linear(position)[0].get(var, 0)

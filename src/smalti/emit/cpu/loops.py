@@ -60,7 +60,7 @@ class _Invariance:
     """What does not change while a loop runs."""
 
     def __init__(self, loop: ir.For) -> None:
-        self.changing = {var for statement in walk.statements([loop]) for var in walk.bound(statement)}
+        self.changing = walk.defined([loop])
         self._written = {region.buffer.root for region in walk.effects(loop).writes}
         self._pointers_written = any(root.address is not None for root in self._written)
 

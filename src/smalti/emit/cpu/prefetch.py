@@ -21,7 +21,7 @@ def overlap(kernel: ir.Kernel, body: ir.Body) -> ir.Body:
     busy = next((at for at, loop in loops.items() if _only_computes(loop)), None)
     if busy is None or not kernel.blocks:
         return body
-    loop, inner = loops[busy], {var for statement in walk.statements(body) for var in walk.bound(statement)}
+    loop, inner = loops[busy], walk.defined(body)
     streams = []
     for at, other in loops.items():
         reads, writes = walk.effects(*other.body)

@@ -1,4 +1,4 @@
-"""Writes tile operations as loops that a C compiler can vectorise. A gemm stays, with operands that gemm.h can take."""
+"""Writes tile operations as loops that a C compiler can vectorise. A gemm stays, with operands that suit cpu_gemm.h."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
