@@ -9,7 +9,7 @@ import time
 from functools import partial
 
 from smalti.toolchain import ToolchainError, compile_to_ptx, get_provider, link_in_parallel
-from smalti.toolchain.provider import map_in_parallel, usable_cores
+from smalti.toolchain.parallel import map_in_parallel, usable_cores
 
 ARCH = "sm_90a"
 MODULES = 16

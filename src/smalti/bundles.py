@@ -10,7 +10,7 @@ from smalti.runtime.bundle_file import BundleError, Entry, Variant, write_bundle
 from smalti.runtime.code import DeviceCode
 from smalti.runtime.devices import devices
 from smalti.toolchain.frontends import find_frontend
-from smalti.toolchain.provider import map_in_parallel
+from smalti.toolchain.parallel import map_in_parallel
 
 Targets = Iterable[object] | str | None
 

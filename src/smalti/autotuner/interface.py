@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from smalti.autotuner.records import SWITCHES, Outcome, with_switches
-from smalti.autotuner.search import AutotuneError, Candidate, Config, Settings
+from smalti.autotuner.search import Candidate, Config
+from smalti.autotuner.settings import AutotuneError, Settings
 from smalti.autotuner.tuning import Tuning, arguments_of, options_of, overridden, positional_names
 from smalti.kernel.jit import JitFunction
 from smalti.kernel.kernel import Kernel

@@ -15,17 +15,17 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from smalti.autotuner import trials
+from smalti.autotuner.settings import AutotuneError, AutotuneWarning, Settings
 from smalti.autotuner.trials import Held, HostBinary, Timing
 from smalti.autotuner.worker import TrialFailed, Worker, describe
 from smalti.errors import PerformanceWarning, SmaltiError
 from smalti.kernel.kernel import Kernel
-from smalti.profiler.bench import Backend, check_choices
 from smalti.profiler.compare import clone, is_torch
 from smalti.profiler.kernels import Profiler, Tolerance, results_of
-from smalti.profiler.supply import TensorSupplyType, supply
+from smalti.profiler.supply import supply
 from smalti.runtime.code import Code, HostCode, PythonCode
 from smalti.runtime.devices import Device
-from smalti.toolchain.provider import usable_cores
+from smalti.toolchain.parallel import usable_cores
 
 Config: TypeAlias = dict[str, Any]
 Neighbours: TypeAlias = Callable[[Config], list[Config]]
@@ -35,41 +35,6 @@ _FINALISTS = 3
 _WORTH_ANOTHER_ROUND = 0.99
 _MOST_ANSWERS = 4
 _REASONS_SHOWN = 8
-
-
-class AutotuneError(SmaltiError):
-    """The search was set up wrongly, or no candidate worked."""
-
-
-class AutotuneWarning(UserWarning):
-    """A candidate that compiled gave a wrong result, faulted or hung. That is a bug, in the kernel or in smalti."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The keywords of `autotune`. docs/tuning.md explains each."""
-
-    warmup: float = 25
-    rep: float = 100
-    timeout: float = 100
-    backend: Backend = "event"
-    supply_type: TensorSupplyType = TensorSupplyType.Auto
-    supply_prog: Callable[..., Sequence[Any]] | None = None
-    ref_prog: Callable[..., Any] | None = None
-    manual_check_prog: Callable[[list[Any], list[Any]], object] | None = None
-    rtol: float = 1e-2
-    atol: float = 1e-2
-    max_mismatched_ratio: float = 0.01
-    skip_check: bool = False
-    switches: bool | Sequence[str] = False
-    early_stop: bool = False
-    early_stop_factor: float = 2.0
-    cache_input_tensors: bool = False  # has no effect: candidates with equal parameters always share inputs
-
-    def __post_init__(self) -> None:
-        if self.timeout <= 0 or self.early_stop_factor < 1:
-            raise AutotuneError("timeout must be positive, and early_stop_factor at least 1")
-        check_choices(self.backend)
 
 
 @dataclass(eq=False)

@@ -12,7 +12,8 @@ from typing import Any
 from smalti import ir, toolchain
 from smalti.autotuner import records
 from smalti.autotuner.records import SWITCHES, Outcome, with_switches
-from smalti.autotuner.search import AutotuneError, Candidate, Config, Search, Settings
+from smalti.autotuner.search import Candidate, Config, Search
+from smalti.autotuner.settings import AutotuneError, Settings
 from smalti.kernel.backends import find_backend
 from smalti.kernel.jit import JitFunction
 from smalti.kernel.kernel import Kernel

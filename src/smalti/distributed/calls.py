@@ -16,7 +16,17 @@ from torch import Tensor
 from smalti.distributed.control.node import Lease
 from smalti.distributed.data.plane import Plane, Reduction
 from smalti.distributed.errors import CollectiveMismatch, UsageError
-from smalti.distributed.operands import check, check_all, describe, describe_all, is_dense, label, reduction, type_name
+from smalti.distributed.operands import (
+    check,
+    check_all,
+    densified,
+    describe,
+    describe_all,
+    is_dense,
+    label,
+    reduction,
+    type_name,
+)
 
 NOTHING = torch.empty(0, device="cpu")
 ReduceOp = Any  # torch's stubs lack its attributes
@@ -36,7 +46,7 @@ class Attempt:
         self._later: list[tuple[Tensor, Tensor | None]] = []
 
     def source(self, tensor: Tensor) -> Tensor:
-        return tensor if is_dense(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
+        return tensor if is_dense(tensor) else densified(tensor)
 
     def target(self, tensor: Tensor) -> Tensor:
         if is_dense(tensor) and not self.staged:

@@ -13,11 +13,10 @@ import torch.distributed as dist
 from smalti.distributed.calls import Attempt, Call
 from smalti.distributed.control.messages import Dismissed, Member, Roster, Welcome
 from smalti.distributed.errors import CollectiveTimeout, DistributedError, UsageError, name_ranks
-from smalti.distributed.group import Group, find_group
+from smalti.distributed.group import AnyGroup, Group, find_group
 from smalti.distributed.handover import hand_over
 from smalti.distributed.operands import label
 
-AnyGroup = dist.ProcessGroup | None  # None is the default group
 _tickets = itertools.count(1)
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 BACKEND = "smalti"
 T = TypeVar("T")
+AnyGroup = dist.ProcessGroup | None  # None is the default group
 _ZERO = timedelta(0)
 _Base: Any = dist.ProcessGroup  # its overloads in torch's stubs describe the C++ bindings, not what torch calls
 
@@ -235,7 +236,7 @@ def create_group(given: Any, options: object) -> Group:
     return Group(job, job.world, seconds)
 
 
-def find_group(group: dist.ProcessGroup | None) -> Group:
+def find_group(group: AnyGroup) -> Group:
     found = dist.group.WORLD if group is None else group
     if not isinstance(found, Group):
         problem = "call init_process_group first" if found is None else "this rank is in no such group"

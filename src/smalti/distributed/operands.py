@@ -20,6 +20,10 @@ def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
 
 
+def densified(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_conj().resolve_neg().contiguous()
+
+
 def check(tensor: Tensor, written: bool = False) -> None:
     if not (tensor.is_cpu or tensor.is_cuda):
         raise UsageError(f'the "smalti" backend takes CPU and CUDA tensors, and this one is on {tensor.device}')

@@ -19,9 +19,8 @@ from torch.utils.dlpack import from_dlpack
 
 from smalti.distributed.calls import Attempt, Call
 from smalti.distributed.control.messages import Member
-from smalti.distributed.elastic import AnyGroup
 from smalti.distributed.errors import DistributedError, UsageError, name_ranks
-from smalti.distributed.group import Group, find_group
+from smalti.distributed.group import AnyGroup, Group, find_group
 from smalti.distributed.operands import label
 from smalti.distributed.words import MOST_RANKS, AnyDevice, device_of
 from smalti.errors import SmaltiError

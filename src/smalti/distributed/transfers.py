@@ -21,7 +21,7 @@ from smalti.distributed.control.messages import Matched, Member, Message, Offer,
 from smalti.distributed.control.node import Node
 from smalti.distributed.devices import Devices
 from smalti.distributed.errors import CollectiveMismatch, CollectiveTimeout, RankFailure, name_ranks
-from smalti.distributed.operands import type_name
+from smalti.distributed.operands import densified, type_name
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.work import PendingWork
 
@@ -85,10 +85,6 @@ def lost(ranks: list[int]) -> RankFailure:
     return RankFailure(ranks, f"a send or receive failed and changed nothing: lost {name_ranks(ranks)}")
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    return tensor.detach().resolve_conj().resolve_neg().contiguous()
-
-
 class _Channel:
     """A group of a sender, as rank 0, and a receiver."""
 
@@ -135,7 +131,7 @@ class Mailbox:
     def send(self, group: str, tag: int, transfer: Transfer) -> None:
         (peer,), tensor, data = transfer.peers, transfer.tensor, None
         if transfer.is_eager(peer == self.node.me):
-            dense = _dense(tensor)
+            dense = densified(tensor)
             data = bytes((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
         with self._lock:
             if not self._is_hopeless(transfer):

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from smalti.distributed.elastic import AnyGroup
 from smalti.distributed.errors import CollectiveTimeout, UsageError, name_ranks
-from smalti.distributed.group import find_group
+from smalti.distributed.group import AnyGroup, find_group
 from smalti.distributed.job import Job
 from smalti.runtime.devices import CPU, Device
 

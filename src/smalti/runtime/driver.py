@@ -4,86 +4,18 @@ import contextlib
 import ctypes
 import threading
 from array import array
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 from smalti import libraries
 from smalti.errors import SmaltiError
 from smalti.runtime.plan import Launch
-from smalti.runtime.vendors import OTHER_VENDORS
+from smalti.runtime.vendors import VENDORS, Vendor
 
 
 class DriverError(SmaltiError, RuntimeError):
     """The GPU's driver refused something."""
 
-
-@dataclass(frozen=True, slots=True)
-class Vendor:
-    """One module API. All have CUDA's signatures, so a vendor is its names and its numbers."""
-
-    library: str
-    device_type: int  # DLPack's
-    symbols: Mapping[str, str]
-    constants: Mapping[str, int]
-
-
-VENDORS = {
-    "cuda": Vendor(
-        library="cuda",
-        device_type=2,
-        symbols={
-            "get_context": "cuCtxGetCurrent",
-            "set_context": "cuCtxSetCurrent",
-            "launch": "cuLaunchKernel",
-            "launch_with_attributes": "cuLaunchKernelEx",
-            "encode_map": "cuTensorMapEncodeTiled",
-            "fill": "cuMemsetD8Async",
-            "copy_to_host": "cuMemcpyDtoHAsync_v2",
-            "copy_to_device": "cuMemcpyHtoDAsync_v2",
-            "synchronize": "cuStreamSynchronize",
-            "start": "cuInit",
-            "error_name": "cuGetErrorName",
-            "device_count": "cuDeviceGetCount",
-            "device_name": "cuDeviceGetName",
-            "device_attribute": "cuDeviceGetAttribute",
-            "context_device": "cuCtxGetDevice",
-            "pointer_attribute": "cuPointerGetAttribute",
-            "retain_context": "cuDevicePrimaryCtxRetain",
-            "swap_capture_mode": "cuThreadExchangeStreamCaptureMode",
-            "load_module": "cuModuleLoadData",
-            "get_function": "cuModuleGetFunction",
-            "set_function_attribute": "cuFuncSetAttribute",
-            "allocate": "cuMemAlloc_v2",
-            "synchronize_context": "cuCtxSynchronize",
-            "granularity": "cuMemGetAllocationGranularity",
-            "create": "cuMemCreate",
-            "export": "cuMemExportToShareableHandle",
-            "import": "cuMemImportFromShareableHandle",
-            "release": "cuMemRelease",
-            "reserve": "cuMemAddressReserve",
-            "unreserve": "cuMemAddressFree",
-            "map": "cuMemMap",
-            "unmap": "cuMemUnmap",
-            "set_access": "cuMemSetAccess",
-            "multicast_granularity": "cuMulticastGetGranularity",
-            "multicast_create": "cuMulticastCreate",
-            "multicast_add": "cuMulticastAddDevice",
-            "multicast_bind": "cuMulticastBindMem",
-        },
-        constants={
-            "processors": 16,
-            "major": 75,
-            "minor": 76,
-            "shared_bytes": 8,
-            "large_clusters": 14,
-            "relaxed_capture": 2,
-            "pointer_device": 9,
-            "multicast": 132,
-        },
-    ),
-    **{platform: Vendor(platform, *facts) for platform, facts in OTHER_VENDORS.items()},
-}
 
 _LAUNCH_PATH = (  # the order of native/driver.h
     *("get_context", "set_context", "launch", "launch_with_attributes", "encode_map", "fill"),

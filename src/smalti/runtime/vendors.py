@@ -1,10 +1,11 @@
-"""The module APIs of AMD, Moore Threads and MetaX, by the roles that driver.py gives CUDA's functions."""
+"""The module APIs of NVIDIA, AMD, Moore Threads and MetaX, under the names by which driver.py calls them."""
 
 import ctypes
 import functools
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 _ALIKE = {
     "start": "Init",
@@ -38,22 +39,88 @@ _AS_CUDA = {
 _DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_EXTENSION = 2, 10, 12
 
 
+@dataclass(frozen=True, slots=True)
+class Vendor:
+    """One module API. All have CUDA's signatures, so a vendor is its names and its numbers."""
+
+    library: str
+    device_type: int  # DLPack's
+    symbols: Mapping[str, str]
+    constants: Mapping[str, int]
+
+
 def _symbols(prefix: str, names: Mapping[str, str], **more: str) -> dict[str, str]:
     return {role: prefix + name for role, name in {**_ALIKE, **names, **more}.items()}
 
 
-OTHER_VENDORS = {  # DLPack's device type, the symbols, and the constants
-    "hip": (
+VENDORS = {
+    "cuda": Vendor(
+        library="cuda",
+        device_type=_DLPACK_CUDA,
+        symbols={
+            "get_context": "cuCtxGetCurrent",
+            "set_context": "cuCtxSetCurrent",
+            "launch": "cuLaunchKernel",
+            "launch_with_attributes": "cuLaunchKernelEx",
+            "encode_map": "cuTensorMapEncodeTiled",
+            "fill": "cuMemsetD8Async",
+            "copy_to_host": "cuMemcpyDtoHAsync_v2",
+            "copy_to_device": "cuMemcpyHtoDAsync_v2",
+            "synchronize": "cuStreamSynchronize",
+            "start": "cuInit",
+            "error_name": "cuGetErrorName",
+            "device_count": "cuDeviceGetCount",
+            "device_name": "cuDeviceGetName",
+            "device_attribute": "cuDeviceGetAttribute",
+            "context_device": "cuCtxGetDevice",
+            "pointer_attribute": "cuPointerGetAttribute",
+            "retain_context": "cuDevicePrimaryCtxRetain",
+            "swap_capture_mode": "cuThreadExchangeStreamCaptureMode",
+            "load_module": "cuModuleLoadData",
+            "get_function": "cuModuleGetFunction",
+            "set_function_attribute": "cuFuncSetAttribute",
+            "allocate": "cuMemAlloc_v2",
+            "synchronize_context": "cuCtxSynchronize",
+            "granularity": "cuMemGetAllocationGranularity",
+            "create": "cuMemCreate",
+            "export": "cuMemExportToShareableHandle",
+            "import": "cuMemImportFromShareableHandle",
+            "release": "cuMemRelease",
+            "reserve": "cuMemAddressReserve",
+            "unreserve": "cuMemAddressFree",
+            "map": "cuMemMap",
+            "unmap": "cuMemUnmap",
+            "set_access": "cuMemSetAccess",
+            "multicast_granularity": "cuMulticastGetGranularity",
+            "multicast_create": "cuMulticastCreate",
+            "multicast_add": "cuMulticastAddDevice",
+            "multicast_bind": "cuMulticastBindMem",
+        },
+        constants={
+            "processors": 16,
+            "major": 75,
+            "minor": 76,
+            "shared_bytes": 8,
+            "large_clusters": 14,
+            "relaxed_capture": 2,
+            "pointer_device": 9,
+            "multicast": 132,
+        },
+    ),
+    "hip": Vendor(
+        "hip",
         _DLPACK_ROCM,
         _symbols("hip", _AS_HIP, error_name="DrvGetErrorName", fill="MemsetD8Async"),
         {"processors": 63, "major": 23, "minor": 61, "relaxed_capture": 2},
     ),
-    "musa": (
+    "musa": Vendor(
+        "musa",
         _DLPACK_EXTENSION,
         _symbols("mu", _AS_CUDA),
         {"processors": 16, "major": 75, "minor": 76, "relaxed_capture": 2, "shared_bytes": 8},
     ),
-    "maca": (
+    "maca": Vendor(
+        "maca",
         _DLPACK_CUDA,
         _symbols("mc", _AS_HIP, fill="MemsetAsync"),
         {"processors": 16, "major": 21, "minor": 22, "relaxed_capture": 2},

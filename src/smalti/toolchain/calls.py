@@ -1,4 +1,4 @@
-"""Habits that NVIDIA's compiler libraries share."""
+"""Habits that the vendors' compiler libraries share."""
 
 import ctypes
 import hashlib

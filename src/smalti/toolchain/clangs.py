@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from smalti.libraries import nvtx_range, places
+from smalti.libraries.catalogue import METAX, MOORE_THREADS, Vendor
 from smalti.libraries.loader import override_variable
 from smalti.libraries.versions import first_version_in
 from smalti.toolchain.compilers import Compiled, Request
@@ -74,20 +75,19 @@ def _examine(name: str, path: str) -> Program:
     return Program(name, path, first_version_in(banner(path).partition("version")[2]))
 
 
-def kit_folders(variables: Iterable[str], default: str, *inside: str) -> list[Path]:
-    roots = [*(root for variable in variables for root in places.listed_in(variable)), Path(default)]
-    return [root / folder for root in roots for folder in inside]
+def kit_folders(vendor: Vendor, *inside: str) -> list[Path]:
+    return [root / folder for root in places.vendor_roots(vendor) for folder in inside]
 
 
 def find_mcc() -> Clang:
-    if not (program := find_program("mcc", kit_folders(("MUSA_HOME", "MUSA_PATH"), "/usr/local/musa", "bin"))):
+    if not (program := find_program("mcc", kit_folders(MOORE_THREADS, "bin"))):
         problem = "the target musa needs mcc, which is not under MUSA_HOME or /usr/local/musa, or on PATH"
         raise ToolchainError(problem, remedy="Install Moore Threads' MUSA SDK, and set MUSA_HOME to its folder.")
     return Clang(program, ".mu", lambda arch: ["-x", "musa", "-mtgpu", f"--cuda-gpu-arch={arch}", "--cuda-device-only"])
 
 
 def find_mxcc() -> Clang:
-    folders = kit_folders(("MACA_ROOT", "MACA_PATH"), "/opt/maca", "mxgpu_llvm/bin", "bin")
+    folders = kit_folders(METAX, "mxgpu_llvm/bin", "bin")
     if not (program := find_program("mxcc", folders)):
         problem = "the target maca needs mxcc, which is not under MACA_ROOT or /opt/maca, or on PATH"
         raise ToolchainError(problem, remedy="Install MetaX's MACA SDK, and set MACA_ROOT to its folder.")

@@ -12,8 +12,9 @@ from smalti.toolchain.choice import get_provider
 from smalti.toolchain.flags import Flags, translate
 from smalti.toolchain.frontends import Nvrtc, Output, find_frontend, find_nvcc
 from smalti.toolchain.headers import header_digest, with_absolute_includes
+from smalti.toolchain.parallel import map_in_parallel
 from smalti.toolchain.programs import ToolFailed
-from smalti.toolchain.provider import DEFAULTS, Provider, link_in_parallel, map_in_parallel
+from smalti.toolchain.provider import DEFAULTS, Provider, link_in_parallel
 from smalti.toolchain.values import (
     Assembly,
     CudaSource,

@@ -6,7 +6,9 @@ import re
 from dataclasses import dataclass, replace
 
 from smalti import libraries
+from smalti.libraries.catalogue import AMD, Vendor
 from smalti.libraries.loader import override_variable
+from smalti.toolchain.calls import string_array
 from smalti.toolchain.clangs import Clang, clang_flags, find_program, kit_folders
 from smalti.toolchain.compilers import Compiled, Compiler, Request
 from smalti.toolchain.headers import header_digest
@@ -42,7 +44,7 @@ def find_compiler() -> Compiler:
 
 def find_clang() -> Program | None:
     numbered = [f"clang-{version}" for version in range(_NEWEST_CLANG, _OLDEST_CLANG - 1, -1)]
-    folders = kit_folders(("ROCM_PATH", "ROCM_HOME"), "/opt/rocm", "llvm/bin")
+    folders = kit_folders(Vendor(("ROCM_PATH", "ROCM_HOME"), AMD.roots), "llvm/bin")
     return find_program("clang", folders, numbered, _OLDEST_CLANG)
 
 
@@ -97,12 +99,12 @@ class Hiprtc:
         return repr(parts) + header_digest(request.source, request.flags)
 
     def compile(self, request: Request) -> Compiled:
-        flags = [os.fsencode(flag) for flag in (f"--offload-arch={request.arch}", *clang_flags(request))]
+        flags = [f"--offload-arch={request.arch}", *clang_flags(request)]
         program, source = ctypes.c_void_p(), encoded(request.source, "source")
         self._call("hiprtcCreateProgram", ctypes.byref(program), source, b"kernel.hip", 0, None, None)
         try:
             with libraries.nvtx_range("smalti: hiprtc"):
-                failed = self.library.hiprtcCompileProgram(program, len(flags), (ctypes.c_char_p * len(flags))(*flags))
+                failed = self.library.hiprtcCompileProgram(program, len(flags), string_array(flags))
             log = self._fetch("ProgramLog", program).rstrip(b"\0").decode(errors="replace")
             if failed:
                 raise ToolFailed(f"hiprtc ({self.library.path}) could not compile for {request.arch}", log)

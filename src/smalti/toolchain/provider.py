@@ -1,12 +1,11 @@
 """What every provider offers, and the checks that all real tools share."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
 
 from smalti.libraries import nvtx_range
 from smalti.libraries.versions import Version, dotted
+from smalti.toolchain.parallel import map_in_parallel
 from smalti.toolchain.programs import ToolFailed
 from smalti.toolchain.symbols import check_link_inputs, origin
 from smalti.toolchain.values import (
@@ -19,9 +18,6 @@ from smalti.toolchain.values import (
     checked_arch,
     checked_log,
 )
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 DEFAULTS = Options()
 
@@ -143,20 +139,6 @@ def as_ptx(ptx: Ptx | str) -> Ptx:
     if not isinstance(ptx, Ptx | str):
         raise ToolchainError(f"expected a Ptx or its text, not a {type(ptx).__name__}")
     return ptx if isinstance(ptx, Ptx) else Ptx(ptx)
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def map_in_parallel(work: Callable[[Item], Result], items: Sequence[Item], workers: int | None = None) -> list[Result]:
-    """Threads suffice: the tools are other processes, or libraries that run without the GIL."""
-    if len(items) < 2:
-        return [work(item) for item in items]
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(workers or usable_cores(), "smalti-compile") as pool:
-        return list(pool.map(work, items))
 
 
 def assemble_all(

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from smalti.libraries.versions import Version, dotted
+from smalti.toolchain.parallel import map_in_parallel
 from smalti.toolchain.programs import Program, installed
-from smalti.toolchain.provider import ToolProvider, map_in_parallel
+from smalti.toolchain.provider import ToolProvider
 from smalti.toolchain.values import LinkInput, Options, Ptx, ToolchainError, encoded
 
 _FIRST_SOUND_RELEASE = (12, 6, 85)  # CUDA 12.6.3; see openxla/xla pull request 19927

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from smalti import libraries
 from smalti.distributed.errors import DistributedError
-from smalti.runtime.driver import VENDORS, DriverError, get_driver
+from smalti.runtime.driver import DriverError, get_driver
+from smalti.runtime.vendors import VENDORS
 
 # As in nccl.h
 _IN_PROGRESS, _SUM, _UNSET = 7, 0, -(1 << 31)

@@ -4,11 +4,21 @@ from typing import Any, NamedTuple
 
 import smalti.language as T
 from smalti.kernel.jit import jit
-from smalti.ops.programs.common import FAST_MATH, LOG2_E, Number, Tile, by_heads, power_of_two, rowwise, size, strided
+from smalti.ops.programs.common import (
+    BY_ROWS,
+    FAST_MATH,
+    LOG2_E,
+    Number,
+    Tile,
+    by_heads,
+    power_of_two,
+    rowwise,
+    size,
+    strided,
+)
 from smalti.ops.programs.exponentials import origin
 from smalti.ops.programs.visibility import Sight
 
-BY_ROWS = T.GemmWarpPolicy.FullRow
 PADDING = 16  # of the length of tensors that have one number for each query, so that TMA can load them
 LONGEST = 1 << 30  # so that places in a sequence, and their sums, fit 32 bits
 PANEL = 8  # heads whose longest bands start first, and whose keys share the L2 cache

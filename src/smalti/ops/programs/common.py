@@ -14,6 +14,7 @@ Number: TypeAlias = Any
 """A Python number, or one that is known only when the kernel runs."""
 
 PROCESSORS = 132  # of an H100 or H200, for which grids are sized
+BY_ROWS = T.GemmWarpPolicy.FullRow
 LOG2_E = math.log2(math.e)
 EXACT = {"smalti.alignment": False}  # each program is told what its rows are multiples of, and needs no second kernel
 FAST_MATH = EXACT | {PassConfigKey.TL_ENABLE_FAST_MATH: True}

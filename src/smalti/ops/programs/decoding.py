@@ -9,8 +9,8 @@ from typing import Any
 
 import smalti.language as T
 from smalti.kernel.jit import jit
-from smalti.ops.programs.attention import BY_ROWS, soften, tile_width
-from smalti.ops.programs.common import FAST_MATH, LOG2_E, PROCESSORS, Number, Tile, rowwise
+from smalti.ops.programs.attention import soften, tile_width
+from smalti.ops.programs.common import BY_ROWS, FAST_MATH, LOG2_E, PROCESSORS, Number, Tile, rowwise
 from smalti.ops.programs.exponentials import origin
 
 COLS, RING_BYTES, BLOCKS = 64, 65536, 6 * PROCESSORS

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import smalti.language as T
-from smalti.ops.programs.common import PROCESSORS, Number, Tile, program, size
+from smalti.ops.programs.common import BY_ROWS, PROCESSORS, Number, Tile, program, size
 from smalti.ops.programs.pointwise import ACTIVATIONS
 
 BLOCK = 128
@@ -43,7 +43,6 @@ SCALED_TILES = {
     "cpu": (Tiles(64, 128, BLOCK, 0, 128),),
 }
 ENOUGH_BLOCKS, PANEL = 56, 8
-BY_ROWS = T.GemmWarpPolicy.FullRow
 
 
 def _tiles(dtype: str, chip: str) -> tuple[Tiles, ...]:
