@@ -247,6 +247,24 @@ def test_tensors_made_from_pointers(target):
     assert_equal(out, source * 2)
 
 
+@pytest.mark.needs("checks")
+def test_a_table_of_pointers_to_tensors_that_are_no_arguments(target):
+    @T.prim_func
+    def double(table: T.Tensor((2, 3), "int64")):
+        with T.Kernel(3, threads=64) as block:
+            source, out = (T.make_tensor(table[side, block], (1500,), "float32") for side in (0, 1))
+            for i in T.Parallel(1536):
+                out[i] = source[i] * 2
+
+    sources, outs = [normal((1500,), seed=seed) for seed in range(3)], [blank((1500,)) for _ in range(3)]
+    table = np.array([[array.ctypes.data for array in side] for side in (sources, outs)])
+    target.run(double, table)
+    assert_equal(np.stack(outs), np.stack(sources) * 2)
+    table[0, 1] = 64
+    with pytest.raises(smalti.KernelFault, match="CPU memory"):
+        target.run(double, table)
+
+
 def test_layout_hints_leave_results_alone(target):
     @T.prim_func
     def turn(source: T.Tensor((96, 160), "float16"), out: T.Tensor((160, 96), "float16")):

@@ -88,7 +88,7 @@ def test_the_example_replaces_every_rank_and_ends_with_equal_weights():
     endings = [line.split() for line in output.splitlines() if "ends with" in line]
     assert output.count("killing") == len(endings) == 3
     assert len({ending[-1] for ending in endings}) == 1
-    assert all(float(ending[5]) < 1 for ending in endings)  # it starts near 3.5
+    assert all(float(ending[5]) < 1 for ending in endings), output  # it starts near 3.5
 
 
 def test_plain_torchrun(tmp_path):

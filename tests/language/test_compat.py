@@ -73,7 +73,7 @@ def test_every_path_also_works_with_the_import_changed():
 
     for path, homes in _MODULES.items():
         names = ", ".join(name for listed in homes.values() for name in listed.split() if name != "*")
-        if path not in ("", "jit", "layout") and not path.startswith(("jit.", "language.")):
+        if path not in ("", "jit") and not path.startswith(("jit.", "language.")):
             exec(f"from smalti.{path} import {names}" if names else f"import smalti.{path}")
     assert callable(smalti.jit) and smalti.next_power_of_2(5) == 8
 

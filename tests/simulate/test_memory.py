@@ -58,7 +58,7 @@ def test_the_gap_between_rows_is_outside_a_tensor():
     assert fault_of("bounds", lowered, data=rows, shift=1).thread == 7
 
 
-def test_a_pointer_reaches_only_the_tensors_of_the_call():
+def test_a_pointer_must_reach_real_memory():
     address = ir.Var("address", dtypes.UINT64)
     pointed = ir.Buffer("pointed", dtypes.INT32, (lift(32),), "global", address=address)
     lowered, data = program([DATA, OUT, address], put(OUT, THREAD, get(pointed, THREAD))), numbers(32)  # here

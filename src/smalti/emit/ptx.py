@@ -129,8 +129,10 @@ def _arithmetic(arch: str) -> Iterator[Instruction]:
 
 
 def wait(statement: ir.Wait) -> Instruction:
-    name = f"wait_{statement.queue}_{statement.pending}"
-    return Instruction(name, f"{_WAITS[statement.queue]} {statement.pending};", ())
+    name, operation = f"wait_{statement.queue}_{statement.pending}", _WAITS[statement.queue]
+    if statement.landed:
+        name, operation = f"{name}_landed", operation.removesuffix(".read")
+    return Instruction(name, f"{operation} {statement.pending};", ())
 
 
 def set_registers(statement: ir.SetRegisters) -> Instruction:

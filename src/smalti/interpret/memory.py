@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smalti.ir import Buffer, numeric
+from smalti.ir.checking import is_readable
 
 Array: TypeAlias = NDArray[Any]
 Key: TypeAlias = tuple[Any, ...]  # all slices, or all integers and arrays of integers
@@ -102,19 +102,7 @@ def array_at(address: int, buffer: Buffer, shape: Sequence[int], steps: Sequence
     ends = [end for start, end in map(np.lib.array_utils.byte_bounds, known) if start <= address < end]
     if ends and address + size > max(ends):
         raise ValueError(f"takes {size} bytes, and the tensor that it points into has {max(ends) - address} left")
-    if not ends and not (_is_readable(address) and _is_readable(address + size - 1)):
+    if not ends and not (is_readable(address) and is_readable(address + size - 1)):
         raise ValueError(f"is at {address:#x}, which is not in this process's CPU memory")
     raw = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
     return np.ndarray(shape, dtype, raw, strides=[step * dtype.itemsize for step in steps])
-
-
-def _is_readable(address: int) -> bool:
-    """A system call reports a bad address, where reading it here would end the process."""
-    source, sink = os.pipe()
-    try:
-        return bool(address and os.write(sink, (ctypes.c_char * 1).from_address(address)))
-    except OSError:
-        return False
-    finally:
-        os.close(source)
-        os.close(sink)

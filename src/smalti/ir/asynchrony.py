@@ -27,6 +27,7 @@ class Wait(Statement):
     pending: int = 0
     reads: tuple[Region, ...] = ()
     writes: tuple[Region, ...] = ()
+    landed: bool = False  # whether a store must also have reached its tensor
 
     def effects(self) -> Effects:
         return Effects(self.reads, self.writes)

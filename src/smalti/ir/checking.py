@@ -1,5 +1,6 @@
 """What the checking targets, `interpret` and `simulate`, agree on besides arithmetic."""
 
+import ctypes
 import os
 
 from smalti.errors import ArgumentError
@@ -20,3 +21,15 @@ def step_limit() -> int:
 def printed(value: Value, dtype: DType) -> str:
     """One value as `Print` shows it on every target."""
     return f"{float(value):g}" if dtype.is_float else str(int(value))
+
+
+def is_readable(address: int) -> bool:
+    """A system call reports a bad address, where reading it here would end the process."""
+    source, sink = os.pipe()
+    try:
+        return bool(address and os.write(sink, (ctypes.c_char * 1).from_address(address)))
+    except OSError:
+        return False
+    finally:
+        os.close(source)
+        os.close(sink)

@@ -128,7 +128,7 @@ def _lower_kernel(kernel: ir.Kernel, context: Context, watch: Watch | None) -> i
                 results.append((step.__name__, step(results[-1][1], attempt)))
             break
         except SharedMemoryError:
-            if count == len(_THRIFT) or not context.chip.tma:
+            if count == len(_THRIFT) or not (context.chip.tma or context.chip.wgmma):
                 raise
     context.notes.extend(replace(note, kernel=kernel.name) for note in attempt.notes)
     for name, result in results if watch else ():

@@ -126,6 +126,10 @@ def _scaled(term: Formula, weight: int) -> Formula:
     return term if weight == 1 else ("*", term, weight)
 
 
+def _sign(term: Formula) -> Formula:
+    return "+", 1, _scaled(("<", term, 0), -2)
+
+
 def _operation(name: str, operands: Sequence[Formula], node: ir.Expr) -> "Formula | None":
     is_condition = node.dtype is ir.dtypes.BOOL
     match name, operands:
@@ -140,8 +144,9 @@ def _operation(name: str, operands: Sequence[Formula], node: ir.Expr) -> "Formul
         case "ne", [left, right]:
             return "==", ("==", left, right), 0
         case "truncdiv" | "truncmod", [left, right]:
-            sign: Formula = ("+", 1, _scaled(("<", left, 0), -2))
-            return "*", sign, ("//" if name == "truncdiv" else "%", ("*", left, sign), right)
+            sign, other = _sign(left), _sign(right)
+            sizes: tuple[Formula, Formula] = ("*", left, sign), ("*", right, other)
+            return ("*", sign, ("%", *sizes)) if name == "truncmod" else ("*", ("*", sign, other), ("//", *sizes))
         case "select", [condition, chosen, otherwise]:
             return "+", ("*", condition, chosen), ("*", ("==", condition, 0), otherwise)
         case "not", [value] if is_condition:

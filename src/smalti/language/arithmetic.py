@@ -133,7 +133,10 @@ def bitwise_not(x: Number) -> Value:
 def cast(value: Number, dtype: Any, round: str | None = None, sat: bool = True) -> Value:
     """The value in another dtype. Floats round to nearest among floats, and truncate toward integers."""
     tracer.choose("rounding", round or None, {None: None, "rn": None})
-    return scalars.cast(value, dtype)
+    result = scalars.cast(value, dtype)
+    if not sat and result.expr.dtype.is_float and result.expr.dtype.bits == 8:
+        tracer.choose("sat", sat, {True: None})
+    return result
 
 
 def Cast(dtype: Any, value: Number) -> Value:

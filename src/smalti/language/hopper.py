@@ -150,8 +150,8 @@ def ptx_commit_group() -> None:
     tracer.emit(ir.Commit("copy"))
 
 
-def _wait(queue: Any, pending: Number) -> None:
-    tracer.emit(ir.Wait(queue, scalars.static(pending, "the number of groups left in flight", least=0)))
+def _wait(queue: Any, pending: Number, landed: bool = False) -> None:
+    tracer.emit(ir.Wait(queue, scalars.static(pending, "the number of groups left in flight", least=0), landed=landed))
 
 
 def ptx_wait_group(num: int) -> None:
@@ -163,7 +163,8 @@ def tma_store_arrive() -> None:
 
 
 def tma_store_wait(count: int = 0, read: bool = True) -> None:
-    _wait("store", count)
+    """Wait until at most this many stores have not read their tiles, or unless `read`, not reached their tensors."""
+    _wait("store", count, landed=not read)
 
 
 def wait_wgmma(id: int) -> None:

@@ -50,6 +50,10 @@ def _barrier(among: Literal["warp", "cluster", "grid"]) -> None:
 
 
 def sync_warp(mask: Number = None) -> None:
+    if mask is not None and _mask(mask) is not None:
+        fail(
+            "T.sync_warp cannot wait for only some lanes", "Call it with no mask, where all lanes of the warp reach it."
+        )
     _barrier("warp")
 
 

@@ -109,7 +109,7 @@ class _Lowerer:
             return lower_reduce(step, team, memory)
         if isinstance(step, ir.Wait):
             finished = pins(step.reads + step.writes) if step.queue == "gemm" else ()
-            return ir.Wait(step.queue, step.pending), *finished
+            return replace(step, reads=(), writes=()), *finished
         if isinstance(step, ir.Barrier) and step.among == "block" and step.name is None:
             return self._barrier(step, team, first)
         if isinstance(step, ir.SetRegisters) and not memory.chip.set_registers:

@@ -88,6 +88,7 @@ class Launch:
         scalars: dict[ir.Var, Any],
     ) -> None:
         self.rank, self.world, self.kernel, self.chip, self.tensors = rank, rank.world, kernel, chip, tensors
+        self.pages: dict[int, Tensor] = {}  # what raw addresses have reached beyond those tensors
         self.processors = scalars[ir.PROCESSORS]
         self.step_limit = checking.step_limit()
         self.statements = list(walk.statements(kernel.body))

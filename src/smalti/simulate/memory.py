@@ -17,6 +17,7 @@ from smalti.simulate.lanes import Array
 from smalti.simulate.races import Actor, Shadow
 from smalti.simulate.registers import FRESH
 
+PAGE = 4096
 WIDEST = 16
 """The bytes of the widest access."""
 
@@ -141,6 +142,13 @@ class Extent:
         size = -(-(self.high - self.origin) // WIDEST) * WIDEST
         raw = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(self.origin)), np.uint8)
         return Memory(raw, np.zeros(size, np.uint8) if fresh else None)
+
+
+def page_at(address: int) -> Tensor:
+    """A page of the process that a raw address reaches, outside the tensors of the call."""
+    memory = Extent(address, address + PAGE, []).memory(fresh=False)
+    memory.shadow = Shadow(PAGE, 1)
+    return Tensor(f"the page at {address:#x}", memory.raw, memory, address, address, address, address + PAGE)
 
 
 def extents(arrays: Iterable[Array]) -> list[Extent]:

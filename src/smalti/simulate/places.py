@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from smalti import ir
+from smalti.ir.checking import is_readable
 from smalti.ir.numeric import Value, numpy_dtype
 from smalti.simulate.chips import WINDOW
 from smalti.simulate.lanes import Array
-from smalti.simulate.memory import Memory, Tensor
+from smalti.simulate.memory import PAGE, Memory, Tensor, page_at
 from smalti.simulate.races import Actor
 from smalti.simulate.registers import FRESH
 
@@ -207,13 +208,13 @@ class Shared(OnChip, InMemory):
 
 
 class Global(InMemory):
-    """A view of one tensor, or with `pointer` of whichever tensors of the call its addresses fall in."""
+    """A view of one tensor, or with `pointer` of whichever tensors of the call, or other pages, it reaches."""
 
     holder = GLOBAL_HOLDER
 
     def __init__(self, buffer: ir.Buffer, launch: Launch, pointer: Callable[[Strand], Value] | None) -> None:
         super().__init__(buffer)
-        self.pointer = pointer
+        self.pointer, self.pages = pointer, launch.pages
         tensors = launch.tensors
         self.tensors = list(tensors.values()) if pointer else [tensors[self.root]] if self.root in tensors else []
 
@@ -236,8 +237,25 @@ class Global(InMemory):
             left = left & outside if self.pointer and not outside.all() else left
             if not np.any(left):
                 return
+        if self.pointer:
+            foreign = left & self._is_foreign(strand.lanes.each(self.pointer(strand)))
+            for start in map(int, np.unique(addresses[foreign] // PAGE * PAGE)):
+                if start in self.pages or is_readable(start):
+                    page = self.pages[start] = self.pages.get(start) or page_at(start)
+                    inside = foreign & (addresses // PAGE * PAGE == start)
+                    yield self._within(strand.only(inside), inside, page, addresses[inside], width, writes)
+                    left = left & ~inside
+            if not np.any(left):
+                return
         lane = first(left if self.pointer or not self.tensors else outside)
         raise strand.fault("bounds", self._stray(int(strand.lanes.each(index)[lane])), lane)
+
+    def _is_foreign(self, pointers: Array) -> Array:
+        """A view that starts in a tensor of the call must stay in one."""
+        foreign = np.ones(len(pointers), bool)
+        for tensor in self.tensors:
+            foreign &= (pointers < tensor.low) | (pointers >= tensor.high)
+        return foreign
 
     def _within(
         self, strand: Strand, rows: Any, tensor: Tensor, addresses: Array, width: int, writes: bool
@@ -249,7 +267,7 @@ class Global(InMemory):
 
     def _stray(self, index: int) -> str:
         if self.pointer:
-            return f"element {index} of {self.name} lies in no tensor that was passed to this call"
+            return f"element {index} of {self.name} leaves the tensor that it points into, or is not in CPU memory"
         if not self.tensors:
             return f"this touches {self.name}, for which no tensor was passed"
         return f"the access at element {index} leaves {self.name}, whose shape is {self.tensors[0].array.shape}"
