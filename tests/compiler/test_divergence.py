@@ -161,3 +161,21 @@ def test_a_loop_in_which_no_barrier_can_stand_is_warned_of():
 
     with pytest.warns(smalti.PerformanceWarning, match="no barrier can stand"):
         smalti.compile(uneven, target="simulate/sm_80").build()
+
+
+@each_chip
+def test_a_plain_role_between_two_that_meet(chip):
+    @T.prim_func
+    def relay(source: ROWS, out: ROWS):
+        with T.Kernel(1, threads=384):
+            tile, full = T.alloc_shared((64,), "int32"), T.alloc_barrier(128)
+            with T.ws(0):
+                T.barrier_wait(full, 0)
+                T.copy(tile, out[0, :])
+            with T.ws(1):
+                T.copy(source[1:3, :], out[1:3, :])
+            with T.ws(2):
+                T.copy(source[0, :], tile)
+                T.barrier_arrive(full)
+
+    assert_equal(run(chip, relay), SOURCE)

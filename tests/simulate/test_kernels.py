@@ -93,8 +93,7 @@ def test_a_role_that_does_not_wait_for_its_tile(waits):
                 T.copy(source, tile)
                 T.barrier_arrive(full)
             with T.ws(0):
-                if waits:
-                    T.barrier_wait(full, 0)
+                T.barrier_wait(full if waits else T.alloc_barrier(1), 0 if waits else 1)  # parity 1 passes at once
                 T.copy(tile, out)  # here
 
     source, out = halves(64, 64), np.zeros((64, 64), np.float16)

@@ -5,6 +5,7 @@ one of them. Writes that TMA or wgmma may meet get a proxy fence before that bar
 is still reading is awaited first. Between roles that synchronise by hand, ordering is left to the user.
 """
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -211,11 +212,11 @@ def _is_loaded(touch: Touch) -> bool:
 
 
 def _hand_roles(body: Body, start: int) -> Body:
-    """The run of roles from here on that synchronise by hand, and so run side by side."""
-    end = start
-    while end < len(body) and isinstance(body[end], ir.Role) and effects.meets_others(body[end : end + 1]):
-        end += 1
-    return body[start:end]
+    """The roles from here to the last that synchronises by hand, if this one does. They run side by side."""
+    if not isinstance(body[start], ir.Role) or not effects.meets_others(body[start : start + 1]):
+        return ()
+    roles = tuple(itertools.takewhile(lambda step: isinstance(step, ir.Role), body[start:]))
+    return roles[: 1 + max(at for at, role in enumerate(roles) if effects.meets_others((role,)))]
 
 
 def _is_asynchronous(step: Statement) -> bool:
