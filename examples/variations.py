@@ -135,32 +135,3 @@ def grouped_matmul(m, n, k, groups, tile_m=128, tile_n=256, tile_k=64, stages=3,
             T.copy(staged, out[row * tile_m, col * tile_n])
 
     return grouped
-
-
-@smalti.jit(out_idx=[-1])
-def split_matmul(m, n, k, parts=4, tile_m=128, tile_n=128, tile_k=64, stages=5, threads=256, dtype="bfloat16"):
-    """Build a product with few rows: `parts` blocks share each tile's steps, and a second kernel adds their sums."""
-    steps = -(-k // (tile_k * parts))
-
-    @T.prim_func
-    def product(left: T.Tensor((m, k), dtype), right: T.Tensor((k, n), dtype), out: T.Tensor((m, n), dtype)):
-        sums = T.alloc_global((parts, m, n), "float32")
-        with T.Kernel(T.ceildiv(n, tile_n), T.ceildiv(m, tile_m), parts, threads=threads) as (col, row, part):
-            left_tile = T.alloc_shared((tile_m, tile_k), dtype)
-            right_tile = T.alloc_shared((tile_k, tile_n), dtype)
-            total = T.alloc_fragment((tile_m, tile_n), "float32")
-            T.clear(total)
-            for step in T.Pipelined(steps, num_stages=stages):
-                T.copy(left[row * tile_m, (part * steps + step) * tile_k], left_tile)
-                T.copy(right[(part * steps + step) * tile_k, col * tile_n], right_tile)
-                T.gemm(left_tile, right_tile, total)
-            T.copy(total, sums[part, row * tile_m, col * tile_n])
-        with T.Kernel(T.ceildiv(n, 1024), m, threads=128) as (col, row):
-            whole = T.alloc_fragment((1024,), "float32")
-            T.clear(whole)
-            for part in T.unroll(parts):
-                for j in T.Parallel(1024):
-                    whole[j] += sums[part, row, col * 1024 + j]
-            T.copy(whole, out[row, col * 1024])
-
-    return product

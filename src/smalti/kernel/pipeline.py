@@ -131,9 +131,9 @@ def _lower_kernel(kernel: ir.Kernel, context: Context, watch: Watch | None) -> i
             if count == len(_THRIFT) or not (context.chip.tma or context.chip.wgmma):
                 raise
     context.notes.extend(replace(note, kernel=kernel.name) for note in attempt.notes)
-    for name, result in results if watch else ():
-        assert watch
-        watch(name, result)
+    if watch:
+        for name, result in results:
+            watch(name, result)
     return results[-1][1]
 
 

@@ -80,9 +80,9 @@ def with_launches(base: Plan, lowered: ir.Program) -> Plan:
 
 def _map_limits(program: ir.Program) -> Iterator[plan.Requirement]:
     arguments = (each for kernel in program.kernels for each in signature.arguments(program, kernel))
-    for given in arguments:
-        for extent in given.shape if isinstance(given, ir.TensorMap) else ():
-            if isinstance(given, ir.TensorMap) and extent.high >= COORDINATES:
+    for given in (each for each in arguments if isinstance(each, ir.TensorMap)):
+        for extent in given.shape:
+            if extent.high >= COORDINATES:
                 yield plan.Requirement(
                     ("<", formula(extent, program, "a tensor map", program.span), COORDINATES),
                     f"TMA cannot reach {given.tensor.name!r}, which has a dimension of 2**31 or more: "

@@ -137,13 +137,16 @@ class _Placer:
                 return (*self._fence(state), step), replace(state, recent=frozenset())
         return (*fence, step), state
 
+    def _is_apart(self, step: Statement) -> bool:
+        """A branch or loop around a tile operation is the user's promise that all threads agree on it."""
+        return self._uniformity.diverges(step) and not walk.contains([step], ir.TileOp, ir.Role)
+
     def _compound(self, step: ir.If | ir.For | ir.While, state: _State) -> tuple[Body, _State]:
         everything = self._all((step,), self._thread)
         inside = step.body + getattr(step, "otherwise", ())
         if not everything and not walk.contains(inside, ir.Barrier, ir.Wait, ir.Arrive, ir.Await):
             return (step,), state
-        # A branch or loop around a tile operation is the user's promise that all threads agree on it.
-        apart = self._uniformity.diverges(step) and not walk.contains(inside, ir.TileOp, ir.Role)
+        apart = self._is_apart(step)
         fixed = isinstance(step, ir.While) or effects.jumps_out(inside)
         if (apart and (fixed or isinstance(step, ir.For))) or (self._is_divergent and fixed) or _is_vector(step):
             if not _is_vector(step) and self._races_with_itself([x for x in everything if x.root.scope == "shared"]):
@@ -169,8 +172,7 @@ class _Placer:
         state = state.having(head)
         if isinstance(step, ir.If):
             body, first = self._body(step.body, state)
-            apart = self._uniformity.diverges(step) and not walk.contains([step], ir.TileOp, ir.Role)
-            otherwise, second = self._body(step.otherwise, first if apart else state)  # one arm after the other
+            otherwise, second = self._body(step.otherwise, first if self._is_apart(step) else state)  # arm after arm
             return replace(step, body=body, otherwise=otherwise), first | second
         start = state.having(self._all(step.body, self._thread)) if walk.contains(step.body, ir.Jump) else state
         while True:

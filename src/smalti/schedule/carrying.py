@@ -19,7 +19,7 @@ from dataclasses import replace
 from smalti import ir
 from smalti.analysis import effects
 from smalti.analysis.context import Context
-from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, index, values, walk
+from smalti.ir import Body, Buffer, Expr, Region, Statement, build, index, values, walk
 from smalti.schedule import slices
 from smalti.schedule.loads import Supply, supplies
 
@@ -75,16 +75,9 @@ def _carried(loop: ir.For, copies: list[ir.Copy]) -> Iterator[Statement]:
         held[copy] = Region.whole(build.allocate(f"{tile.name}_next", tile.dtype, copy.target.extents, "fragment"))
 
     def fetch(chosen: Body, position: Expr) -> Body:
-        step = Var.ranging(loop.var.name, loop.stop, loop.start)
-        known: dict[Var, Var] = {loop.var: step}
-        body: list[Statement] = [ir.Let(step, values.cast(position, step.dtype))]
-        for each in slices.only(loop.body, slices.needed_in(loop.body, chosen)):
-            if isinstance(each, ir.Let):
-                known[each.var] = Var.holding(each.var.name, each.var)
-                body.append(replace(each, var=known[each.var], value=walk.substitute(each.value, known)))
-            elif isinstance(each, ir.Copy):
-                body.append(replace(each, source=walk.substitute(each.source, known), target=held[each], via="any"))
-        return tuple(body)
+        part = slices.only(loop.body, slices.needed_in(loop.body, chosen))
+        loading = (replace(each, target=held[each], via="any") if isinstance(each, ir.Copy) else each for each in part)
+        return slices.for_step(loop, tuple(loading), position)
 
     def steps() -> Iterator[Statement]:
         for is_carried, group in itertools.groupby(loop.body, held.__contains__):

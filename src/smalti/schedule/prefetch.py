@@ -6,7 +6,7 @@ from dataclasses import replace
 from smalti import ir
 from smalti.analysis import effects
 from smalti.analysis.context import Context
-from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, index, values, walk
+from smalti.ir import Body, Buffer, Expr, Region, Statement, build, index, values, walk
 from smalti.schedule import slices
 from smalti.schedule.loads import Supply, supplies
 from smalti.schedule.rings import with_work, work
@@ -70,17 +70,9 @@ def _pipelined(loop: ir.For, chosen: list[Supply], staged: dict[Buffer, Buffer],
     loading = tuple(map(_asynchronous, slices.only(loop.body, slices.needed_in(loop.body, loaders))))
 
     def start(number: Expr, always: bool = False) -> Body:
-        step = Var.ranging(loop.var.name, loop.stop, loop.start)
-        fresh: dict[Var, Var] = {
-            let.var: Var.holding(let.var.name, let.var) for let in loading if isinstance(let, ir.Let)
-        }
-        body = tuple(replace(each, var=fresh[each.var]) if isinstance(each, ir.Let) else each for each in loading)
-        body = InSlot(staged, number % loop.stages)(walk.substitute(body, {**fresh, loop.var: step}))
-        if always:
-            naming = ir.Let(step, values.cast(index.minimum(loop.start + number, loop.stop - 1), step.dtype))
-            return naming, *body, ir.Commit("copy")
-        naming = ir.Let(step, values.cast(loop.start + number, step.dtype))
-        return *build.when(values.less(loop.start + number, loop.stop), (naming, *body)), ir.Commit("copy")
+        position = index.minimum(loop.start + number, loop.stop - 1) if always else loop.start + number
+        body = InSlot(staged, number % loop.stages)(slices.for_step(loop, loading, position))
+        return *build.when(ir.TRUE if always else values.less(position, loop.stop), body), ir.Commit("copy")
 
     number = loop.var - loop.start
     rest = InSlot(staged, number % loop.stages)(tuple(step for step in loop.body if step not in loaders))

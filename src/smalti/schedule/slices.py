@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from smalti import ir
-from smalti.ir import Body, Buffer, Statement, Var, walk
+from smalti.ir import Body, Buffer, Expr, Statement, Var, values, walk
 
 
 class Slicer:
@@ -51,3 +52,11 @@ def only(body: Body, kept: set[Statement]) -> Iterator[Statement]:
     for step in body:
         if step in kept:
             yield step if isinstance(step, ir.TileOp) else walk.with_bodies(step, lambda inner: only(inner, kept))
+
+
+def for_step(loop: ir.For, part: Body, position: Expr) -> Body:
+    """A slice of a loop's body as the step at `position` would run it, with variables of its own."""
+    step = Var.ranging(loop.var.name, loop.stop, loop.start)
+    fresh = {let.var: Var.holding(let.var.name, let.var) for let in part if isinstance(let, ir.Let)}
+    renamed = tuple(replace(each, var=fresh[each.var]) if isinstance(each, ir.Let) else each for each in part)
+    return ir.Let(step, values.cast(position, step.dtype)), *walk.substitute(renamed, {**fresh, loop.var: step})
