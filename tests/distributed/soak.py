@@ -56,7 +56,7 @@ def _step(step, counts, device):
     )
     try:
         elastic.check()
-        return _pass_on(trial) if trial.name == "ring" else {"ranks": trial.start().finish()}
+        return _pass_on(trial, draw) if trial.name == "ring" else {"ranks": trial.start().finish()}
     except elastic.RankFailure as failure:
         trial.assert_untouched()
         return {"lost": list(failure.ranks)}
@@ -64,17 +64,22 @@ def _step(step, counts, device):
         vars(trial).clear()  # it refers to itself, and its tensors would look like a leak
 
 
-def _pass_on(trial):
+def _pass_on(trial, draw):
     """Send to the next active rank. A receive gets all of its message, or fails and gets none."""
     ranks = elastic.get_active_ranks().nonzero().flatten().tolist()
     left, right = (ranks[(ranks.index(trial.rank) + shift) % len(ranks)] for shift in (-1, 1))
     inbox, expected = torch.full((trial.count,), POISON, dtype=trial.dtype, device=trial.device), trial.values(left)
-    send, receive = dist.isend(trial.values(trial.rank).to(trial.device), right), dist.irecv(inbox, left)
+    outbox, is_queued = trial.values(trial.rank).to(trial.device), dist.group.WORLD.job.devices.is_queued(inbox)
+    if draw.random() < 0.5 or (is_queued and not inbox.is_cuda):  # the stand-in runs a transfer when it is called
+        works = dist.batch_isend_irecv([dist.P2POp(dist.isend, outbox, right), dist.P2POp(dist.irecv, inbox, left)])
+    else:
+        works = dist.isend(outbox, right), dist.irecv(inbox, left)
     with suppress(elastic.RankFailure):
-        send.wait()
+        elastic.contributors(works[0])
     try:
-        receive.wait()
-    except elastic.RankFailure:
+        elastic.contributors(works[1])
+    except elastic.DistributedError as error:
+        assert isinstance(error, elastic.RankFailure) or "raised earlier" in str(error), error
         expected.fill_(POISON)
     assert torch.equal(inbox.cpu(), expected)
     return {"ring": ranks}

@@ -3,7 +3,7 @@
 import os
 import select
 import socket
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import torch
 import torch.distributed as dist
@@ -32,8 +32,15 @@ class Communicator:
     def abort(self):
         self.problem = "aborted"
 
+    def prepare(self, rows):
+        pass
+
+    def step(self):
+        return nullcontext()
+
     def all_gather(self, rows):
-        self.transfer(dict.fromkeys(self._links, rows[self._index, None]), {p: rows[p, None] for p in self._links})
+        rows = rows.view(len(rows), -1)
+        self.transfer(dict.fromkeys(self._links, rows[self._index]), {p: rows[p] for p in self._links})
 
     def sum(self, source, target):
         terms = [source if peer == self._index else torch.empty_like(source) for peer in range(self._size)]

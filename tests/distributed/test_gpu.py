@@ -1,5 +1,8 @@
 """The GPU's collectives: on a GPU that all ranks share, and with the CPU back end standing in for it."""
 
+import os
+import signal
+import threading
 import time
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,7 +14,7 @@ from distributed.cluster import Cluster
 from distributed.stand_in_nccl import prepare
 from distributed.test_failures import readmit
 from distributed.test_torch import train_beside_one_process
-from distributed.trials import NAMES, REDUCTIONS, Trial
+from distributed.trials import NAMES, POISON, REDUCTIONS, Trial
 
 import smalti.distributed as elastic
 
@@ -83,14 +86,37 @@ def test_unaligned_views_and_coalesced_calls(shared):
     shared.run(run, shared.device)
 
 
-def test_batched_sends(shared):
+def uneven(rank, device, seed, longest=300_000):
+    """The operands of an all_to_all in which rank 0 needs one round, and the answer if all take part."""
+    generator = torch.Generator().manual_seed(seed)
+    counts = torch.randint(0, 50, (3, 3), generator=generator)
+    counts[1, 2], counts[2, 2] = longest, longest // 2
+    parts = [[torch.randint(-99, 0, (count,), generator=generator) for count in row] for row in counts.tolist()]
+    answer = [parts[peer][rank] for peer in range(3)]
+    operands = torch.full_like(torch.cat(answer), POISON).to(device), torch.cat(parts[rank]).to(device)
+    return (*operands, counts[:, rank].tolist(), counts[rank].tolist()), answer
+
+
+def test_ranks_that_need_different_numbers_of_rounds(shared):
     def run(rank, device):
-        for count in 0, 7, 400_000:
-            inbox, values = torch.zeros(3, count, device=device), torch.arange(count, device=device) + 0.0
-            ops = [dist.P2POp(dist.isend, values + 10 * rank + peer, peer) for peer in range(3)]
-            for work in dist.batch_isend_irecv(ops + [dist.P2POp(dist.irecv, inbox[peer], peer) for peer in range(3)]):
-                work.wait()
-            assert torch.equal(inbox, torch.stack([values + 10 * peer + rank for peer in range(3)]))
+        cases = [uneven(rank, device, *case) for case in enumerate([300_000, 7, 50_000, 0, 130_000, 90_000])]
+        for operands, _ in cases:
+            dist.all_to_all_single(*operands)
+        elastic.check()
+        for operands, answer in cases:
+            assert torch.equal(operands[0].cpu(), torch.cat(answer))
+
+    shared.run(run, shared.device)
+
+
+def test_sizes_that_do_not_fit_are_named(shared):
+    def run(rank, device):
+        sends, output = [1, 1, 200_000 if rank == 1 else 1], torch.full((3,), POISON, device=device)
+        dist.all_to_all_single(output, torch.ones(sum(sends), dtype=output.dtype, device=device), [1, 1, 1], sends)
+        with pytest.raises(elastic.CollectiveMismatch, match="rank 1 sends 200000 elements to rank 2, which expects 1"):
+            elastic.check()
+        assert output.tolist() == [POISON] * 3
+        assert total(rank, device) == [0, 1, 2]
 
     shared.run(run, shared.device)
 
@@ -185,6 +211,60 @@ def test_a_board_goes_on_without_a_dead_rank_and_takes_its_replacement(device):
         assert cluster.run(total, device) == [[0, 1, 2]] * 3
 
 
+def die_before_gate(_, number):
+    kernels, passed = dist.group.WORLD.job.devices._kernels, []
+
+    def counted(*operands, gate=kernels["gate"]):
+        if len(passed) == number:
+            operands[1].cpu()
+            os.kill(os.getpid(), signal.SIGKILL)
+        passed.append(gate(*operands))
+
+    kernels["gate"] = counted
+
+
+@on_each_device
+@pytest.mark.parametrize("on_failure", ["continue", "raise"])
+def test_a_rank_that_is_lost_between_two_rounds(device, on_failure):
+    def plain(rank, name):
+        trial = Trial(name, 700_000, op="AVG", device=device).start()
+        try:
+            return trial.finish()
+        except elastic.RankFailure as failure:
+            trial.assert_untouched()
+            return failure.ranks
+
+    def odd(rank, name):
+        if name == "coalesced":
+            tensors = [torch.full((5,), 1 << rank, device=device) for _ in range(2)]
+            before, answer = torch.cat(tensors), torch.full((10,), 0b101)
+            with dist._coalescing_manager():
+                for tensor in tensors:
+                    dist.all_reduce(tensor)
+        else:
+            operands, parts = uneven(rank, device, 0)
+            tensors, before, answer = operands[:1], operands[0].clone(), torch.cat([parts[0], 0 * parts[1], parts[2]])
+            dist.all_to_all_single(*operands)
+        try:
+            elastic.check()
+        except elastic.RankFailure as failure:
+            assert torch.equal(torch.cat(tensors), before)
+            return failure.ranks
+        assert torch.equal(torch.cat(tensors).cpu(), answer)
+        return [0, 2]
+
+    cases = [(plain, "all_reduce", 2), (plain, "all_gather", 1), (odd, "coalesced", 1), (odd, "uneven", 1)]
+    with started("aaa", device, on_failure=on_failure) as cluster:
+        for function, name, gate in cases:
+            cluster[1].run(die_before_gate, gate)
+            cluster.start(function, name)
+            victim = cluster.ranks.pop(1)
+            assert cluster.results() == [[0, 2] if on_failure == "continue" else (1,)] * 2, name
+            victim.kill()
+            (joiner := cluster.joiner(1)).run(prepare, device)
+            readmit(cluster, joiner)
+
+
 def capture(_):
     global graph, operand
     graph, operand = torch.cuda.CUDAGraph(), torch.zeros(100_000, device="cuda")
@@ -193,9 +273,10 @@ def capture(_):
         dist.all_reduce(operand, dist.ReduceOp.AVG)
 
 
-def replay(rank, scale):
+def replay(rank, scale, times=1):
     operand.fill_(scale << rank)
-    graph.replay()
+    for _ in range(times):
+        graph.replay()
     try:
         elastic.check()
     except elastic.DistributedError as error:
@@ -223,9 +304,28 @@ def test_a_graph_across_hosts_reports_its_stale_epoch():
         cluster.kill(1)
         assert cluster.run(replay, 1) == [("RankFailure", True)] * 2
         assert cluster.run(replay, 1) == [("StaleGraph", True)] * 2
-        cluster.run(lambda _: globals().update(old=graph))  # NCCL's clean-up after it would spoil the next capture
+        assert cluster.run(replay, 1, 400) == [("StaleGraph", True)] * 2  # more than NCCL's queue has room for
         cluster.run(capture)
         assert cluster.run(replay, 1) == [5] * 2
+        assert cluster.run(lambda _: [each.name for each in threading.enumerate()].count("smalti-abort")) == [0, 0]
+
+
+@pytest.mark.gpu
+@on_board_and_wire
+def test_an_uneven_all_to_all_in_a_graph(hosts):
+    def run(rank):
+        (output, tensor, *splits), answer = uneven(rank, "cuda", 0)
+        dist.all_to_all_single(output, tensor, *splits)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            dist.all_to_all_single(output, tensor, *splits)
+        for scale in 2, 4:
+            output.fill_(POISON), tensor.mul_(2)
+            graph.replay()
+            elastic.check()
+            assert torch.equal(output.cpu(), scale * torch.cat(answer))
+
+    with started(hosts, "cuda") as cluster:
+        cluster.run(run)
 
 
 @pytest.mark.gpu
@@ -234,6 +334,7 @@ def test_a_call_does_not_wait_for_the_other_ranks(hosts):
     def call(_):
         global operand
         operand = torch.ones(9, device="cuda")
+        dist.all_to_all_single(torch.empty_like(operand), operand, [3, 3, 3], [3, 3, 3])
         dist.all_reduce(operand, async_op=True).wait()
         return torch.cuda.current_stream().query()
 

@@ -8,8 +8,8 @@ from numpy.testing import assert_array_equal
 
 import smalti
 from smalti.distributed import UsageError, save_kernels
-from smalti.distributed.gpu import kernels, programs
-from smalti.distributed.gpu.programs import TILE_BYTES
+from smalti.distributed.gpu import kernels, layout
+from smalti.distributed.gpu.layout import TILE_BYTES
 from smalti.simulate import run_together
 
 RANKS, ROOM = 3, 3
@@ -33,24 +33,25 @@ class Board:
 
     def __init__(self, kind, gone=(), patience=1 << 40):
         self.kind = kind
-        self.stacked = aligned(RANKS, programs.BUFFERS * ROOM, TILE_BYTES, dtype=np.uint8)
-        self.flags = aligned(RANKS, 1 + programs.BUFFERS, dtype=np.int64)
-        self.words = [aligned(programs.WORDS, dtype=np.int64) for _ in range(RANKS)]
-        self.pages = [aligned(programs.PAGE_WORDS, dtype=np.int64) for _ in range(RANKS)]
+        self.stacked = aligned(RANKS, layout.BUFFERS * ROOM, TILE_BYTES, dtype=np.uint8)
+        self.flags = aligned(RANKS, 1 + layout.BUFFERS, dtype=np.int64)
+        self.words = [aligned(layout.WORDS, dtype=np.int64) for _ in range(RANKS)]
+        self.pages = [aligned(layout.PAGE_WORDS, dtype=np.int64) for _ in range(RANKS)]
+        self.alarms = [aligned(1, dtype=np.int64) for _ in range(RANKS)]
         for rank, (words, page) in enumerate(zip(self.words, self.pages, strict=True)):
-            words[[programs.RANK, programs.MASK, programs.SPAN, programs.PATIENCE]] = rank, 0b111, RANKS, patience
-            page[programs.GONE] = sum(1 << each for each in gone)
+            words[[layout.RANK, layout.MASK, layout.SPAN, layout.PATIENCE]] = rank, 0b111, RANKS, patience
+            page[layout.GONE] = sum(1 << each for each in gone)
 
-    def gate(self, rank, kind, digest=5):
-        kernel("gate")(self.flags, self.words[rank], self.pages[rank], digest, 0, kind, 0)
+    def gate(self, rank, kind, digest=64, closes=0):
+        kernel("gate")(self.flags, self.words[rank], self.pages[rank], self.alarms[rank], digest, 0, kind, closes, 0)
 
-    def begin(self, rank, seed=0, digest=5):
+    def begin(self, rank, seed=0, digest=64):
         source = aligned(COUNT, dtype=np.float32)
         source[:] = values(rank, seed)
         kernel("stage")(source.view(np.uint8), self.stacked, self.words[rank], ROOM, 0)
         self.gate(rank, self.kind, digest)
 
-    def all_reduce(self, rank, seed=0, digest=5):
+    def all_reduce(self, rank, seed=0, digest=64):
         self.begin(rank, seed, digest)
         return self.finish(rank)
 
@@ -58,7 +59,7 @@ class Board:
         operands, target = (self.stacked.view(np.float32), self.words[rank], ROOM), aligned(COUNT, dtype=np.float32)
         target[:] = POISON
         kernel("reduce_share.float32.sum")(*operands, ROOM, 0)
-        self.gate(rank, programs.OPTIONAL)
+        self.gate(rank, layout.OPTIONAL)
         kernel("gather_shares.float32.sum")(target, *operands, 0)
         return target
 
@@ -72,36 +73,67 @@ def values(rank, seed):
 
 
 def test_calls_in_a_row_reuse_the_buffers_without_a_race():
-    board = Board(programs.STRICT)
+    board = Board(layout.STRICT)
     for results in board.run(*[lambda rank: [board.all_reduce(rank, seed) for seed in range(3)]] * RANKS):
         assert_array_equal(results, [sum(values(rank, seed) for rank in range(RANKS)) for seed in range(3)])
 
 
 def test_a_rank_that_never_arrives_is_left_out():
-    board = Board(programs.TOLERANT, gone=[1])
+    board = Board(layout.TOLERANT, gone=[1])
     first, _, last = board.run(board.all_reduce, None, board.all_reduce)
     assert_array_equal([first, last], [values(0, 0) + values(2, 0)] * 2)
 
 
 def test_a_rank_that_dies_between_the_rounds_still_counts():
-    board = Board(programs.STRICT)
+    board = Board(layout.STRICT)
     board.run(*[board.begin] * RANKS)
     for page in board.pages:
-        page[programs.GONE] = 0b010
+        page[layout.GONE] = 0b010
     first, _, last = board.run(board.finish, None, board.finish)
     assert_array_equal([first, last], [sum(values(rank, 0) for rank in range(RANKS))] * 2)
 
 
 @pytest.mark.parametrize(
     ("setting", "status"),
-    [({"gone": [1]}, programs.LOST), ({"patience": 64}, programs.LATE), ({}, programs.DIFFERENT)],
+    [({"gone": [1]}, layout.LOST), ({"patience": 64}, layout.LATE), ({}, layout.DIFFERENT)],
 )
 def test_a_failed_call_writes_nothing_on_any_rank(setting, status):
-    board = Board(programs.STRICT, **setting)
-    odd = None if setting else functools.partial(board.all_reduce, digest=6)
+    board = Board(layout.STRICT, **setting)
+    odd = None if setting else functools.partial(board.all_reduce, digest=128)
     first, _, last = board.run(board.all_reduce, odd, board.all_reduce)
     assert_array_equal([first, last], POISON)
-    assert [board.words[rank][programs.STATUS] for rank in (0, 2)] == [status] * 2
+    assert [board.words[rank][layout.STATUS] for rank in (0, 2)] == [status] * 2
+
+
+@pytest.mark.parametrize("counts", [(1, 5, 3), (1, 1, 1), (2, 2, 1)])
+def test_ranks_with_fewer_rounds_leap_to_the_last(counts):
+    """Each rank sends itself a part of `counts[rank]` rounds, and then all make a call that reuses the buffers."""
+    board = Board(layout.STRICT)
+    table = aligned(RANKS, layout.BUFFERS, 2 * layout.MOST_RANKS, dtype=np.int64)
+
+    def host(rank):
+        words, row = board.words[rank], [0] * layout.SIZES_A_LAUNCH
+        row[2 * rank : 2 * rank + 2] = [10 * counts[rank]] * 2
+        kernel("declare")(table, words, 0, *row)
+        board.gate(rank, layout.STRICT)
+        kernel("measure")(table, words, board.pages[rank], 10)
+        for _ in range(1, counts[rank]):
+            board.gate(rank, layout.OPTIONAL)
+        board.gate(rank, layout.STRICT, closes=1)
+        return words[layout.ROUND].item(), board.all_reduce(rank)
+
+    hosts = [functools.partial(host, rank) for rank in range(RANKS)]
+    for rounds, result in run_together(hosts, shared=[board.stacked, board.flags, table]):
+        assert rounds == max(counts) + (max(counts) > 1)
+        assert_array_equal(result, sum(values(rank, 0) for rank in range(RANKS)))
+
+
+def test_one_rank_s_alarm_fails_the_call_for_all():
+    board = Board(layout.TOLERANT)
+    board.alarms[1][0] = layout.LATE
+    assert_array_equal(board.run(*[board.all_reduce] * RANKS), POISON)
+    assert [words[layout.STATUS] for words in board.words] == [layout.LATE * layout.INHERITED] * RANKS
+    assert_array_equal(board.alarms, layout.LATE)
 
 
 @pytest.mark.parametrize("target", ["cuda/sm_80", "hip/gfx942", "musa/mp_31", "maca"])

@@ -298,9 +298,19 @@ def test_cliques_that_overlap_and_a_fallback_from_multimem(device):
         total(x)
         return gathered, x.tolist(), others(y).tolist(), y[1].item()
 
+    def work_in_jax(rank):
+        import jax
+
+        x, y = np.full(4, rank + 1, "float32"), np.arange(6, dtype="float32") * (rank + 1)
+        x, y = jax.device_put((x, y), jax.devices(device)[0])
+        gathered, summed = jax.jit(around)(x)[:, 0].tolist(), jax.jit(total)(x).tolist()
+        part, y = jax.jit(others)(y)
+        return gathered, summed, part.tolist(), y[1].item()
+
     with Cluster("aaa") as cluster:
-        results = list(zip(*cluster.run(work), strict=True))
-    assert results == [([1, 3], [2, 3], [2, 3]), ([6] * 4,) * 3, ([0, 3], [6, 9], [12, 15]), (3, 3, 3)]
+        for function in work, work_in_jax:
+            results = list(zip(*cluster.run(function), strict=True))
+            assert results == [([1, 3], [2, 3], [2, 3]), ([6] * 4,) * 3, ([0, 3], [6, 9], [12, 15]), (3, 3, 3)]
 
 
 def test_what_was_not_requested_or_is_asked_at_the_wrong_stage():

@@ -5,6 +5,8 @@ from typing import final
 MAX_RANKS: int
 SLOT_BYTES: int  # what a rank can send in one round
 KERNELS: dict[str, int]  # "float32.sum" -> the `kernel` argument below
+RELEASE_GUARD: int  # the addresses of the callbacks in native/graphs.c
+RUN_GUARDED: int
 
 def combine(target: int, sources: list[int], size: int, kernel: int, divisor: int, /) -> None:
     """Reduce the sources in order, divide, and write the target, which may be one of them."""

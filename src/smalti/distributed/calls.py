@@ -33,6 +33,10 @@ ReduceOp = Any  # torch's stubs lack its attributes
 _PREMUL_SUM = dist.ReduceOp.PREMUL_SUM
 
 
+def unfit_sizes(sender: int, receiver: int, sent: int, expected: int) -> str:
+    return f"in all_to_all, rank {sender} sends {sent} elements to rank {receiver}, which expects {expected}"
+
+
 class Attempt:
     """One try at a call, among `ranks`, the ranks of the plane. It is also the stamp of the call's steps."""
 
@@ -79,9 +83,14 @@ class Attempt:
         self.plane.gather(self, torch.tensor(numbers, dtype=torch.int64, device="cpu"), table.unbind())
         return dict(zip(self.ranks, table.tolist(), strict=True))
 
-    def compares_in_passing(self, count: int) -> bool:
-        """Whether the next step will itself find out if all ranks have this count, which `share` otherwise must."""
-        return False
+    def compare_sizes(self, sends: Sequence[int], receives: Sequence[int], even: bool) -> None:
+        """Before an exchange. The ranks' sizes may differ, so no label can hold them, unless all are `even`."""
+        counts = self.share([*sends, *receives])
+        for sender in counts:
+            for receiver in counts:
+                sent, expected = counts[sender][receiver], counts[receiver][len(sends) + sender]
+                if sent != expected:
+                    raise CollectiveMismatch(unfit_sizes(sender, receiver, sent, expected))
 
     def commit(self) -> None:
         if self._later:
@@ -267,16 +276,7 @@ def scatter(output: Tensor, tensors: list[Tensor], root: int, rank: int, size: i
 
 
 def _exchange(attempt: Attempt, outputs: Sequence[Tensor], tensors: Sequence[Tensor], even: bool = False) -> None:
-    """The ranks' sizes may differ, so no label can hold them. They are compared in a step of their own."""
-    own = [tensor.numel() for tensor in (*tensors, *outputs)]
-    counts = {} if even and attempt.compares_in_passing(sum(own) // 2) else attempt.share(own)
-    for sender in counts:
-        for receiver in counts:
-            sent, expected = counts[sender][receiver], counts[receiver][len(tensors) + sender]
-            if sent != expected:
-                raise CollectiveMismatch(
-                    f"in all_to_all, rank {sender} sends {sent} elements to rank {receiver}, which expects {expected}"
-                )
+    attempt.compare_sizes([tensor.numel() for tensor in tensors], [output.numel() for output in outputs], even)
     attempt.plane.exchange(attempt, attempt.sources(tensors), attempt.targets(outputs))
 
 

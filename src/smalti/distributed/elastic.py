@@ -88,7 +88,7 @@ def activate_ranks(group: AnyGroup, ranks: Iterable[int]) -> Change:
     found = find_group(group)
     sequencer, wanted = found.sequencer, sorted(set(_checked(found, ranks)))
     _require_active(found)
-    found.check()
+    found.check(agreed_only=True)
     admitted: list[int] = []
     absent: list[int] = []
 
@@ -108,7 +108,7 @@ def activate_ranks(group: AnyGroup, ranks: Iterable[int]) -> Change:
     if absent:
         return Change("rejected", sequencer.roster.epoch, reject_reason=f"not in join_group: {name_ranks(absent)}")
     if admitted:
-        _connect_gpus(found, is_new=False)
+        _connect_gpus(found, admitted)
         hand_over(found, admitted)
     return Change("applied", sequencer.roster.epoch)
 
@@ -136,8 +136,10 @@ def deactivate_ranks(group: AnyGroup, ranks: Iterable[int]) -> Change:
             node.mesh.send(leaving, Dismissed(sequencer.name, roster.generation))
 
     _perform(found, Call(label(f"deactivate_ranks({wanted})"), run, [], tolerant=True, without=dropped))
-    if leaving and found.queue:
-        found.queue.renew(found.seconds)
+    if leaving and found.port:
+        found.port.follow()
+        if found.port.has_collectives:
+            found.port.renew(found.seconds)
     return Change("applied", sequencer.roster.epoch, dropped)
 
 
@@ -156,8 +158,9 @@ def join_group(group: AnyGroup = None) -> None:
         job.announce(sequencer.name, 0)
         welcome = job.welcomes.pop(key)
         _adopt(found, welcome.roster, welcome.sequence)
-        _connect_gpus(found, is_new=True)
-        hand_over(found, sorted(map(sequencer.rank_of, welcome.newcomers)))
+        newcomers = sorted(map(sequencer.rank_of, welcome.newcomers))
+        _connect_gpus(found, newcomers)
+        hand_over(found, newcomers)
     except BaseException as error:
         job.node.leave(
             DistributedError(f"rank {job.node.me.rank} left the job, as it failed to join: {error}"), "stopped"
@@ -185,17 +188,30 @@ def _perform(group: Group, call: Call) -> None:
     group.sequencer.submit(call, group.seconds, asynchronous=False).wait()
 
 
-def _connect_gpus(group: Group, is_new: bool) -> None:
+def _connect_gpus(group: Group, newcomers: list[int]) -> None:
     """At once if the old ranks use GPUs, since the next thing that they do may be to replay a graph."""
-    votes: list[int] = []
-
-    def run(attempt: Attempt) -> None:
-        votes[:] = [uses for (uses,) in attempt.share([not is_new and group.queue is not None]).values()]
-
-    _perform(group, Call(b"asking who uses a GPU after activate_ranks", run, [], tolerant=True))
-    if any(votes):
-        queue = group.queue or group.queue_on(group.job.devices.current())
-        queue.renew(group.seconds, afresh=is_new)
+    rank, port, sequencer = group.own_rank, group.port, group.sequencer
+    sequencer.admissions.update(dict.fromkeys(newcomers, sequencer.roster.generation))
+    pairs = [ends for each in newcomers for ends in ((rank, each), (each, rank))]
+    lasting = port.channels.lasting() if port and rank not in newcomers else []
+    own = [bool(port and port.has_collectives and rank not in newcomers), *(ends in lasting for ends in pairs)]
+    rows: dict[int, list[int]] = {}
+    call = Call(b"asking who uses a GPU", lambda attempt: rows.update(attempt.share(own)), [], tolerant=True)
+    _perform(group, call)
+    wanted = [
+        ends
+        for other, row in rows.items()
+        for index, each in enumerate(newcomers)
+        for ends, lasts in zip(((other, each), (each, other)), row[1 + 2 * index :], strict=False)
+        if lasts and rank in ends
+    ]
+    has_collectives = any(row[0] for row in rows.values())
+    if port or wanted or has_collectives:
+        port = port or group.port_on(group.job.devices.current())
+        port.follow(newcomers)
+        port.channels.admit(newcomers, wanted, group.seconds)
+        if has_collectives:
+            port.renew(group.seconds, afresh=rank in newcomers)
 
 
 def _agree_on_waiting(group: Group, attempt: Attempt, ranks: list[int]) -> dict[int, tuple[Member, int]]:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smalti.distributed import calls
+from smalti.distributed.control.messages import Member
 from smalti.distributed.errors import Evicted, UsageError
 from smalti.distributed.job import Job
 from smalti.distributed.operands import check
@@ -18,7 +19,7 @@ from smalti.distributed.transfers import Transfer, lost
 from smalti.distributed.work import Batch, Work
 
 if TYPE_CHECKING:
-    from smalti.distributed.gpu.queue import Queue
+    from smalti.distributed.gpu.port import Port
 
 BACKEND = "smalti"
 T = TypeVar("T")
@@ -43,7 +44,7 @@ class Group(_Base):  # type: ignore[misc]
         self.job, self.sequencer, self.seconds = job, sequencer, seconds
         self.own_rank = sequencer.rank_of(job.node.me)
         self.state: tuple[Callable[[], Any], Callable[[Any], object]] | None = None
-        self.queue: Queue | None = None  # from the first call on a GPU
+        self.port: Port | None = None  # from the first call on a GPU
         self._name = self._description = ""
         self._batch: list[Work] | None = None
         super().__init__(self.own_rank, self.getSize())
@@ -72,10 +73,13 @@ class Group(_Base):  # type: ignore[misc]
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.seconds = timeout.total_seconds()
+        if self.port:
+            self.port.seconds = self.seconds
 
     def shutdown(self) -> None:
-        if self.queue:
-            self.queue.close()
+        if self.port:
+            self.port.close()
+            self.port = None
         self.sequencer.close(wait=True)
         self.job.sequencers.pop(self.sequencer.name, None)
         if self.sequencer is self.job.world:
@@ -91,29 +95,33 @@ class Group(_Base):  # type: ignore[misc]
     def _submit(self, call: calls.Call, opts: Any) -> Work:
         seconds = opts.timeout.total_seconds() if opts and opts.timeout > _ZERO else self.seconds
         on_gpu = call.outputs and self.job.devices.is_queued(call.outputs[0])
-        runner = self.queue_on(call.outputs[0].device) if on_gpu else self.sequencer
+        runner = self.port_on(call.outputs[0].device) if on_gpu else self.sequencer
         work = runner.submit(call, seconds, not opts or opts.asyncOp)
         if self._batch is not None:
             self._batch.append(work)
         return work
 
-    def queue_on(self, device: torch.device) -> "Queue":
-        self.queue = self.queue or self.job.devices.new_queue(self.sequencer, device)
-        if self.queue.device != device:
-            raise UsageError(f"this rank uses {self.queue.device} in this group, and cannot use {device} as well")
-        return self.queue
+    def port_on(self, device: torch.device) -> "Port":
+        self.port = self.port or self.job.devices.new_port(self.sequencer, device, self.seconds)
+        if self.port.device != device:
+            raise UsageError(f"this rank uses {self.port.device} in this group, and cannot use {device} as well")
+        return self.port
 
-    def check(self) -> None:
-        if self.queue:
-            self.sequencer.drain()
-            self.queue.check(self.seconds)
+    def check(self, agreed_only: bool = False) -> bool:
+        return self.port.check(agreed_only) if self.port else False
 
     def _place(self) -> tuple[int, int]:
         return self.own_rank, self.getSize()
 
     def barrier(self, opts: Any = None) -> Work:
-        self.check()
-        return self._submit(calls.barrier(), opts)
+        """An error that only this rank may have is raised afterwards, so that the others are not left waiting."""
+        if not self.check(agreed_only=True):
+            return self._submit(calls.barrier(), opts)
+        try:
+            (work := self._submit(calls.barrier(), opts)).wait()
+        finally:
+            self.check()
+        return work
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
         return self._submit(calls.all_reduce(_one(tensors), _op(opts)), opts)
@@ -184,27 +192,39 @@ class Group(_Base):  # type: ignore[misc]
 
     def _end_coalescing(self, _: object) -> Work:
         works, self._batch = self._batch or [], None
+        if self.port:
+            self.port.channels.release()
         return Batch(works)
 
     # Send and receive
 
     def send(self, tensors: list[Tensor], peer: int, tag: int) -> Work:
-        check(_one(tensors))
-        transfer = self._transfer(tensors[0], peer)
-        transfer.sender = self.own_rank
-        self.job.mailbox.send(self.sequencer.name, int(tag), transfer)
-        return transfer
+        return self._transfer(_one(tensors), peer, int(tag), sends=True)
 
     def recv(self, tensors: list[Tensor], peer: int | None, tag: int) -> Work:
-        check(_one(tensors), written=True)
-        transfer = self._transfer(tensors[0], peer)
-        self.job.mailbox.receive(self.sequencer.name, int(tag), transfer)
-        return transfer
+        return self._transfer(_one(tensors), peer, int(tag), sends=False)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
 
-    def _transfer(self, tensor: Tensor, peer: int | None) -> Transfer:
+    def _transfer(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
+        check(tensor, written=not sends)
+        peers = self._peers(peer)
+        if not self.job.devices.is_queued(tensor):
+            transfer = Transfer(self.job.mailbox, tensor, peers, self.seconds)
+            transfer.strict, transfer.sender = self.sequencer.raises, self.own_rank if sends else -1
+            (self.job.mailbox.send if sends else self.job.mailbox.receive)(self.sequencer.name, tag, transfer)
+            work: Work = transfer
+        elif peer is None:
+            raise UsageError("a receive on a GPU must name its source, since it is queued before any send is known")
+        else:
+            channels = self.port_on(tensor.device).channels
+            work = channels.add(tensor, peer, sends, tag, self.seconds, is_held=self._batch is not None)
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def _peers(self, peer: int | None) -> dict[Member, int]:
         sequencer = self.sequencer
         if peer is not None and not 0 <= peer < self.getSize():
             raise UsageError(f"there is no rank {peer} in a group of {self.getSize()}")
@@ -214,11 +234,7 @@ class Group(_Base):  # type: ignore[misc]
         peers = {member: rank for member in sequencer.roster.members if (rank := sequencer.rank_of(member)) in wanted}
         if not peers:
             raise lost(sorted(wanted))
-        transfer = Transfer(self.job.mailbox, tensor, peers, self.seconds)
-        transfer.strict = sequencer.raises
-        if self._batch is not None:
-            self._batch.append(transfer)
-        return transfer
+        return peers
 
 
 def create_group(given: Any, options: object) -> Group:

@@ -88,7 +88,7 @@ class Job:
 
     def _wire(self, node: Node) -> None:
         self.node = node
-        self.mailbox = Mailbox(node, self.devices)
+        self.mailbox = Mailbox(node)
         node.handlers.update({Waiting: self._on_waiting, Welcome: self._on_welcome, Dismissed: self._on_dismissal})
         node.watchers.append(self._on_view)
         node.rosters = self._rosters

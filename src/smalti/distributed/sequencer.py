@@ -47,6 +47,7 @@ class Sequencer:
         self.node, self.name, self.ranks, self.roster = node, name, ranks, roster
         self.sequence = 0
         self.dismissed = False
+        self.admissions: dict[int, int] = {}  # the generation in which a rank last joined, if this rank saw it
         self.raises = on_failure == "raise"
         self._sessions: dict[tuple[int, ...], _Session] = {}  # by the ranks that they leave out
         self._leases: list[Lease] = []
@@ -56,7 +57,6 @@ class Sequencer:
         self._queue: SimpleQueue[tuple[Task, PendingWork] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._closed = False
-        self._last: Callable[[], object] = lambda: None
 
     def rank_of(self, member: Member) -> int:
         return self.ranks.index(member.rank)
@@ -99,10 +99,10 @@ class Sequencer:
             for work in list(self._backlog):
                 work.settle()
 
-    def close(self, wait: bool, last: Callable[[], object] = lambda: None) -> None:
-        """Calls that were already made still run. If any ran on the group's thread, `last` then runs there."""
+    def close(self, wait: bool) -> None:
+        """Calls that were already made still run."""
         with self.node.changed:
-            self._closed, self._last = True, last
+            self._closed = True
             self._queue.put(None)
             if self._thread is None:
                 self._release()
@@ -137,7 +137,6 @@ class Sequencer:
             self._serve_one(*job)
             del job
             self._backlog.popleft()
-        self._last()
         with self.node.changed:
             self._release()
 

@@ -27,7 +27,7 @@ from smalti.errors import SmaltiError
 from smalti.runtime import _native, dtypes
 from smalti.runtime.devices import Device
 from smalti.runtime.views import View, dense_strides
-from smalti.runtime.virtual import Allocation, Multicast, Window, round_size, supports_multicast
+from smalti.runtime.virtual import Allocation, Multicast, Window, free_dropped_windows, round_size, supports_multicast
 
 T = TypeVar("T")
 
@@ -53,6 +53,7 @@ class Symmetric:
         steps = _Steps(group, f"{name}({dtype}{list(shape)}, {device.platform}{', multicast' * multicast})")
         self._sequencer = group.sequencer
         _check_group(group)
+        free_dropped_windows()
         if multicast:
             self.refusal = _multicast_obstacle(steps, device)
             multicast = not self.refusal

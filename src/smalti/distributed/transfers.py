@@ -1,7 +1,7 @@
-"""Send and receive.
+"""Send and receive, for CPU tensors.
 
 The sender makes an offer over the control link, and the receiver matches offers with receives by group and tag.
-A small message from the CPU travels in the offer. Any other becomes a call on a group of the two ranks, one for each
+A small message travels in the offer. Any other becomes a call on a group of the two ranks, one for each
 direction, so it arrives whole or not at all and survives the loss of any third rank.
 """
 
@@ -10,8 +10,7 @@ import itertools
 import threading
 from collections.abc import Mapping
 from datetime import timedelta
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,14 +18,10 @@ from torch import Tensor
 from smalti.distributed.calls import NOTHING, Attempt, Call
 from smalti.distributed.control.messages import Matched, Member, Message, Offer, Roster, Withdrawn
 from smalti.distributed.control.node import Node
-from smalti.distributed.devices import Devices
 from smalti.distributed.errors import CollectiveMismatch, CollectiveTimeout, RankFailure, name_ranks
 from smalti.distributed.operands import densified, type_name
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.work import PendingWork
-
-if TYPE_CHECKING:
-    from smalti.distributed.gpu.queue import Queue
 
 EAGER_BYTES = 4 << 10
 _TOO_LATE = "too late"
@@ -40,13 +35,11 @@ class Transfer(PendingWork):
         self.tensor, self.peers, self.seconds = tensor, dict(peers), seconds
         self.sender = -1
         self.strict = True  # fail at the loss of any one peer
-        self.is_queued = mailbox.devices.is_queued(tensor)
-        self.ready = mailbox.devices.mark(tensor)
-        self.kind = type_name(tensor.dtype) + " on a GPU" * self.is_queued
+        self.kind = type_name(tensor.dtype)
         self._mailbox = mailbox
 
     def is_eager(self, to_itself: bool) -> bool:
-        return not self.is_queued and (to_itself or self.tensor.nbytes <= EAGER_BYTES)
+        return to_itself or self.tensor.nbytes <= EAGER_BYTES
 
     def finish(self, ranks: tuple[int, ...], error: BaseException | None) -> None:
         if isinstance(error, RankFailure):
@@ -85,46 +78,31 @@ def lost(ranks: list[int]) -> RankFailure:
     return RankFailure(ranks, f"a send or receive failed and changed nothing: lost {name_ranks(ranks)}")
 
 
-class _Channel:
+def pair_up(node: Node, prefix: str, sender: Member, receiver: Member) -> Sequencer:
     """A group of a sender, as rank 0, and a receiver."""
+    name = f"{prefix}{sender.incarnation}>{receiver.incarnation}"
+    return Sequencer(node, name, (sender.rank, receiver.rank), Roster((sender, receiver), 2), "raise")
 
-    def __init__(self, node: Node, devices: Devices, sender: Member, receiver: Member) -> None:
-        name, roster = f"{sender.incarnation}>{receiver.incarnation}", Roster((sender, receiver), 2)
-        self._sequencer = Sequencer(node, name, (sender.rank, receiver.rank), roster, "raise")
-        self._devices, self._sends = devices, sender == node.me
-        self._queue: Queue | None = None
 
-    def carry(self, transfer: Transfer) -> None:
-        tensor = transfer.tensor
+def transfer_call(text: bytes, tensor: Tensor, sends: bool) -> Call:
+    """One end's call on such a group."""
 
-        def run(attempt: Attempt) -> None:
-            source, target = (attempt.source(tensor), NOTHING) if self._sends else (NOTHING, attempt.target(tensor))
-            attempt.plane.gather(attempt, source, attempt.only(0, target))
+    def run(attempt: Attempt) -> None:
+        source, target = (attempt.source(tensor), NOTHING) if sends else (NOTHING, attempt.target(tensor))
+        attempt.plane.gather(attempt, source, attempt.only(0, target))
 
-        call = Call(f"send({tensor.nbytes} bytes)".encode(), run, [], (0, 1))
-        if transfer.is_queued:
-            self._sequencer.defer(partial(self._run_on_gpu, call, transfer), transfer)
-        else:
-            self._sequencer.enqueue(call, transfer.seconds, transfer)
-
-    def close(self) -> None:
-        self._sequencer.close(wait=False, last=lambda: self._queue.close() if self._queue else None)
-
-    def _run_on_gpu(self, call: Call, transfer: Transfer) -> tuple[int, ...]:
-        self._queue = self._queue or self._devices.new_queue(self._sequencer, transfer.tensor.device, is_channel=True)
-        self._queue.run_and_wait(call, transfer.seconds, transfer.ready)
-        return ()
+    return Call(text, run, [], (0, 1))
 
 
 class Mailbox:
-    def __init__(self, node: Node, devices: Devices) -> None:
-        self.node, self.devices = node, devices
+    def __init__(self, node: Node) -> None:
+        self.node = node
         self._lock = threading.RLock()
         self._numbers = itertools.count()
         self._sends: dict[int, Transfer] = {}
         self._offers: dict[tuple[str, int], list[tuple[Member, Offer]]] = {}
         self._receives: dict[tuple[str, int], list[Transfer]] = {}
-        self._channels: dict[tuple[Member, Member], _Channel] = {}
+        self._channels: dict[tuple[Member, Member], Sequencer] = {}
         node.handlers.update({Offer: self._on_offer, Matched: self._on_match, Withdrawn: self._on_withdrawal})
         node.watchers.append(self._on_view)
 
@@ -185,12 +163,9 @@ class Mailbox:
                 f"with tag {offer.tag}, rank {transfer.sender} sends {offer.count} elements of {offer.dtype}, "
                 f"but the receiver expects {tensor.numel()} of {transfer.kind}"
             )
-        own = self._sends.get(offer.number) if sender == self.node.me else None
         self._tell(sender, Matched(offer.number, problem))
         if problem:
             transfer.finish((), CollectiveMismatch(problem))
-        elif own and own.is_queued:
-            self.node.start_thread("copy", partial(self._copy, own, transfer))
         elif offer.data is None:
             self._stream(sender, self.node.me, transfer)
         else:
@@ -204,17 +179,10 @@ class Mailbox:
         if self._is_hopeless(transfer):
             return
         if (sender, receiver) not in self._channels:
-            self._channels[sender, receiver] = _Channel(self.node, self.devices, sender, receiver)
-        self._channels[sender, receiver].carry(transfer)
-
-    def _copy(self, send: Transfer, receive: Transfer) -> None:
-        error = None
-        try:
-            self.devices.copy(send.tensor, receive.tensor, [send.ready, receive.ready])
-        except RuntimeError as caught:
-            error = caught
-        send.finish((), error)
-        receive.finish((), error)
+            self._channels[sender, receiver] = pair_up(self.node, "", sender, receiver)
+        text = f"send({transfer.tensor.nbytes} bytes)".encode()
+        call = transfer_call(text, transfer.tensor, sender == self.node.me)
+        self._channels[sender, receiver].enqueue(call, transfer.seconds, transfer)
 
     # From the control thread
 
@@ -261,7 +229,7 @@ class Mailbox:
                 if entry[0] in departures:
                     _remove(self._offers, key, entry)
             for ends in [ends for ends in self._channels if self.node.error or departures.keys() & set(ends)]:
-                self._channels.pop(ends).close()
+                self._channels.pop(ends).close(wait=False)
 
 
 def _entries(table: dict[tuple[str, int], list[Any]]) -> list[tuple[tuple[str, int], Any]]:

@@ -126,7 +126,7 @@ class Window:
     """One range of addresses, with a slot every `stride` bytes.
 
     A GPU may still be using a window that is dropped, and a finalizer must not wait for it: that would break a graph
-    capture. So it is unmapped when the next window is made.
+    capture. So it is unmapped by `free_dropped_windows`.
     """
 
     def __init__(self, device: Device, slots: int, stride: int) -> None:
@@ -137,7 +137,6 @@ class Window:
             self.address = _map_pages(0, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
             weakref.finalize(self, _libc().munmap, c_uint64(self.address), c_size_t(size)).atexit = False
             return
-        free_dropped_windows()
         with device.driver.setting_up(device.index):
             alignment = c_size_t(stride & -stride)
             self.address = device.driver.ask("reserve", c_uint64(), c_size_t(size), alignment, c_uint64(0), _NO_FLAGS)

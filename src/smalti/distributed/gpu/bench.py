@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from smalti.distributed import Options, check
 from smalti.distributed.errors import DistributedError
-from smalti.distributed.gpu import kernels, programs
+from smalti.distributed.gpu import kernels, layout
 
 _SIZES = {"8 KiB": 8 << 10, "1 MiB": 1 << 20, "32 MiB": 32 << 20, "256 MiB": 256 << 20}
 _CALLS = 20
@@ -43,11 +43,11 @@ def _microseconds(functions: list[Callable[[], object]], rounds: int) -> list[tu
 def _reduce_kernel(dtype: str, rounds: int) -> str:
     """Bandwidth counts the bytes that are read and written."""
     kind: torch.dtype = getattr(torch, dtype)
-    shape = _BUFFERS, _BUFFER_BYTES // programs.TILE_BYTES, programs.TILE_BYTES // kind.itemsize
+    shape = _BUFFERS, _BUFFER_BYTES // layout.TILE_BYTES, layout.TILE_BYTES // kind.itemsize
     stacked = torch.randint(-8, 9, shape, device="cuda", dtype=kind)
     target, twin = torch.empty_like(stacked[0]).view(-1), torch.empty_like(stacked)
-    words = torch.zeros(programs.WORDS, dtype=torch.int64, device="cuda")
-    words[programs.MASK] = (1 << _BUFFERS) - 1
+    words = torch.zeros(layout.WORDS, dtype=torch.int64, device="cuda")
+    words[layout.MASK] = (1 << _BUFFERS) - 1
     reduce = partial(kernels.build(f"reduce.{dtype}.sum"), target, stacked, words, 0, 0, 0)
     (ours, _), (copy, _) = _microseconds([reduce, partial(twin.copy_, stacked)], rounds)
     if not torch.equal(target, stacked.sum(0).view(-1)):

@@ -5,10 +5,14 @@ word, and waits for the others'. To give up on a rank, it closes that rank's wor
 that outlives its owner, so every rank finds the same ranks present, with no help from a host. It then reads their
 buffers, which outlive them too. The host only says, in the page, which ranks are not worth waiting for.
 
+In an uneven exchange a rank knows only its own sizes, so each queues as many rounds as those need. The first round
+shows the devices all sizes, and with them the last round, to which each rank leaps when its own are done.
+
 A large all_reduce adds a round in which ranks share the work. That round cannot fail, since the inputs are still there.
 The addresses stay the same when a rank is replaced, and so a captured graph stays right.
 """
 
+import secrets
 from collections.abc import Sequence
 
 import torch
@@ -16,13 +20,13 @@ from torch import Tensor
 
 from smalti.distributed.calls import Attempt
 from smalti.distributed.control.messages import Member, View
-from smalti.distributed.control.node import Node
 from smalti.distributed.data.plane import Reduction
-from smalti.distributed.gpu import programs
-from smalti.distributed.gpu.kernels import REDUCTIONS, Kernels
-from smalti.distributed.gpu.programs import TILE_BYTES
+from smalti.distributed.gpu import layout
+from smalti.distributed.gpu.kernels import REDUCTIONS
+from smalti.distributed.gpu.layout import TILE_BYTES
 from smalti.distributed.gpu.transport import (
     Fault,
+    Place,
     QueuedAttempt,
     Transport,
     aligned,
@@ -38,69 +42,70 @@ _SHARED_WORK_BYTES = 256 << 10  # above this, three or more ranks split a reduct
 
 
 class Board(Transport):
-    def __init__(self, node: Node, device: torch.device, kernels: Kernels, slots: int, rank: int, size: int) -> None:
-        super().__init__(node, device, kernels)
-        place = device_of(device)
+    def __init__(self, where: Place, slots: int, rank: int, size: int) -> None:
+        super().__init__(where)
+        place = device_of(self.device)
         self._rank, self._room = rank, max(size // TILE_BYTES, slots)
-        stride = round_size(place, (programs.BUFFERS * self._room + 1) * TILE_BYTES)
+        stride = round_size(place, (layout.BUFFERS * self._room + 1) * TILE_BYTES)
         stride = round_size(place, -(-stride // TILE_BYTES) * TILE_BYTES)
         self._window, self._own = Window(place, slots, stride), Allocation.create(place, stride)
         self._window.map(rank, self._own)
-        self._mapped = {rank: node.me}
-        start = self._window.address
-        self._flags = self.tensor_at(
-            start + stride - TILE_BYTES, "int64", (slots, 1 + programs.BUFFERS), (stride // 8, 1), self._window
+        self._mapped = {rank: secrets.randbits(63)}  # the name of each slot's memory
+        start, row = self._window.address, 2 * layout.MOST_RANKS
+        last_tile = self.tensor_at(
+            start + stride - TILE_BYTES, "int64", (slots, 1 + layout.BUFFERS, row), (stride // 8, row, 1), self._window
         )
+        self._flags, self._sizes = last_tile[:, 0, : 1 + layout.BUFFERS], last_tile[:, 1:]
         shape = slots, stride // TILE_BYTES, TILE_BYTES
         self._bytes = self.tensor_at(start, "uint8", shape, (stride, TILE_BYTES, 1), self._window)
         self._typed: dict[torch.dtype, Tensor] = {}
-        for name in "stage", "gate", "collect":  # a load may wait for a running gate, which would hang a ring of sends
-            kernels[name].executable(place)
+        self.load("stage", "gate", "collect", "deliver")
 
     def start(self, attempt: Attempt, members: dict[int, Member], rank: int) -> None:
         """The rounds go on above all earlier ones, so a rank that was evicted never waits, and closes nobody's word."""
-        round_ = 2 + max(row[0] for row in attempt.share([self.read()[programs.ROUND]]).values())
-        for gone in [each for each, member in self._mapped.items() if members.get(each) != member]:
-            self._flags[gone, :1].bitwise_or_(programs.LOST).cpu()  # if it lives, it must not trust what it reads
+        rows = attempt.share([self.read()[layout.ROUND], self._mapped[rank]])
+        round_, names = 2 + max(row[0] for row in rows.values()), {each: row[1] for each, row in rows.items()}
+        for gone in [each for each, name in self._mapped.items() if names.get(each) != name]:
+            self._flags[gone, :1].bitwise_or_(layout.LOST).cpu()  # if it lives, it must not trust what it reads
             self._window.unmap(gone)
             del self._mapped[gone]
-        self._map(attempt, {each: member for each, member in members.items() if each != rank})
-        self._flags[rank].fill_(round_ * programs.ARRIVAL)
-        words = {programs.ROUND: round_, programs.RANK: rank, programs.MASK: mask_of(members)}
-        self.write(words | {programs.SPAN: max(members) + 1})
+        self._map(attempt, {each: member for each, member in members.items() if each != rank}, names)
+        self._flags[rank].fill_(round_ * layout.ARRIVAL)
+        words = {layout.ROUND: round_, layout.RANK: rank, layout.MASK: mask_of(members)}
+        self.write(words | {layout.SPAN: max(members) + 1})
         with self.node.changed:
             self.members = members
             self.install(self.node.view)
         attempt.barrier()
 
-    def _map(self, attempt: Attempt, others: dict[int, Member]) -> None:
+    def _map(self, attempt: Attempt, others: dict[int, Member], names: dict[int, int]) -> None:
         if not (others and attempt.lease):
             return
         key = f"board {attempt.sequence} of "
         with self._own.export() as file:
             attempt.lease.post(others.values(), f"{key}{self._rank}", file=file)
-        for rank, member in others.items():
+        for rank in others:
             with attempt.lease.take_file(f"{key}{rank}", attempt.deadline) as file:
                 if rank not in self._mapped:
                     self._window.map(rank, Allocation.from_file(self._own.device, self._own.size, file))
-                    self._mapped[rank] = member
+                    self._mapped[rank] = names[rank]
 
     def fault(self) -> Fault:
         found, words = super().fault(), self.read()
-        if int(self._flags[self._rank, 0]) & programs.LOST:
-            return found._replace(status=programs.OUT)
-        absent = [rank for rank in self.members if not words[programs.MASK] >> rank & 1]
+        if int(self._flags[self._rank, 0]) & layout.LOST:
+            return found._replace(status=layout.OUT)
+        absent = [rank for rank in self.members if not words[layout.MASK] >> rank & 1]
         return found if found.status else found._replace(ranks=absent)
 
     def close(self) -> None:
-        self.write({programs.STATUS: programs.HALTED, programs.SKIPPED: 0})
+        self.write({layout.STATUS: layout.HALTED, layout.SKIPPED: 0})
 
     def freeze(self) -> dict[str, int]:
         return {}
 
     def install(self, view: View | None) -> None:
         gone = [rank for rank, member in self.members.items() if view and member not in view.members]
-        self.page[programs.GONE] = mask_of(gone if view else [self._rank])
+        self.page[layout.GONE] = mask_of(gone if view else [self._rank])
 
     # The steps
 
@@ -138,33 +143,49 @@ class Board(Transport):
         self, stamp: QueuedAttempt, lanes: dict[int, Tensor], targets: Sequence[Tensor], width: int, lane: int
     ) -> None:
         """Stage sources at their first tiles, and copy from every peer's `lane`, `width` tiles in each round."""
-        tensors, step = [*lanes.values(), *targets], width * TILE_BYTES
-        longest = max(max(tensor.nbytes, stamp.longest * tensor.itemsize) for tensor in tensors)
+        tensors, step, is_uneven = [*lanes.values(), *targets], width * TILE_BYTES, bool(stamp.sizes)
+        longest, count = max(tensor.nbytes for tensor in tensors), step // targets[0].itemsize
         lanes = {first: aligned(flat(source)) for first, source in lanes.items() if source.nbytes}
         results = {
-            rank: stamp.writable(flat(target), longest <= step)
+            rank: stamp.writable(flat(target), longest <= step and not is_uneven, rank)
             for rank, target in zip(stamp.ranks, targets, strict=True)
             if target.nbytes
         }
+        if is_uneven:
+            self.declare(self._sizes, [size for pair in stamp.sizes.values() for size in pair])
         for offset in range(0, longest or 1, step):
-            self._round(stamp, lanes, offset, step)
+            self._stage(lanes, offset, step)
+            self._gate(stamp, layout.OPTIONAL if is_uneven and offset else self._kind(stamp, not stamp.staged))
+            if is_uneven and not offset:
+                self.kernels["measure"](self._sizes, self.words, self.page_on_device, count)
             for rank, result in results.items():
                 if offset < result.nbytes:
-                    part = result[offset : offset + step]
+                    part = result if result.nbytes <= step else result[offset : offset + step]
                     self.kernels["collect"](part, self._bytes, self.words, self._room, lane, rank)
+        if is_uneven:
+            self._gate(stamp, self._kind(stamp, not stamp.staged), closes=True)
 
     def _round(self, stamp: QueuedAttempt, lanes: dict[int, Tensor], offset: int, step: int) -> None:
-        """All rounds of a call must have the same ranks."""
+        self._stage(lanes, offset, step)
+        self._gate(stamp, self._kind(stamp, False))
+
+    def _stage(self, lanes: dict[int, Tensor], offset: int, step: int) -> None:
         for first, source in lanes.items():
             if offset < source.nbytes:
                 part = source if source.nbytes <= step else source[offset : offset + step]
                 self.kernels["stage"](part, self._bytes, self.words, self._room, first)
-        self._gate(stamp, programs.STRICT if stamp.strict or stamp.steps else programs.TOLERANT)
-        stamp.steps += 1
 
-    def _gate(self, stamp: QueuedAttempt, kind: int) -> None:
-        operands = self._flags, self.words, self.page_on_device
-        self.kernels["gate"](*operands, digest_of(stamp.label), stamp.needs, kind, stamp.sequence)
+    def _kind(self, stamp: QueuedAttempt, is_separable: bool) -> int:
+        """A rank that is lost after the first round must be taken out of the results: alone, or by starting again."""
+        stamp.steps += 1
+        if not stamp.strict and (stamp.steps == 1 or is_separable):
+            return layout.TOLERANT
+        stamp.may_start_again = stamp.may_repeat and not stamp.strict
+        return layout.REPEATED if stamp.may_start_again else layout.STRICT
+
+    def _gate(self, stamp: QueuedAttempt, kind: int, closes: bool = False) -> None:
+        operands = self._flags, self.words, self.page_on_device, self.alarm
+        self.kernels["gate"](*operands, digest_of(stamp.label), stamp.needs, kind, int(closes), stamp.sequence)
 
     def _stacked(self, dtype: torch.dtype) -> Tensor:
         if dtype not in self._typed:
@@ -180,5 +201,5 @@ class Board(Transport):
         dtype, name, average = stored_type(reduction), REDUCTIONS[reduction.kernel], int(reduction.average)
         operands = self._stacked(dtype), self.words, self._room
         self.kernels[f"reduce_share.{name}"](*operands, -(-target.nbytes // TILE_BYTES), average)
-        self._gate(stamp, programs.OPTIONAL)
+        self._gate(stamp, layout.OPTIONAL)
         self.kernels[f"gather_shares.{name}"](target.view(dtype), *operands, average)

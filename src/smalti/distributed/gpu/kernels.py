@@ -9,12 +9,13 @@ import smalti
 from smalti import ir
 from smalti.distributed._native import KERNELS
 from smalti.distributed.errors import UsageError
-from smalti.distributed.gpu import programs
+from smalti.distributed.gpu import layout, programs
 from smalti.kernel.kernel import Kernel
 from smalti.runtime.launcher import Launcher
 
 REDUCTIONS = {index: name for name, index in KERNELS.items()}  # "float32.sum"
-_EDITION = hashlib.sha256(Path(programs.__file__).read_bytes()).hexdigest()[:8]  # ranks must run the same protocol
+_SOURCES = Path(layout.__file__), *sorted(Path(programs.__file__).parent.glob("*.py"))
+_EDITION = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:8]  # ranks must run one protocol
 
 
 def program(name: str) -> ir.Program:

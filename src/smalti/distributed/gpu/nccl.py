@@ -1,24 +1,33 @@
-"""A NCCL communicator that never blocks, so that another thread can always abort it."""
+"""A NCCL communicator that never blocks, so that another thread can always abort it.
 
+NCCL frees an aborted communicator on threads of its own, as soon as no graph holds it. That waits for the device, and
+invalidates any capture in the process. So each has a graph of ours, which lasts until `free_aborted`.
+"""
+
+import contextlib
 import ctypes
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from smalti import libraries
 from smalti.distributed.errors import DistributedError
-from smalti.runtime.driver import DriverError, get_driver
-from smalti.runtime.vendors import VENDORS
+from smalti.distributed.gpu import graphs
+from smalti.runtime.driver import DriverError
 
 # As in nccl.h
 _IN_PROGRESS, _SUM, _UNSET = 7, 0, -(1 << 31)
 TYPES = {torch.int8: 0, torch.uint8: 1, torch.int32: 2, torch.int64: 4, torch.float32: 7, torch.float64: 8}
 ID_WORDS = 16
+_FREEING_SECONDS = 10.0
+_aborted: list["Communicator"] = []
+_freeing = threading.Lock()
 
 
 class _Id(ctypes.Structure):
@@ -35,8 +44,13 @@ class _Config(ctypes.Structure):
     )
 
 
+@functools.cache
+def _function(name: str) -> Any:
+    return ctypes.CFUNCTYPE(c_int)(libraries.load("nccl").address(name))
+
+
 def _call(name: str, *arguments: object) -> int:
-    status: int = ctypes.CFUNCTYPE(c_int)(libraries.load("nccl").address(name))(*arguments)
+    status: int = _function(name)(*arguments)
     return status
 
 
@@ -52,52 +66,85 @@ def new_id() -> list[int]:
     return list(made.words)
 
 
+def free_aborted() -> None:
+    """Free the aborted communicators that no user's graph holds, and wait until they are gone."""
+    with _freeing:
+        unused = [each for each in _aborted if not (each.is_preparing or each.guard.has_graphs)]
+        for each in unused:
+            _aborted.remove(each)
+            each.release()
+        for each in unused:
+            each.aborting.join(_FREEING_SECONDS)
+
+
 class Communicator:
     """Its operations go on the current stream. After a failure or an abort they do nothing, and `problem` says why."""
 
     def __init__(self, device: torch.device, name: Sequence[int], size: int, index: int) -> None:
-        self.problem = ""
+        self.problem, self.is_preparing = "", False
         self._device, self._index = device, index
         self._handle = c_void_p()
         self._lock = threading.Lock()
-        self._is_queuing = False
+        self.release: Callable[[], None] = lambda: None
+        self.aborting = threading.Thread(target=self._abort, name="smalti-abort", daemon=True)
         config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21800, 0, _UNSET, _UNSET, _UNSET, None, _UNSET, _UNSET)
         named = _Id((ctypes.c_int64 * ID_WORDS)(*name))
         with torch.cuda.device(device):
             self._note(_call("ncclCommInitRankConfig", byref(self._handle), size, named, index, byref(config)))
+        self.guard = graphs.Guard(self._handle.value or 0, libraries.load("nccl").address("ncclCommGetAsyncError"))
+        self._state = self.guard.shared
+
+    def prepare(self, rows: Tensor) -> None:
+        """Make its own graph, on a stream that nobody else uses. That also connects a ring, and a pair both ways."""
+
+        def calls() -> None:
+            self.all_gather(rows)
+            if len(rows) == 2:
+                peer = 1 - self._index
+                self.transfer({peer: rows[self._index]}, {peer: rows[peer]})
+
+        self.is_preparing = True
+        try:
+            self.release = graphs.record(self._stream(), calls)
+        except DriverError as error:
+            self.problem = self.problem or str(error)
+        finally:
+            self.is_preparing = False
+
+    def step(self) -> contextlib.AbstractContextManager[None]:
+        """Goes around its operations."""
+        is_captured = torch.cuda.is_current_stream_capturing() and not self.problem
+        return self.guard.capturing(self._stream()) if is_captured else contextlib.nullcontext()
 
     def is_busy(self, own: bool = False) -> bool:
         """Whether it is connecting, or putting an operation on a stream. Only its own thread may finish one."""
         with self._lock:
-            if self._is_queuing and not own:
+            if self._state.is_queuing and not own:
                 return True
             state = c_int()
             if not self.problem:
                 self._note(_call("ncclCommGetAsyncError", self._handle, byref(state)) or state.value)
             is_busy = state.value == _IN_PROGRESS and not self.problem
-            self._is_queuing &= is_busy
+            self._state.is_queuing &= is_busy
             return is_busy
 
     def abort(self) -> None:
         """Make its kernels return. NCCL then waits for every graph that has captured one, so that takes a thread."""
-        self.problem = self.problem or "aborted"
+        self.problem, self._state.is_ended = self.problem or "aborted", True
+        self.aborting.start()
+        _aborted.append(self)
 
-        def abort() -> None:
-            driver = get_driver("cuda")
-            with self._lock:
-                handle, self._handle = self._handle, c_void_p()
-            if handle:
-                # Or else the memory that it frees would spoil a capture that another thread has begun.
-                with suppress(DriverError), driver.using(self._device.index):
-                    driver.call("swap_capture_mode", byref(c_int(VENDORS["cuda"].constants["relaxed_capture"])))
-                _call("ncclCommAbort", handle)
-
-        threading.Thread(target=abort, name="smalti-abort", daemon=True).start()
+    def _abort(self) -> None:
+        with self._lock:
+            handle, self._handle = self._handle, c_void_p()
+        if handle:
+            _call("ncclCommAbort", handle)
 
     def all_gather(self, rows: Tensor) -> None:
-        """In place, of one element from each rank."""
-        own, start = c_void_p(rows.data_ptr() + self._index * rows.itemsize), c_void_p(rows.data_ptr())
-        self._queue(lambda *on: [_call("ncclAllGather", own, start, c_size_t(1), TYPES[rows.dtype], *on)])
+        """In place, of one row from each rank."""
+        width = rows.stride(0)
+        own, start = c_void_p(rows.data_ptr() + self._index * width * rows.itemsize), c_void_p(rows.data_ptr())
+        self._queue(lambda *on: [_call("ncclAllGather", own, start, c_size_t(width), TYPES[rows.dtype], *on)])
 
     def sum(self, source: Tensor, target: Tensor) -> None:
         operands = c_void_p(source.data_ptr()), c_void_p(target.data_ptr()), c_size_t(source.numel())
@@ -118,11 +165,15 @@ class Communicator:
     def _queue(self, calls: Callable[[c_void_p, c_void_p], list[int]]) -> None:
         with self._lock:
             if not self.problem:
-                self._is_queuing = True
-                for status in calls(self._handle, c_void_p(torch.cuda.current_stream(self._device).cuda_stream)):
+                self._state.is_queuing = True
+                for status in calls(self._handle, c_void_p(self._stream())):
                     self._note(status)
         while self.is_busy(own=True):
             time.sleep(0)
+
+    def _stream(self) -> int:
+        stream: int = torch.cuda.current_stream(self._device).cuda_stream
+        return stream
 
     def _note(self, status: int) -> None:
         if status not in (0, _IN_PROGRESS):

@@ -3,7 +3,7 @@
 import abc
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple, cast
 
@@ -14,7 +14,7 @@ from smalti.distributed.calls import Attempt
 from smalti.distributed.control.messages import Member, View
 from smalti.distributed.control.node import Node
 from smalti.distributed.data.plane import Plane, Reduction
-from smalti.distributed.gpu import programs
+from smalti.distributed.gpu import layout
 from smalti.distributed.gpu.kernels import REDUCTIONS, Kernels
 from smalti.distributed.operands import is_dense, label
 from smalti.distributed.symmetric import as_tensor
@@ -33,7 +33,7 @@ def mask_of(ranks: Sequence[int] | Mapping[int, object]) -> int:
 
 
 def ranks_in(mask: int) -> list[int]:
-    return [rank for rank in range(programs.MOST_RANKS) if mask >> rank & 1]
+    return [rank for rank in range(layout.MOST_RANKS) if mask >> rank & 1]
 
 
 def flat(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -56,25 +56,38 @@ def stored_type(reduction: Reduction) -> torch.dtype:
 
 @lru_cache(maxsize=4096)
 def digest_of(text: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True) & ~layout.CAUSES
+
+
+class Place(NamedTuple):
+    """What all of a group's transports share."""
+
+    node: Node
+    device: torch.device
+    kernels: Kernels
+    alarm: Tensor
 
 
 class Fault(NamedTuple):
-    status: int
-    ranks: list[int]
-    digest: int  # of this rank's first call that failed
+    status: int = 0
+    ranks: Sequence[int] = ()
+    digest: int = 0  # of this rank's first call that failed
+    call: bytes = b"a call"
+    was_skipped: bool = False  # a later call has found this status
+    unfit: Sequence[int] = ()  # as in the words
 
 
 class Transport(abc.ABC):
     """A plane whose steps are only queued. Its lists follow the stamp's ranks, which include the absent ones."""
 
-    def __init__(self, node: Node, device: torch.device, kernels: Kernels) -> None:
-        self.node, self.device, self.kernels = node, device, kernels
+    def __init__(self, place: Place) -> None:
+        self.node, self.device, self.kernels, self.alarm = place
+        device = place.device
         self.members: dict[int, Member] = {}
         self.is_captured = False
         self.seconds = math.inf
-        self.words = torch.zeros(programs.WORDS, dtype=torch.int64, device=device)
-        page = torch.zeros(programs.PAGE_WORDS, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
+        self.words = torch.zeros(layout.WORDS, dtype=torch.int64, device=device)
+        page = torch.zeros(layout.PAGE_WORDS, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
         self.page = page.numpy()
         self.page_on_device = self.tensor_at(page.data_ptr(), "int64", page.shape, (1,), page)
 
@@ -86,12 +99,12 @@ class Transport(abc.ABC):
 
     def write(self, values: Mapping[int, int]) -> None:
         """The device must be idle, as for `read`."""
-        words = self.words[: programs.HISTORY].cpu()
+        words = self.words[: layout.HISTORY].cpu()
         words[list(values)] = torch.tensor(list(values.values()), device="cpu")
-        self.words[: programs.HISTORY].copy_(words)
+        self.words[: layout.HISTORY].copy_(words)
 
     def read(self) -> list[int]:
-        return self.words[: programs.HISTORY].tolist()
+        return self.words[: layout.HISTORY].tolist()
 
     def polls(self, seconds: float) -> int:
         return int(min(seconds, 1e9) * _POLLS_A_SECOND[self.device.type]) + 1
@@ -99,12 +112,24 @@ class Transport(abc.ABC):
     def set_timeout(self, seconds: float) -> None:
         """For the calls that follow on the current stream."""
         self.seconds = seconds
-        self.words[programs.PATIENCE].fill_(self.polls(seconds))
+        self.words[layout.PATIENCE].fill_(self.polls(seconds))
 
     def fault(self) -> Fault:
         """With a status of 0, the ranks are those that the device has gone on without."""
         words = self.read()
-        return Fault(words[programs.STATUS], ranks_in(words[programs.CULPRITS]), words[programs.DIGEST])
+        unfit = words[layout.UNFIT : layout.UNFIT + 4]
+        found = Fault(words[layout.STATUS], ranks_in(words[layout.CULPRITS]), words[layout.DIGEST])
+        return found._replace(was_skipped=bool(words[layout.SKIPPED]), unfit=unfit * (unfit[2] != unfit[3]))
+
+    def load(self, *names: str) -> None:
+        """Loading a kernel may wait for those that run, which may be waiting for a call that comes after the load."""
+        for name in names:
+            self.kernels[name].executable(device_of(self.device))
+
+    def declare(self, table: Tensor, sizes: Sequence[int]) -> None:
+        padded = [*sizes, *[0] * layout.SIZES_A_LAUNCH]
+        for first in range(0, len(sizes), layout.SIZES_A_LAUNCH):
+            self.kernels["declare"](table, self.words, first, *padded[first : first + layout.SIZES_A_LAUNCH])
 
     @abc.abstractmethod
     def start(self, attempt: Attempt, members: dict[int, Member], rank: int) -> None:
@@ -126,49 +151,47 @@ class Transport(abc.ABC):
 class QueuedAttempt(Attempt):
     """The stamp of a queued call. What cannot be written in one last step is written only if no step has failed."""
 
-    __slots__ = ("_ask_host", "longest", "needs", "steps", "strict", "transport")
+    __slots__ = ("_senders", "may_repeat", "may_start_again", "needs", "sizes", "steps", "strict", "transport")
 
-    def __init__(
-        self,
-        transport: Transport,
-        ranks: tuple[int, ...],
-        ticket: int,
-        text: bytes,
-        ask_host: Callable[[bytes, Sequence[int]], dict[int, list[int]]],
-    ) -> None:
+    def __init__(self, transport: Transport, ranks: tuple[int, ...], ticket: int, text: bytes) -> None:
         super().__init__(cast(Plane, transport), ranks, ticket, text, 0.0)
-        self.transport, self._ask_host = transport, ask_host
+        self.transport = transport
         self.needs = 0
         self.strict = False
+        self.may_repeat = False  # the queue can make a second pass
+        self.may_start_again = False  # and must, as the device may want it
         self.steps = 0
-        self.longest = 0  # elements of the longest part that any two ranks exchange, where they have compared sizes
+        self.sizes: dict[int, tuple[int, int]] = {}  # by peer, to and from it, if the device is to compare them
+        self._senders: dict[int, int] = {}  # of stand-ins, by their id
 
-    def share(self, numbers: Sequence[int]) -> dict[int, list[int]]:
-        table = self._ask_host(self.label, numbers)
-        self.longest = max(map(max, table.values()))
-        return table
+    def compare_sizes(self, sends: Sequence[int], receives: Sequence[int], even: bool) -> None:
+        if even:
+            self.label = label(f"{self.label.decode()} of {sum(sends)} elements")
+        else:
+            self.sizes = dict(enumerate(zip(sends, receives, strict=True)))
 
-    def compares_in_passing(self, count: int) -> bool:
-        self.label = label(f"{self.label.decode()} of {count} elements")
-        return True
-
-    def stand_in(self, tensor: Tensor) -> Tensor:
+    def stand_in(self, tensor: Tensor, sender: int = -1) -> Tensor:
         self._later.append((tensor, stand_in := torch.empty_like(tensor)))
+        self._senders[id(stand_in)] = sender
         return stand_in
 
-    def writable(self, tensor: Tensor, at_once: bool) -> Tensor:
-        return tensor if at_once and not tensor.data_ptr() % _ALIGNMENT else self.stand_in(tensor)
+    def writable(self, tensor: Tensor, at_once: bool, sender: int = -1) -> Tensor:
+        return tensor if at_once and not tensor.data_ptr() % _ALIGNMENT else self.stand_in(tensor, sender)
 
     def commit(self) -> None:
         if not self._later:
             return
-        words = self.transport.words
+        words, deliver = self.transport.words, self.transport.kernels["deliver"]
         with torch.inference_mode():
             for tensor, value in reversed(self._later):  # a stand-in may have a stand-in
                 if not tensor.numel():
                     continue
+                sender = self._senders.get(id(value), -1)
                 if value is not None and is_dense(tensor) and is_dense(value) and not tensor.data_ptr() % _ALIGNMENT:
-                    self.transport.kernels["deliver"](flat(tensor), aligned(flat(value)), words)
-                else:
-                    new = torch.zeros_like(tensor) if value is None else value
-                    tensor.copy_(torch.where(words[programs.STATUS] == 0, new, tensor))
+                    deliver(flat(tensor), aligned(flat(value)), words, sender)
+                    continue
+                new = torch.zeros_like(tensor) if value is None else value
+                if sender >= 0:
+                    deliver(checked := torch.empty_like(new), new, words, sender)
+                    new = checked
+                tensor.copy_(torch.where(words[layout.STATUS] == 0, new, tensor))

@@ -16,30 +16,41 @@ from torch import Tensor
 
 from smalti.distributed.calls import Attempt
 from smalti.distributed.control.messages import Member, View
-from smalti.distributed.control.node import Interrupted, Node
+from smalti.distributed.control.node import Interrupted
 from smalti.distributed.data.plane import Reduction
-from smalti.distributed.gpu import nccl, programs
-from smalti.distributed.gpu.kernels import REDUCTIONS, Kernels
-from smalti.distributed.gpu.programs import TILE_BYTES
-from smalti.distributed.gpu.transport import Fault, QueuedAttempt, Transport, digest_of, flat, mask_of, stored_type
+from smalti.distributed.gpu import layout, nccl
+from smalti.distributed.gpu.kernels import REDUCTIONS
+from smalti.distributed.gpu.layout import TILE_BYTES
+from smalti.distributed.gpu.transport import (
+    Fault,
+    Place,
+    QueuedAttempt,
+    Transport,
+    digest_of,
+    flat,
+    mask_of,
+    stored_type,
+)
 
 _WATCH_SECONDS = 0.02
 _SETTLING_SECONDS = 60.0  # beyond the timeout, for the view that ends the wire
 
 
 class Wire(Transport):
-    def __init__(self, node: Node, device: torch.device, kernels: Kernels) -> None:
-        super().__init__(node, device, kernels)
+    def __init__(self, place: Place) -> None:
+        super().__init__(place)
+        self.load("begin", "compare", "hold", "decide", "deliver")
         self._nccl: nccl.Communicator | None = None
         self._name = ""
         self._wish = 0  # why this rank wants an end, as a status
-        self._ending = Fault(programs.LATE, [], 0)
+        self._lost: list[int] = []
 
     def start(self, attempt: Attempt, members: dict[int, Member], rank: int) -> None:
         assert attempt.lease
         self.members, self._ranks, self._index = members, sorted(members), sorted(members).index(rank)
         self._votes = torch.zeros(len(members), dtype=torch.int64, device=self.device)
-        self.write({programs.RANK: self._index, programs.MASK: mask_of(range(len(members)))})
+        self._sizes = torch.zeros(len(members), 1, 2 * layout.MOST_RANKS, dtype=torch.int64, device=self.device)
+        self.write({layout.RANK: self._index, layout.MASK: mask_of(range(len(members)))})
         name = attempt.share([0] * nccl.ID_WORDS if self._index else nccl.new_id())[self._ranks[0]]
         self._nccl = nccl.Communicator(self.device, name, len(members), self._index)
         while self._nccl.is_busy() and not attempt.lease.closed and time.monotonic() < attempt.deadline:
@@ -49,50 +60,52 @@ class Wire(Transport):
         with self.node.changed:  # if the barrier is passed, no freeze has come before this
             self._name = f"{attempt.lease.key} wire {attempt.lease.view}.{attempt.sequence}"
         attempt.barrier()
+        self.seconds = attempt.deadline - time.monotonic()
         self.node.start_thread("wire", self._watch)
+        self._nccl.prepare(self._votes)
 
     def set_timeout(self, seconds: float) -> None:
         super().set_timeout(seconds)
-        self.words[programs.PATIENCE].add_(self.polls(_SETTLING_SECONDS))
+        self.words[layout.PATIENCE].add_(self.polls(_SETTLING_SECONDS))
 
     def fault(self) -> Fault:
         found = super().fault()
-        return self._ending._replace(digest=found.digest) if found.status == programs.HALTED else found
+        if found.status == layout.DIFFERENT and found.unfit:
+            return found._replace(unfit=[*(self._ranks[index] for index in found.unfit[:2]), *found.unfit[2:]])
+        return found._replace(ranks=found.ranks or self._lost) if found.status == layout.LOST else found
 
     def close(self) -> None:
         with self.node.changed:
-            self._end(0)
-        self.write({programs.STATUS: programs.HALTED, programs.SKIPPED: 0})
+            self._end(0, layout.HALTED)
+        self.write({layout.STATUS: layout.HALTED, layout.SKIPPED: 0})
 
     def freeze(self) -> dict[str, int]:
         if not self._name or self._has_ended:
             return {}
-        self.page[programs.STATE] = programs.FROZEN
+        self.page[layout.STATE] = layout.FROZEN
         with self.node.changed:  # a fence: the device sees the freeze, or this sees what it holds
-            return {self._name: int(self.page[programs.HELD]), f"{self._name} wish": -self._wish}
+            return {self._name: int(self.page[layout.HELD]), f"{self._name} wish": -self._wish}
 
     def install(self, view: View | None) -> None:
         if not self._name or self._has_ended:
             return
         if view is None:
-            self._ending = Fault(programs.OUT, [], 0)
-            self._end(0)
+            self._end(0, layout.OUT)
             return
-        lost = [rank for rank, member in self.members.items() if member not in view.members]
-        if status := programs.LOST if lost else -view.cuts.get(f"{self._name} wish", 0):
-            self._ending = Fault(status, lost, 0)
-            self._end(view.cuts.get(self._name, 0))
+        self._lost = [rank for rank, member in self.members.items() if member not in view.members]
+        if cause := layout.LOST if self._lost else -view.cuts.get(f"{self._name} wish", 0):
+            self._end(view.cuts.get(self._name, 0), cause)
         else:
-            self.page[programs.STATE] = programs.OPEN
+            self.page[layout.STATE] = layout.OPEN
 
     @property
     def _has_ended(self) -> bool:
-        return bool(self.page[programs.STATE] == programs.ENDED)
+        return bool(self.page[layout.STATE] == layout.ENDED)
 
-    def _end(self, cut: int) -> None:
+    def _end(self, cut: int, cause: int) -> None:
         if not self._has_ended:
-            self.page[programs.CUT] = cut
-            self.page[programs.STATE] = programs.ENDED
+            self.page[layout.CUT], self.page[layout.CAUSE] = cut, cause
+            self.page[layout.STATE] = layout.ENDED
             if self._nccl:
                 self._nccl.abort()
 
@@ -102,12 +115,12 @@ class Wire(Transport):
         finished, since = -1, 0.0
         while not self._has_ended:
             time.sleep(_WATCH_SECONDS)
-            is_busy = self._nccl.is_busy() or self.page[programs.BEGUN] > self.page[programs.FINISHED]
-            if not is_busy or finished != self.page[programs.FINISHED]:
-                finished, since = int(self.page[programs.FINISHED]), time.monotonic()
-            differs = self.page[programs.DIFFERS] and not self._nccl.problem
+            is_busy = self._nccl.is_busy() or self.page[layout.BEGUN] > self.page[layout.FINISHED]
+            if not is_busy or finished != self.page[layout.FINISHED]:
+                finished, since = int(self.page[layout.FINISHED]), time.monotonic()
+            differs = self.page[layout.DIFFERS] and not self._nccl.problem
             is_late = self._nccl.problem or time.monotonic() > since + self.seconds
-            if wish := programs.DIFFERENT if differs else programs.LATE if is_late else 0:
+            if wish := layout.DIFFERENT if differs else layout.LATE if is_late else 0:
                 with self.node.changed:
                     self._wish = wish
                     if self.node.view and not self._has_ended:
@@ -174,10 +187,16 @@ class Wire(Transport):
     def _step(self, stamp: QueuedAttempt, move: Callable[[], None]) -> None:
         assert self._nccl
         operands = self._votes, self.words, self.page_on_device
-        self.kernels["begin"](*operands, digest_of(stamp.label))
-        self._nccl.all_gather(self._votes)
-        self.kernels["compare"](*operands)
-        move()
-        self.kernels["hold"](*operands, int(not self._nccl.problem))
-        self._nccl.all_gather(self._votes)
-        self.kernels["decide"](*operands, mask_of(self.members), stamp.needs, stamp.sequence)
+        with self._nccl.step():
+            self.kernels["begin"](*operands, self.alarm, digest_of(stamp.label))
+            self._nccl.all_gather(self._votes)
+            self.kernels["compare"](*operands)
+            if stamp.sizes:
+                self.declare(self._sizes, [size for rank in self._ranks for size in stamp.sizes[rank]])
+                self._nccl.all_gather(self._sizes)
+                self.kernels["measure"](self._sizes, self.words, self.page_on_device, 0)
+                self.kernels["compare"](*operands)
+            move()
+            self.kernels["hold"](*operands, int(not self._nccl.problem))
+            self._nccl.all_gather(self._votes)
+            self.kernels["decide"](*operands, self.alarm, mask_of(self.members), stamp.needs, stamp.sequence)

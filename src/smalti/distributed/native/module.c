@@ -55,6 +55,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     pthread_atfork(NULL, NULL, count_fork);
     if (module && (add(module, "Segment", PyType_FromSpec(&segment_spec)) ||
                    add(module, "Outbox", PyType_FromSpec(&outbox_spec)) || add(module, "KERNELS", kernel_indices()) ||
+                   add(module, "RELEASE_GUARD", PyLong_FromSize_t((uintptr_t)release_guard)) ||
+                   add(module, "RUN_GUARDED", PyLong_FromSize_t((uintptr_t)run_guarded)) ||
                    PyModule_AddIntMacro(module, MAX_RANKS) || PyModule_AddIntMacro(module, SLOT_BYTES)))
         Py_CLEAR(module);
     return module;

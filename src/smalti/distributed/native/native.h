@@ -32,6 +32,9 @@ extern int fork_depth;
 
 extern PyType_Spec segment_spec, outbox_spec;
 
+void release_guard(void *guard);
+void run_guarded(void *node);
+
 PyObject *segment_bytes(PyObject *module, PyObject *ranks);
 PyObject *await_end(PyObject *module, PyObject *arguments);
 

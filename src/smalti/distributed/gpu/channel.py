@@ -1,0 +1,217 @@
+"""The way from one rank to another on GPUs: a queue of the two, on which the nth send meets the nth receive."""
+
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from smalti.distributed.errors import CollectiveMismatch, CollectiveTimeout, DistributedError, RankFailure, UsageError
+from smalti.distributed.gpu import layout
+from smalti.distributed.gpu.board import Board
+from smalti.distributed.gpu.faults import SINCE, Inherited, stale_graph
+from smalti.distributed.gpu.queue import Queue, StreamWork
+from smalti.distributed.gpu.streams import made_current
+from smalti.distributed.gpu.transport import Fault
+from smalti.distributed.operands import label, type_name
+from smalti.distributed.sequencer import Sequencer
+from smalti.distributed.transfers import transfer_call
+from smalti.distributed.work import PendingWork
+
+
+class QueuedTransfer(StreamWork):
+    """A send or a receive, between ranks of the group. Until its channel has connected, it is on no stream."""
+
+    def __init__(self, tensor: Tensor, ends: tuple[int, int], sends: bool, tag: int, seconds: float) -> None:
+        super().__init__([tensor], tensor.device)
+        self.tensor, self.ends, self.sends, self.seconds = tensor, ends, sends, seconds
+        self.text = f"the transfer from rank {ends[0]} to rank {ends[1]} "
+        self.text += f"({tensor.numel()} elements of {type_name(tensor.dtype)}, tag {tag})"
+        self.is_placed = threading.Event()
+        self.stream: Any = None
+        self.check: Callable[[], object] = lambda: None
+
+    def place(self, stream: Any, event: Any, check: Callable[[], object]) -> None:
+        """`check` waits until it is done, and raises if it has failed."""
+        self.stream, self.event, self.check = stream, event, check
+        self.is_placed.set()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._await_place(timeout)
+        return super().wait()
+
+    def is_completed(self) -> bool:
+        return self.is_placed.is_set() and super().is_completed()
+
+    def get_future(self) -> Any:
+        self._await_place(None)
+        return self.future_on(self.stream)
+
+    def contributors(self) -> list[int]:
+        self._await_place(None)
+        self.check()
+        return [self.ends[0]]
+
+    def _source_rank(self) -> int:
+        return self.ends[0]
+
+    source_rank = _source_rank
+
+    def _await_place(self, timeout: timedelta | None) -> None:
+        if self.ends[0] == self.ends[1] and not self.is_placed.is_set():
+            raise UsageError(f"{self.text} cannot be waited for before this rank has called both its ends")
+        if not self.is_placed.wait(timeout.total_seconds() if timeout else None):
+            raise TimeoutError(f"{self.text} has not begun after {timeout}. It can be waited for again")
+
+
+def raise_alarm(alarm: Tensor, cause: int) -> None:
+    with torch.inference_mode():
+        alarm.bitwise_or_(cause)
+
+
+def raise_failure(check: Callable[[], object], text: str) -> None:
+    check()
+    raise DistributedError(f"{text} changed nothing, for the reason that was raised earlier")
+
+
+class Channel:
+    """One end. It connects on a thread of its own, so that a ring of first sends does not wait for itself.
+
+    `peer` is the other end's rank in the group.
+    """
+
+    def __init__(self, peer: int, queue: Queue, alarm: Tensor) -> None:
+        self.peer, self.members = peer, queue.sequencer.roster.members
+        self._queue, self._alarm = queue, alarm
+        self._is_wanted = False  # it is connected, or on its way
+        self._error: DistributedError | None = None  # on the host
+        self._seconds = 0.0
+        self._last: PendingWork | None = None
+
+    @property
+    def is_captured(self) -> bool:
+        return self._queue.issued[True] > 0
+
+    @property
+    def follows_replacements(self) -> bool:
+        """Whether a graph may go on using it with the peer's replacement."""
+        transport = self._queue.transport
+        return isinstance(transport, Board) and transport.is_captured
+
+    def connect(self, seconds: float) -> None:
+        self._seconds = seconds
+        if not self._is_wanted:
+            self._is_wanted = True
+            self._defer(partial(self._queue.connect, seconds), None)
+
+    def require_connection(self, transfer: QueuedTransfer) -> None:
+        if not self._is_wanted or self._is_busy() or self._error:
+            raise UsageError(f"{transfer.text} can be captured only after one such transfer outside the capture")
+
+    def post(self, transfer: QueuedTransfer, before: QueuedTransfer | None) -> None:
+        """It goes on its stream once `before` is on its own."""
+        queue = self._queue
+        if not self._is_busy() and (before is None or before.is_placed.is_set()):
+            self._submit(transfer)
+            return
+        ready = queue.streams.Event()
+        ready.record(queue.streams.current_stream(queue.device))
+
+        def submit() -> None:
+            if before:
+                before.is_placed.wait()
+            with made_current(queue.device), queue.streams.stream(queue.stream):
+                ready.wait(queue.stream)
+                self._submit(transfer)
+
+        self._defer(submit, transfer)
+
+    def drain(self) -> None:
+        if self._last:
+            self._last.settle()
+
+    # With the device idle
+
+    def review(self, group: Sequencer, is_alarmed: bool) -> DistributedError | Inherited | None:
+        """What has failed since the last review. Both ends find the same, and go on alike."""
+        queue, error = self._queue, self._error
+        self._error = None
+        queue.forget_tensors()
+        stale = stale_graph(group) if is_alarmed and queue.has_replayed_stale_graph() else None
+        fault = queue.fault() if is_alarmed else Fault()
+        if not self._is_wanted:
+            fault = fault._replace(call=b"a captured transfer") if fault.was_skipped else Fault()
+        # A board's ends stop in the same round at calls that differ, but a wire ends there.
+        harmless = layout.DIFFERENT if isinstance(queue.transport, Board) else 0
+        if (causes := fault.status & layout.CAUSES & ~harmless) or error:
+            self.halt(causes or layout.LATE)
+        elif fault.status:
+            queue.set_status(0)
+        return error or stale or self._explain(fault)
+
+    def halt(self, causes: int) -> None:
+        """The next transfer connects again. Until then a captured one fails for these causes, or as stale."""
+        self._is_wanted = False
+        if isinstance(self._queue.transport, Board):
+            self._queue.set_status(causes)
+        else:
+            self._queue.disconnect()
+
+    def move_to(self, pair: Sequencer) -> None:
+        self._queue.sequencer.close(wait=False)
+        self._queue.sequencer, self.members = pair, pair.roster.members
+
+    def close(self) -> None:
+        self._queue.sequencer.close(wait=False)
+        self._queue.close()
+
+    def _is_busy(self) -> bool:
+        return self._last is not None and not self._last.is_completed()
+
+    def _defer(self, task: Callable[[], object], transfer: QueuedTransfer | None) -> None:
+        def fail(error: BaseException) -> None:
+            kind = CollectiveTimeout if isinstance(error, CollectiveTimeout) else DistributedError
+            self._error = self._error or kind(f"a transfer with rank {self.peer} failed: {error}. {SINCE}")
+            if transfer:
+                self._submit(transfer)
+
+        def run() -> tuple[int, ...]:
+            try:
+                task()
+            except Exception as error:
+                fail(error)
+            return ()
+
+        self._last = work = PendingWork([])
+        self._queue.sequencer.defer(run, work)
+        if work.error:  # this rank is out of the job
+            fail(work.error)
+
+    def _submit(self, transfer: QueuedTransfer) -> None:
+        queue = self._queue
+        if not self._error:
+            call = transfer_call(label(transfer.text), transfer.tensor, transfer.sends)
+            work = queue.submit(call, transfer.seconds, asynchronous=True)
+            transfer.place(queue.stream, work.event, work.contributors)
+            return
+        event = queue.streams.Event()
+        try:
+            with made_current(queue.device), queue.streams.stream(queue.stream):
+                raise_alarm(self._alarm, layout.LATE if isinstance(self._error, TimeoutError) else layout.HALTED)
+                event.record(queue.stream)
+        finally:
+            transfer.place(queue.stream, event, partial(raise_failure, queue.check, transfer.text))
+
+    def _explain(self, fault: Fault) -> DistributedError | Inherited | None:
+        call, peer = fault.call.decode(), self.peer
+        if fault.status & layout.LOST:
+            return RankFailure([peer], f"{call} failed: lost rank {peer}. {SINCE}")
+        if fault.status & layout.DIFFERENT:
+            problem = f"{call} is not what rank {peer} called, and on GPUs sends meet receives in their order"
+            return CollectiveMismatch(f"{problem}. {SINCE}")
+        if fault.status & layout.CAUSES:
+            return CollectiveTimeout(f"{call} gave up on rank {peer}, with a timeout of {self._seconds:g} s. {SINCE}")
+        return Inherited(call, fault.status // layout.INHERITED) if fault.status else None

@@ -1,0 +1,47 @@
+"""The errors that collectives and transfers on a GPU have in common."""
+
+import time
+from typing import NamedTuple
+
+from smalti.distributed.errors import (
+    CollectiveMismatch,
+    CollectiveTimeout,
+    DistributedError,
+    RankFailure,
+    StaleGraph,
+    name_ranks,
+)
+from smalti.distributed.gpu import layout
+from smalti.distributed.sequencer import Sequencer
+
+SINCE = "That call and all later ones on the GPU changed nothing"
+_NEWS_SECONDS = 1.0  # for a view that a peer has acted on to arrive here too
+
+
+class Inherited(NamedTuple):
+    """A call that failed only because one of its ranks had an earlier failure, with these causes."""
+
+    call: str
+    causes: int
+
+    def explain(self, sequencer: Sequencer) -> DistributedError:
+        """It has the type of that failure, so all ranks can handle it alike."""
+        problem = f"{self.call} failed, since an earlier call of one of its ranks had"
+        if self.causes & layout.LATE:
+            return CollectiveTimeout(f"{problem} timed out. {SINCE}")
+        if self.causes & layout.LOST:
+            node, roster = sequencer.node, sequencer.roster
+            node.wait_for(lambda: not all(map(node.is_present, roster.members)), time.monotonic() + _NEWS_SECONDS)
+            present = {sequencer.rank_of(member) for member in roster.members if node.is_present(member)}
+            lost = (set(sequencer.active_ranks()) - present) or (set(range(roster.size)) - present)
+            return RankFailure(lost, f"{problem} lost {name_ranks(lost) if lost else 'a rank'}. {SINCE}")
+        if self.causes & layout.DIFFERENT:
+            return CollectiveMismatch(f"{problem} not fitted its peer's. {SINCE}")
+        return DistributedError(f"{problem} failed. {SINCE}")
+
+
+def stale_graph(sequencer: Sequencer) -> StaleGraph:
+    return StaleGraph(
+        "a graph was replayed that was captured before the group's connections were renewed, as they are "
+        f"in each epoch (now {sequencer.roster.epoch}). Its calls changed nothing: capture it again"
+    )

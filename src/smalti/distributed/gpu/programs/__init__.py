@@ -1,0 +1,19 @@
+"""The kernels of the GPU collectives. `gpu.board` and `gpu.wire` explain the protocols that they are the steps of.
+
+Each takes its rank's `words`, and writes no result while their STATUS is not 0. Nothing that changes from call to call,
+or with the ranks, is an argument, so a captured graph can be replayed.
+"""
+
+from collections.abc import Callable
+
+from smalti import ir
+from smalti.distributed.gpu.programs import data, gates, sizes, votes
+
+_PLAIN = (
+    *(data.stage, data.collect, data.deliver, gates.gate, gates.turn, sizes.declare, sizes.measure),
+    *(votes.begin, votes.compare, votes.hold, votes.decide),
+)
+PLAIN: dict[str, Callable[..., ir.Program]] = {program.__name__: program for program in _PLAIN}
+REDUCING: dict[str, Callable[..., ir.Program]] = {
+    program.__name__: program for program in (data.reduce, data.reduce_share, data.gather_shares)
+}
