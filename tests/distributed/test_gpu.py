@@ -1,5 +1,6 @@
 """The GPU's collectives: on a GPU that all ranks share, and with the CPU back end standing in for it."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -11,12 +12,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from distributed.cluster import Cluster
+from distributed.soak import soak
 from distributed.stand_in_nccl import prepare
 from distributed.test_failures import readmit
 from distributed.test_torch import train_beside_one_process
 from distributed.trials import NAMES, POISON, REDUCTIONS, Trial
 
 import smalti.distributed as elastic
+from smalti.distributed.gpu import graphs
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
@@ -86,11 +89,11 @@ def test_unaligned_views_and_coalesced_calls(shared):
     shared.run(run, shared.device)
 
 
-def uneven(rank, device, seed, longest=300_000):
+def uneven(rank, device, seed, longest=300_000, far=2):
     """The operands of an all_to_all in which rank 0 needs one round, and the answer if all take part."""
     generator = torch.Generator().manual_seed(seed)
     counts = torch.randint(0, 50, (3, 3), generator=generator)
-    counts[1, 2], counts[2, 2] = longest, longest // 2
+    counts[1, far], counts[2, 2] = longest, longest // 2
     parts = [[torch.randint(-99, 0, (count,), generator=generator) for count in row] for row in counts.tolist()]
     answer = [parts[peer][rank] for peer in range(3)]
     operands = torch.full_like(torch.cat(answer), POISON).to(device), torch.cat(parts[rank]).to(device)
@@ -109,15 +112,39 @@ def test_ranks_that_need_different_numbers_of_rounds(shared):
     shared.run(run, shared.device)
 
 
-def test_sizes_that_do_not_fit_are_named(shared):
+@pytest.mark.parametrize("receiver", [1, 2])
+def test_sizes_that_do_not_fit_are_named(shared, receiver):
     def run(rank, device):
-        sends, output = [1, 1, 200_000 if rank == 1 else 1], torch.full((3,), POISON, device=device)
+        sends, output = [1, 1, 1], torch.full((3,), POISON, device=device)
+        sends[receiver] = 200_000 if rank == 1 else 1
         dist.all_to_all_single(output, torch.ones(sum(sends), dtype=output.dtype, device=device), [1, 1, 1], sends)
-        with pytest.raises(elastic.CollectiveMismatch, match="rank 1 sends 200000 elements to rank 2, which expects 1"):
+        with pytest.raises(elastic.CollectiveMismatch, match=f"rank 1 sends 200000 elements to rank {receiver}, which"):
             elastic.check()
         assert output.tolist() == [POISON] * 3
         assert total(rank, device) == [0, 1, 2]
 
+    shared.run(run, shared.device)
+
+
+def test_a_call_that_an_exception_cuts_short_meets_no_other(shared):
+    def run(rank, device):
+        def fail_once(*operands):
+            kernels[name] = kernel
+            raise MemoryError
+
+        kernels, name = dist.group.WORLD.job.devices._kernels, "hold" if hosts == "abc" else "collect"
+        kernel, trial = kernels[name], Trial("all_gather", 600_000, device=device)
+        dist.group.WORLD.set_timeout(timedelta(seconds=30))
+        if rank == 1:
+            kernels[name] = fail_once
+            with pytest.raises(MemoryError):
+                trial.start()
+        with pytest.raises(elastic.DistributedError, match="changed nothing"):
+            trial.start().finish()
+        trial.assert_untouched()
+        assert total(rank, device) == [0, 1, 2]
+
+    hosts = shared.hosts
     shared.run(run, shared.device)
 
 
@@ -193,7 +220,12 @@ def test_a_wait_for_a_live_rank_is_bounded(hosts, device):
 
 @on_each_device
 def test_a_board_goes_on_without_a_dead_rank_and_takes_its_replacement(device):
-    def run(_):
+    def run(rank):
+        cases = [uneven(rank, device, seed, 300_000 >> seed, far=2 * seed) for seed in range(2)]
+        for operands, _ in cases:
+            dist.all_to_all_single(*operands)
+        for operands, parts in cases:  # the longest parts were from the dead rank
+            assert torch.equal(operands[0].cpu(), torch.cat([parts[0], 0 * parts[1], parts[2]]))
         for name in sorted(set(NAMES) - {"all_gather_into_tensor", "barrier"}):
             assert Trial(name, 70_000, op="AVG", device=device).start().finish() == [0, 2]
         trial = Trial("broadcast", 9, seed=1, device=device).start()
@@ -209,6 +241,20 @@ def test_a_board_goes_on_without_a_dead_rank_and_takes_its_replacement(device):
         assert joiner.run(total, device) == [1]
         readmit(cluster, joiner)
         assert cluster.run(total, device) == [[0, 1, 2]] * 3
+
+
+@on_each_device
+def test_a_wire_fails_the_calls_in_flight_and_then_goes_on(device):
+    def run(rank):
+        with pytest.raises(elastic.RankFailure, match="lost rank 1"):
+            (trial := Trial("all_reduce", 9, device=device).start()).finish()
+        trial.assert_untouched()
+        for name in sorted(set(NAMES) - {"all_gather_into_tensor"}):
+            assert Trial(name, 7000, op="AVG", device=device).start().finish() == [0, 2]
+
+    with started("abc", device, on_failure="continue") as cluster:
+        cluster.kill(1)
+        cluster.run(run)
 
 
 def die_before_gate(_, number):
@@ -304,10 +350,30 @@ def test_a_graph_across_hosts_reports_its_stale_epoch():
         cluster.kill(1)
         assert cluster.run(replay, 1) == [("RankFailure", True)] * 2
         assert cluster.run(replay, 1) == [("StaleGraph", True)] * 2
-        assert cluster.run(replay, 1, 400) == [("StaleGraph", True)] * 2  # more than NCCL's queue has room for
+        assert cluster[0].run(replay, 1, 150) == ("StaleGraph", True)  # more than NCCL's queue has room for
         cluster.run(capture)
         assert cluster.run(replay, 1) == [5] * 2
         assert cluster.run(lambda _: [each.name for each in threading.enumerate()].count("smalti-abort")) == [0, 0]
+
+
+@pytest.mark.gpu
+@on_board_and_wire
+def test_a_replay_waits_for_a_call_on_another_stream(hosts):
+    def run(rank):
+        for scale in range(1, 4):
+            other = torch.ones(2_000_000, device="cuda")
+            operand.fill_(scale << rank)
+            work = dist.all_reduce(other, async_op=True)
+            graph.replay()
+            with torch.cuda.stream(torch.cuda.Stream()):
+                dist.all_reduce(other)
+            work.wait()
+            elastic.check()
+            assert (operand.unique().item(), other.unique().item()) == (7 * scale, 9)
+
+    with started(hosts, "cuda") as cluster:
+        cluster.run(capture)
+        cluster.run(run)
 
 
 @pytest.mark.gpu
@@ -345,3 +411,28 @@ def test_a_call_does_not_wait_for_the_other_ranks(hosts):
         cluster[1].run(call)
         cluster[2].run(call)
         assert cluster.run(lambda _: operand.tolist()) == [[3] * 9] * 3
+
+
+@on_board_and_wire
+def test_random_kills(hosts):
+    kinds = ["kill", "kill_rank_0", "kill_during_join"]
+    run = soak(hosts, kinds, 3, 1, "continue", heartbeat_timeout=30, device="stand-in")
+    assert len(run.outcomes) > 10
+
+
+@pytest.mark.parametrize(
+    ("is_ended", "is_queuing", "state", "runs"), [(0, 0, 0, 1), (0, 0, 7, 1), (0, 0, 6, 0), (0, 1, 6, 1), (1, 1, 0, 0)]
+)
+def test_a_graph_hands_nothing_to_a_communicator_that_has_failed(is_ended, is_queuing, state, runs):
+    callback, seen = ctypes.CFUNCTYPE(None, ctypes.c_void_p), []
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int))
+    def ask(communicator, answer):
+        answer[0] = state if communicator == 123 else 0
+        return 0
+
+    guard, hand_over = graphs.Guard(123, ctypes.cast(ask, ctypes.c_void_p).value), callback(seen.append)
+    guard.shared.is_ended, guard.shared.is_queuing = is_ended, is_queuing
+    node = (ctypes.c_void_p * 3)(ctypes.cast(hand_over, ctypes.c_void_p), 456, ctypes.addressof(guard.shared))
+    callback(graphs.RUN_GUARDED)(node)
+    assert seen == [456] * runs

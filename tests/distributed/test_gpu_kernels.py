@@ -42,8 +42,8 @@ class Board:
             words[[layout.RANK, layout.MASK, layout.SPAN, layout.PATIENCE]] = rank, 0b111, RANKS, patience
             page[layout.GONE] = sum(1 << each for each in gone)
 
-    def gate(self, rank, kind, digest=64, closes=0):
-        kernel("gate")(self.flags, self.words[rank], self.pages[rank], self.alarms[rank], digest, 0, kind, closes, 0)
+    def gate(self, rank, kind, digest=64, number=0):
+        kernel("gate")(self.flags, self.words[rank], self.pages[rank], self.alarms[rank], digest, 0, kind, number, 0)
 
     def begin(self, rank, seed=0, digest=64):
         source = aligned(COUNT, dtype=np.float32)
@@ -118,8 +118,8 @@ def test_ranks_with_fewer_rounds_leap_to_the_last(counts):
         board.gate(rank, layout.STRICT)
         kernel("measure")(table, words, board.pages[rank], 10)
         for _ in range(1, counts[rank]):
-            board.gate(rank, layout.OPTIONAL)
-        board.gate(rank, layout.STRICT, closes=1)
+            board.gate(rank, layout.OPTIONAL, number=layout.FURTHER)
+        board.gate(rank, layout.STRICT, number=layout.CLOSING)
         return words[layout.ROUND].item(), board.all_reduce(rank)
 
     hosts = [functools.partial(host, rank) for rank in range(RANKS)]

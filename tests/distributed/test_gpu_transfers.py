@@ -9,7 +9,7 @@ import torch.distributed as dist
 from distributed.cluster import Cluster
 from distributed.stand_in_nccl import prepare
 from distributed.test_failures import readmit
-from distributed.test_gpu import STAGING, on_board_and_wire, on_each_device, place, started, total  # noqa: F401
+from distributed.test_gpu import STAGING, die_before_gate, on_board_and_wire, on_each_device, place, started, total  # noqa: F401
 from distributed.trials import POISON
 
 import smalti.distributed as elastic
@@ -116,9 +116,74 @@ def test_a_batch_with_a_mistake_sends_nothing(shared):
         ops = [dist.P2POp(dist.isend, blank(9, device), (rank + 1) % 3)]
         with pytest.raises(elastic.UsageError, match="share one place"):
             dist.batch_isend_irecv([*ops, dist.P2POp(dist.irecv, blank(1, device).expand(9), (rank - 1) % 3)])
+        with dist._coalescing_manager(device=torch.device(device)):
+            dist.all_reduce(blank(1, device))
         among_all(rank, device)
 
     shared.run(run, shared.device)
+
+
+def test_transfers_and_sizes_that_differ_behind_a_failure_leave_nothing_behind(shared):
+    def run(rank, device):
+        if rank == 0:
+            dist.isend(blank(1, device), 0), dist.irecv(blank(2, device), 0)
+        for count in 4, 4 + rank:
+            if rank < 2:
+                dist.recv(blank(count, device), 0) if rank else dist.send(blank(count, device), 1)
+        dist.all_reduce(blank(3, device))
+        dist.all_to_all_single(blank(3, device), blank(3 + rank, device), [1, 1, 1], [1 + rank, 1, 1])
+        with pytest.raises(elastic.CollectiveMismatch):
+            elastic.check()
+        among_all(rank, device)
+
+    shared.run(run, shared.device)
+
+
+def test_asking_about_a_transfer_that_went_well_raises_the_other_one_s_failure(shared):
+    def run(rank, device):
+        if rank < 2:
+            works = [dist.isend(blank(4, device), 0) if rank else dist.irecv(blank(4, device), 1)]
+            works[0].wait()
+            works.append(dist.irecv(blank(5, device), 0) if rank else dist.isend(blank(4, device), 1))
+            with pytest.raises(elastic.CollectiveMismatch):
+                elastic.contributors(works[rank])
+            assert elastic.contributors(works[0]) == [1]
+        among_all(rank, device)
+
+    shared.run(run, shared.device)
+
+
+@on_each_device
+def test_ends_that_have_skipped_different_numbers_of_transfers_do_not_meet(device):
+    def run(rank):
+        inbox = blank(4, device)
+        if rank == 0:
+            dist.isend(blank(1, device), 0), dist.irecv(blank(2, device), 0)
+        for count in 1 + rank, 1:
+            for _ in range(count):
+                dist.recv(inbox, 0) if rank else dist.send(torch.ones(4, device=device), 1)
+            with pytest.raises(elastic.CollectiveMismatch):
+                elastic.check()
+        assert inbox.tolist() == [POISON] * 4
+        among_all(rank, device)
+
+    with started("aa", device) as cluster:
+        cluster.run(run)
+
+
+@on_each_device
+def test_a_sender_that_dies_between_two_rounds(device):
+    def run(rank):
+        tensor = blank(SEVERAL_ROUNDS, device) + rank
+        dist.send(tensor, 0) if rank else dist.recv(tensor, 1)
+        with pytest.raises(elastic.RankFailure, match="lost rank 1"):
+            elastic.check()
+        return tensor.unique().tolist()
+
+    with started("aa", device) as cluster:
+        cluster[1].run(die_before_gate, 1)
+        cluster.start(run)
+        assert cluster[0].result() == [POISON]
 
 
 @on_each_device
@@ -137,6 +202,11 @@ def test_a_pipeline_passes_on_nothing_that_it_did_not_get(hosts, device, is_conn
         exchange(rank, device, [3 - rank], 9)
         with pytest.raises(elastic.RankFailure):
             dist.barrier()
+        ends = [(dist.isend, 2), (dist.irecv, 0)] if rank == 1 else [(dist.irecv, 1)]
+        dist.batch_isend_irecv([dist.P2POp(op, tensor, peer) for op, peer in ends])
+        with pytest.raises(elastic.RankFailure):  # rank 0 is no longer active
+            elastic.check()
+        assert tensor.unique().tolist() == [POISON + (rank == 1)]
         return failure.value.ranks
 
     with Cluster(hosts, gpu_staging_bytes=STAGING) as cluster:  # and no collective has run on the device

@@ -189,6 +189,8 @@ class Group(_Base):  # type: ignore[misc]
 
     def _start_coalescing(self, _: object) -> None:
         self._batch = []
+        if self.port:
+            self.port.channels.drop_batch()
 
     def _end_coalescing(self, _: object) -> Work:
         works, self._batch = self._batch or [], None
@@ -211,6 +213,8 @@ class Group(_Base):  # type: ignore[misc]
         check(tensor, written=not sends)
         peers = self._peers(peer)
         if not self.job.devices.is_queued(tensor):
+            if not peers:
+                raise lost(sorted(set(range(self.getSize())) - {self.own_rank}) if peer is None else [peer])
             transfer = Transfer(self.job.mailbox, tensor, peers, self.seconds)
             transfer.strict, transfer.sender = self.sequencer.raises, self.own_rank if sends else -1
             (self.job.mailbox.send if sends else self.job.mailbox.receive)(self.sequencer.name, tag, transfer)
@@ -231,10 +235,7 @@ class Group(_Base):  # type: ignore[misc]
         if sequencer.dismissed or sequencer.roster.generation < 0:
             raise Evicted(f"rank {self.own_rank} is not active: call join_group before it sends or receives")
         wanted = set(range(self.getSize())) - {self.own_rank} if peer is None else {peer}
-        peers = {member: rank for member in sequencer.roster.members if (rank := sequencer.rank_of(member)) in wanted}
-        if not peers:
-            raise lost(sorted(wanted))
-        return peers
+        return {member: rank for member in sequencer.roster.members if (rank := sequencer.rank_of(member)) in wanted}
 
 
 def create_group(given: Any, options: object) -> Group:

@@ -59,6 +59,13 @@ def _reduce_kernel(dtype: str, rounds: int) -> str:
     )
 
 
+def _pass_on(whole: torch.Tensor, out: torch.Tensor, group: dist.ProcessGroup | None = None) -> None:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    ends = (dist.isend, whole, (rank + 1) % size), (dist.irecv, out, (rank - 1) % size)
+    for work in dist.batch_isend_irecv([dist.P2POp(op, tensor, peer, group) for op, tensor, peer in ends]):
+        work.wait()
+
+
 def _collectives(whole: torch.Tensor, out: torch.Tensor) -> Iterator[tuple[str, Callable[..., object]]]:
     part = len(whole) // dist.get_world_size()
     gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -68,6 +75,7 @@ def _collectives(whole: torch.Tensor, out: torch.Tensor) -> Iterator[tuple[str, 
     yield "all_gather", partial(gather, out, whole[:part])
     yield "reduce_scatter", partial(scatter, out[:part], whole)
     yield "all_to_all", partial(dist.all_to_all_single, out, whole)
+    yield "send and recv", partial(_pass_on, whole, out)
 
 
 def _rank(rank: int, size: int, store: str, dtype: str, rounds: int) -> None:

@@ -155,7 +155,10 @@ class Board(Transport):
             self.declare(self._sizes, [size for pair in stamp.sizes.values() for size in pair])
         for offset in range(0, longest or 1, step):
             self._stage(lanes, offset, step)
-            self._gate(stamp, layout.OPTIONAL if is_uneven and offset else self._kind(stamp, not stamp.staged))
+            if is_uneven and offset:
+                self._gate(stamp, layout.OPTIONAL, layout.FURTHER)
+            else:
+                self._gate(stamp, self._kind(stamp, not stamp.staged))
             if is_uneven and not offset:
                 self.kernels["measure"](self._sizes, self.words, self.page_on_device, count)
             for rank, result in results.items():
@@ -163,7 +166,7 @@ class Board(Transport):
                     part = result if result.nbytes <= step else result[offset : offset + step]
                     self.kernels["collect"](part, self._bytes, self.words, self._room, lane, rank)
         if is_uneven:
-            self._gate(stamp, self._kind(stamp, not stamp.staged), closes=True)
+            self._gate(stamp, self._kind(stamp, not stamp.staged), layout.CLOSING)
 
     def _round(self, stamp: QueuedAttempt, lanes: dict[int, Tensor], offset: int, step: int) -> None:
         self._stage(lanes, offset, step)
@@ -177,15 +180,16 @@ class Board(Transport):
 
     def _kind(self, stamp: QueuedAttempt, is_separable: bool) -> int:
         """A rank that is lost after the first round must be taken out of the results: alone, or by starting again."""
-        stamp.steps += 1
-        if not stamp.strict and (stamp.steps == 1 or is_separable):
+        if not stamp.strict and (not stamp.steps or is_separable):
             return layout.TOLERANT
         stamp.may_start_again = stamp.may_repeat and not stamp.strict
         return layout.REPEATED if stamp.may_start_again else layout.STRICT
 
-    def _gate(self, stamp: QueuedAttempt, kind: int, closes: bool = False) -> None:
+    def _gate(self, stamp: QueuedAttempt, kind: int, number: int | None = None) -> None:
+        if number is None:
+            number, stamp.steps = stamp.steps, stamp.steps + 1
         operands = self._flags, self.words, self.page_on_device, self.alarm
-        self.kernels["gate"](*operands, digest_of(stamp.label), stamp.needs, kind, int(closes), stamp.sequence)
+        self.kernels["gate"](*operands, digest_of(stamp.label), stamp.needs, kind, number, stamp.sequence)
 
     def _stacked(self, dtype: torch.dtype) -> Tensor:
         if dtype not in self._typed:

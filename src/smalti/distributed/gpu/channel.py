@@ -6,7 +6,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from smalti.distributed.errors import CollectiveMismatch, CollectiveTimeout, DistributedError, RankFailure, UsageError
@@ -14,8 +13,8 @@ from smalti.distributed.gpu import layout
 from smalti.distributed.gpu.board import Board
 from smalti.distributed.gpu.faults import SINCE, Inherited, stale_graph
 from smalti.distributed.gpu.queue import Queue, StreamWork
-from smalti.distributed.gpu.streams import made_current
-from smalti.distributed.gpu.transport import Fault
+from smalti.distributed.gpu.streams import OnStream, current_stream, made_current, mark
+from smalti.distributed.gpu.transport import Fault, raise_alarm
 from smalti.distributed.operands import label, type_name
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.transfers import transfer_call
@@ -25,18 +24,21 @@ from smalti.distributed.work import PendingWork
 class QueuedTransfer(StreamWork):
     """A send or a receive, between ranks of the group. Until its channel has connected, it is on no stream."""
 
-    def __init__(self, tensor: Tensor, ends: tuple[int, int], sends: bool, tag: int, seconds: float) -> None:
+    def __init__(
+        self, tensor: Tensor, ends: tuple[int, int], sends: bool, tag: int, seconds: float, check: Callable[[], object]
+    ) -> None:
         super().__init__([tensor], tensor.device)
         self.tensor, self.ends, self.sends, self.seconds = tensor, ends, sends, seconds
         self.text = f"the transfer from rank {ends[0]} to rank {ends[1]} "
         self.text += f"({tensor.numel()} elements of {type_name(tensor.dtype)}, tag {tag})"
+        self.is_held = True  # for the rest of its batch, or for its other end on this rank
         self.is_placed = threading.Event()
-        self.stream: Any = None
-        self.check: Callable[[], object] = lambda: None
+        self._stream: Any = None
+        self._check = self._confirm = check
 
-    def place(self, stream: Any, event: Any, check: Callable[[], object]) -> None:
-        """`check` waits until it is done, and raises if it has failed."""
-        self.stream, self.event, self.check = stream, event, check
+    def place(self, stream: Any, event: Any, confirm: Callable[[], object]) -> None:
+        """`confirm` raises if it has failed, and is called once it is done."""
+        self._stream, self.event, self._confirm, self.is_held = stream, event, confirm, False
         self.is_placed.set()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -48,11 +50,13 @@ class QueuedTransfer(StreamWork):
 
     def get_future(self) -> Any:
         self._await_place(None)
-        return self.future_on(self.stream)
+        return self.future_on(self._stream)
 
     def contributors(self) -> list[int]:
+        """Ranks ask about different transfers, so only a whole check brings them past a failure together."""
         self._await_place(None)
-        self.check()
+        self._check()
+        self._confirm()
         return [self.ends[0]]
 
     def _source_rank(self) -> int:
@@ -61,19 +65,13 @@ class QueuedTransfer(StreamWork):
     source_rank = _source_rank
 
     def _await_place(self, timeout: timedelta | None) -> None:
-        if self.ends[0] == self.ends[1] and not self.is_placed.is_set():
-            raise UsageError(f"{self.text} cannot be waited for before this rank has called both its ends")
+        if self.is_held:
+            raise UsageError(f"{self.text} cannot be waited for: its batch is not whole, or this rank is its other end")
         if not self.is_placed.wait(timeout.total_seconds() if timeout else None):
             raise TimeoutError(f"{self.text} has not begun after {timeout}. It can be waited for again")
 
 
-def raise_alarm(alarm: Tensor, cause: int) -> None:
-    with torch.inference_mode():
-        alarm.bitwise_or_(cause)
-
-
-def raise_failure(check: Callable[[], object], text: str) -> None:
-    check()
+def raise_failure(text: str) -> None:
     raise DistributedError(f"{text} changed nothing, for the reason that was raised earlier")
 
 
@@ -113,17 +111,16 @@ class Channel:
 
     def post(self, transfer: QueuedTransfer, before: QueuedTransfer | None) -> None:
         """It goes on its stream once `before` is on its own."""
-        queue = self._queue
+        queue, transfer.is_held = self._queue, False
         if not self._is_busy() and (before is None or before.is_placed.is_set()):
             self._submit(transfer)
             return
-        ready = queue.streams.Event()
-        ready.record(queue.streams.current_stream(queue.device))
+        ready = mark(queue.device, current_stream(queue.device))
 
         def submit() -> None:
             if before:
                 before.is_placed.wait()
-            with made_current(queue.device), queue.streams.stream(queue.stream):
+            with made_current(queue.device), OnStream(queue.device, queue.stream):
                 ready.wait(queue.stream)
                 self._submit(transfer)
 
@@ -143,13 +140,13 @@ class Channel:
         stale = stale_graph(group) if is_alarmed and queue.has_replayed_stale_graph() else None
         fault = queue.fault() if is_alarmed else Fault()
         if not self._is_wanted:
-            fault = fault._replace(call=b"a captured transfer") if fault.was_skipped else Fault()
+            fault = fault._replace(call=b"a captured transfer") if fault.skipped else Fault()
         # A board's ends stop in the same round at calls that differ, but a wire ends there.
-        harmless = layout.DIFFERENT if isinstance(queue.transport, Board) else 0
-        if (causes := fault.status & layout.CAUSES & ~harmless) or error:
+        causes = fault.status & layout.CAUSES & ~layout.DIFFERENT
+        if causes or error or (fault.status and queue.transport and queue.transport.has_ended):
             self.halt(causes or layout.LATE)
         elif fault.status:
-            queue.set_status(0)
+            queue.set_status(0, 0 if fault.status & layout.DIFFERENT else fault.skipped)
         return error or stale or self._explain(fault)
 
     def halt(self, causes: int) -> None:
@@ -197,13 +194,13 @@ class Channel:
             work = queue.submit(call, transfer.seconds, asynchronous=True)
             transfer.place(queue.stream, work.event, work.contributors)
             return
-        event = queue.streams.Event()
+        event = None
         try:
-            with made_current(queue.device), queue.streams.stream(queue.stream):
+            with made_current(queue.device), OnStream(queue.device, queue.stream):
                 raise_alarm(self._alarm, layout.LATE if isinstance(self._error, TimeoutError) else layout.HALTED)
-                event.record(queue.stream)
+                event = mark(queue.device, queue.stream)
         finally:
-            transfer.place(queue.stream, event, partial(raise_failure, queue.check, transfer.text))
+            transfer.place(queue.stream, event, partial(raise_failure, transfer.text))
 
     def _explain(self, fault: Fault) -> DistributedError | Inherited | None:
         call, peer = fault.call.decode(), self.peer

@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smalti.distributed.control.messages import Member
-from smalti.distributed.errors import CollectiveMismatch, DistributedError
+from smalti.distributed.errors import CollectiveMismatch, DistributedError, RankFailure, name_ranks
 from smalti.distributed.gpu import layout
-from smalti.distributed.gpu.channel import Channel, QueuedTransfer, raise_alarm, raise_failure
+from smalti.distributed.gpu.channel import Channel, QueuedTransfer, raise_failure
 from smalti.distributed.gpu.faults import SINCE, Inherited
 from smalti.distributed.gpu.queue import Queue
-from smalti.distributed.gpu.streams import is_capturing, made_current
-from smalti.distributed.gpu.transport import Place
+from smalti.distributed.gpu.streams import current_stream, is_capturing, made_current, mark
+from smalti.distributed.gpu.transport import Place, raise_alarm
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.transfers import pair_up
 
@@ -54,7 +54,7 @@ class Channels:
         self.errors: list[DistributedError | Inherited] = []
         self._group, self._place, self._rank = group, place, group.rank_of(place.node.me)
         self._new_queue = partial(Queue, place=place, size=min(size, _CHANNEL_BYTES), wait=wait, check=check)
-        self._wait, self._check = wait, check
+        self._check = check
         self._channels: dict[Ends, Channel] = {}
         self._unmatched: deque[tuple[QueuedTransfer, Any]] = deque()  # to or from this rank itself, with their events
         self._batch = _Batch()
@@ -63,7 +63,8 @@ class Channels:
     def add(self, tensor: Tensor, peer: int, sends: bool, tag: int, seconds: float, is_held: bool) -> QueuedTransfer:
         """One that is part of a batch is held until the last has come, or with `is_held` until `release`."""
         self._place.node.check()
-        transfer = QueuedTransfer(tensor, (self._rank, peer) if sends else (peer, self._rank), sends, tag, seconds)
+        ends = (self._rank, peer) if sends else (peer, self._rank)
+        transfer = QueuedTransfer(tensor, ends, sends, tag, seconds, self._check)
         frame, batch = None if is_held else _batch_in_progress(), self._batch
         if batch.frame is not frame:  # what is held then belongs to a batch that an error has cut short
             batch.frame, batch.held = frame, []
@@ -73,12 +74,20 @@ class Channels:
             self.release()
         return transfer
 
+    def drop_batch(self) -> None:
+        self._batch.frame, self._batch.held = None, []
+
     def release(self) -> None:
         """All ranks order a batch by its ends, so it gets through even where a GPU runs its streams one by one."""
-        transfers, self._batch.held, self._batch.frame = self._batch.held, [], None
-        ordered = sorted(transfers, key=lambda transfer: transfer.ends)
+        ordered = sorted(self._batch.held, key=lambda transfer: transfer.ends)
+        self.drop_batch()
         with self._lock, made_current(self._place.device):
-            others = [each for each in ordered if each.ends[0] != each.ends[1]]
+            active, others = set(self._group.active_ranks()), []
+            for transfer in ordered:
+                if absent := set(transfer.ends) - active:
+                    self._refuse(transfer, absent)
+                elif transfer.ends[0] != transfer.ends[1]:
+                    others.append(transfer)
             for transfer in others:
                 if is_capturing(self._place.device):
                     self._channel(transfer.ends).require_connection(transfer)
@@ -145,14 +154,22 @@ class Channels:
         since = max(group.admissions.get(rank, 0) for rank in ends)
         return pair_up(group.node, f"{group.name} since {since}: ", members[ends[0]], members[ends[1]])
 
+    def _refuse(self, transfer: QueuedTransfer, absent: set[int]) -> None:
+        """It fails as on the device, so that the rest of its batch fails at the other ends too."""
+        device, problem = self._place.device, f"{transfer.text} failed: {name_ranks(absent)} is not active"
+        if is_capturing(device):
+            raise RankFailure(absent, problem)
+        self.errors.append(RankFailure(absent, f"{problem}. {SINCE}"))
+        raise_alarm(self._place.alarm, layout.LOST)
+        stream = current_stream(device)
+        transfer.place(stream, mark(device, stream), partial(raise_failure, transfer.text))
+
     def _loop_back(self, transfer: QueuedTransfer) -> None:
         """The second end to be called makes the copy, on the current stream."""
         device, alarm = self._place.device, self._place.alarm
-        streams: Any = torch.get_device_module(device)
-        stream, event = streams.current_stream(device), streams.Event()
+        stream = current_stream(device)
         if not self._unmatched or self._unmatched[0][0].sends == transfer.sends:
-            event.record(stream)
-            self._unmatched.append((transfer, event))
+            self._unmatched.append((transfer, mark(device, stream)))
             return
         other, ready = self._unmatched.popleft()
         ready.wait(stream)
@@ -164,12 +181,11 @@ class Channels:
             is_sound = alarm[0] == 0
             if other.text == transfer.text:
                 target.copy_(torch.where(is_sound, source.reshape(target.shape), target))
-        event.record(stream)
+        event = mark(device, stream)
 
-        def check() -> None:
-            self._wait()
+        def confirm() -> None:
             if not is_sound:
-                raise_failure(self._check, transfer.text)
+                raise_failure(transfer.text)
 
         for each in other, transfer:
-            each.place(stream, event, check)
+            each.place(stream, event, confirm)

@@ -61,6 +61,12 @@ class Guard:
                 driver.call("set_host_node", node, (c_void_p * 2)(RUN_GUARDED, ctypes.addressof(wrapped)))
 
 
+def capture_id(stream: int) -> int:
+    number = c_int64()
+    get_driver("cuda").call("capture_info", c_void_p(stream), byref(c_int()), byref(number), None, None, None)
+    return number.value
+
+
 def _nodes_of(graph: c_void_p) -> np.ndarray:
     driver, count = get_driver("cuda"), c_size_t()
     driver.call("graph_nodes", graph, None, byref(count))

@@ -6,8 +6,9 @@ BUFFERS = 3
 TICKETS = 4096
 SIZES_A_LAUNCH = 8
 
-# A transport's own words. LAST is the round that closes an exchange of uneven sizes. UNFIT has four: a sender, a
-# receiver, and the sizes on which they differ. HISTORY has the contributors of recent calls, or 0 for one that failed.
+# A transport's own words. SKIPPED counts the calls that found a STATUS. LAST is the round that closes an exchange
+# of uneven sizes. UNFIT has four: a sender, a receiver, and the sizes on which they differ.
+# HISTORY has the contributors of recent calls, or 0 for one that failed.
 ROUND, LAST, RANK, MASK, SPAN, HELPERS, ALARMS, STATUS, CULPRITS, DIGEST, SKIPPED, PATIENCE, UNFIT = range(13)
 HISTORY = UNFIT + 4
 WORDS = HISTORY + TICKETS
@@ -28,3 +29,5 @@ OPEN, FROZEN, ENDED = range(3)
 
 # What the loss of a rank does to a round: it is left out, the call fails, nothing, or the call starts again.
 TOLERANT, STRICT, OPTIONAL, REPEATED = range(4)
+# In place of a gate's number within its call: the rounds of an uneven exchange after its first, and its closing one.
+FURTHER, CLOSING = -1, -2

@@ -19,6 +19,7 @@ from torch import Tensor
 from smalti import libraries
 from smalti.distributed.errors import DistributedError
 from smalti.distributed.gpu import graphs
+from smalti.distributed.gpu.streams import current_stream
 from smalti.runtime.driver import DriverError
 
 # As in nccl.h
@@ -172,7 +173,7 @@ class Communicator:
             time.sleep(0)
 
     def _stream(self) -> int:
-        stream: int = torch.cuda.current_stream(self._device).cuda_stream
+        stream: int = current_stream(self._device).cuda_stream
         return stream
 
     def _note(self, status: int) -> None:

@@ -5,8 +5,8 @@ The ranks' devices agree on the first call that fails, and skip all later ones. 
 
 import threading
 from collections import deque
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -18,7 +18,17 @@ from smalti.distributed.control.messages import Member
 from smalti.distributed.errors import DistributedError, UsageError
 from smalti.distributed.gpu import layout
 from smalti.distributed.gpu.board import Board
-from smalti.distributed.gpu.streams import is_capturing, made_current, return_stream, take_stream
+from smalti.distributed.gpu.graphs import capture_id
+from smalti.distributed.gpu.streams import (
+    OnStream,
+    current_stream,
+    is_capturing,
+    made_current,
+    mark,
+    new_event,
+    return_stream,
+    take_stream,
+)
 from smalti.distributed.gpu.transport import Fault, Place, QueuedAttempt, Transport, digest_of, mask_of, ranks_in
 from smalti.distributed.gpu.wire import Wire
 from smalti.distributed.sequencer import Sequencer
@@ -35,8 +45,11 @@ class Queue:
         self, sequencer: Sequencer, place: Place, size: int, wait: Callable[[], object], check: Callable[[], object]
     ) -> None:
         self.sequencer, self.device, self.wait, self.check = sequencer, place.device, wait, check
-        self.streams: Any = torch.get_device_module(place.device)
         self.stream = take_stream(place.device)
+        self._baton = new_event(place.device)
+        self._turn = new_event(place.device, for_graphs=True)
+        self._turn.record(self.stream)
+        self._capture: int | None = None
         self.issued = [0, 0]  # plain calls, and captured ones
         self.transport: Transport | None = None
         self._place, self._size, self._rank = place, size, sequencer.rank_of(place.node.me)
@@ -55,47 +68,73 @@ class Queue:
             number = self.issued[capturing] = self.issued[capturing] + 1
             ticket = capturing * _TICKETS + number % _TICKETS
             transport.is_captured |= capturing
-            with self.streams.stream(stream) if asynchronous else nullcontext():
+            with OnStream(self.device, stream) if asynchronous else nullcontext():
                 if transport.seconds != seconds:
                     transport.set_timeout(seconds)
-                attempt = self._run(call, transport, ticket, may_repeat=True)
-                if attempt.may_start_again:
-                    transport.kernels["turn"](transport.words, 1)
-                    self._run(call, transport, ticket, may_repeat=False)
-                    transport.kernels["turn"](transport.words, 0)
-            self._remember(attempt.label)
+                with self._among_graphs(stream, capturing) if self.issued[True] else nullcontext():
+                    if self._run(call, transport, ticket, may_repeat=True):
+                        self._run_again(call, transport, ticket)
             work = QueuedWork(self, call, transport, (capturing, number))
             if asynchronous:
-                work.event = self.streams.Event()
-                work.event.record(stream)
+                work.event = mark(self.device, stream)
                 if not capturing:
                     self._in_flight.append((work.event, call))
             while not capturing and self._in_flight and self._in_flight[0][0].query():
                 self._in_flight.popleft()
             return work
 
-    def _run(self, call: Call, transport: Transport, ticket: int, may_repeat: bool) -> QueuedAttempt:
+    def _run(self, call: Call, transport: Transport, ticket: int, may_repeat: bool) -> bool:
+        """Gives whether the device may want a second pass."""
         attempt = QueuedAttempt(transport, self._ranks, ticket, call.label)
         attempt.alone, attempt.strict = self.sequencer.roster.generation < 0, self.sequencer.raises
         attempt.needs = 0 if attempt.alone or not call.needs else mask_of(call.needs)
         attempt.may_repeat = may_repeat
-        call.run(attempt)
-        attempt.commit()
-        return attempt
+        try:
+            call.run(attempt)
+            attempt.commit()
+        except BaseException:
+            if attempt.may_start_again:
+                transport.kernels["turn"](transport.words, 0)
+            if attempt.steps or not may_repeat:
+                transport.break_off()
+            raise
+        self._remember(attempt.label)
+        return attempt.may_start_again
+
+    def _run_again(self, call: Call, transport: Transport, ticket: int) -> None:
+        transport.kernels["turn"](transport.words, 1)
+        try:
+            self._run(call, transport, ticket, may_repeat=False)
+        finally:
+            transport.kernels["turn"](transport.words, 0)
+
+    @contextmanager
+    def _among_graphs(self, stream: Any, capturing: bool) -> Iterator[None]:
+        """The host never sees a replay, so an event that graphs share orders them with each other and with calls."""
+        capture = capture_id(stream.cuda_stream) if capturing else None
+        if capture is None or capture != self._capture:
+            self._turn.wait(stream)
+        self._capture = capture
+        yield
+        self._turn.record(stream)
 
     def _order(self, asynchronous: bool, capturing: bool) -> Any:
         """The stream for a call, which now waits for the caller's work and for the call before."""
-        stream = self.streams.current_stream(self.device)
+        stream = current_stream(self.device)
         if asynchronous:
-            self.stream.wait_stream(stream)
+            self._follow(self.stream, stream)
             stream = self.stream
-        if self._last and self._last[0] != stream and self._last[1] == capturing:
-            with self.streams.stream(self._last[0]):
+        if self._last and self._last[0] is not stream and self._last[1] == capturing:
+            with OnStream(self.device, self._last[0]):
                 is_comparable = is_capturing(self.device) == capturing  # else it belongs to a capture that is over
             if is_comparable:
-                stream.wait_stream(self._last[0])
+                self._follow(stream, self._last[0])
         self._last = stream, capturing
         return stream
+
+    def _follow(self, stream: Any, leader: Any) -> None:
+        self._baton.record(leader)
+        self._baton.wait(stream)
 
     def _remember(self, text: bytes) -> None:
         if (digest := digest_of(text)) not in self._labels:
@@ -112,10 +151,10 @@ class Queue:
         found = self.transport.fault() if self.transport else Fault()
         return found._replace(call=self._labels.get(found.digest, found.call))
 
-    def set_status(self, status: int) -> None:
+    def set_status(self, status: int, skipped: int = 0) -> None:
         if self.transport:
-            notes = layout.CULPRITS, layout.SKIPPED, layout.UNFIT + 2, layout.UNFIT + 3
-            self.transport.write(dict.fromkeys(notes, 0) | {layout.STATUS: status})
+            notes = dict.fromkeys((layout.CULPRITS, layout.UNFIT + 2, layout.UNFIT + 3), 0)
+            self.transport.write(notes | {layout.STATUS: status, layout.SKIPPED: skipped})
 
     def has_replayed_stale_graph(self) -> bool:
         """Since this was last asked."""
@@ -130,7 +169,7 @@ class Queue:
         roster = self.sequencer.roster
         self._ranks = (self._rank,) if roster.generation < 0 else tuple(range(roster.size))
         assert self.transport
-        with made_current(self.device), self.streams.stream(self.stream), torch.inference_mode(False):
+        with made_current(self.device), OnStream(self.device, self.stream), torch.inference_mode(False):
             self.transport.set_timeout(seconds)
             self.set_status(0)
         return gone
@@ -148,7 +187,7 @@ class Queue:
         sequencer = self.sequencer
         members: dict[int, Member] = {sequencer.rank_of(member): member for member in sequencer.roster.members}
         members = {rank: members[rank] for rank in attempt.ranks}
-        with made_current(self.device), self.streams.stream(self.stream), torch.inference_mode(False):
+        with made_current(self.device), OnStream(self.device, self.stream), torch.inference_mode(False):
             sizes = {row[0] for row in attempt.share([self._size]).values()}
             if len(sizes) > 1:
                 raise UsageError(f"the ranks must have one gpu_staging_bytes, not {sorted(sizes)}")
@@ -179,7 +218,7 @@ class StreamWork(Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if self.event:
-            self.event.wait(torch.get_device_module(self._device).current_stream(self._device))
+            self.event.wait(current_stream(self._device))
         return True
 
     def is_completed(self) -> bool:

@@ -1,6 +1,7 @@
-"""The streams of a process group, and the order of calls on them."""
+"""Streams, for a GPU or for the CPU that stands in for one. Torch's own helpers would cost more than the launches."""
 
 import ctypes
+import functools
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,26 +11,68 @@ import torch
 from smalti.distributed.words import device_of
 
 _NON_BLOCKING, _HIGH_PRIORITY = 1, -1
+_torch: Any = torch
 _spare: defaultdict[torch.device, list[Any]] = defaultdict(list)
 
 
 def take_stream(device: torch.device) -> Any:
     """One that nobody else has. Torch's come from a small pool, and a wait would hold up whoever shared it."""
-    streams: Any = torch.get_device_module(device)
     try:
         return _spare[device].pop()
     except IndexError:
         if device.type != "cuda":
-            return streams.Stream()
+            return torch.cpu.Stream()
     driver = device_of(device).driver
     with driver.setting_up(device.index):
         handle = driver.ask("create_stream", ctypes.c_void_p(), _NON_BLOCKING, _HIGH_PRIORITY)
-    return streams.ExternalStream(handle, device)
+    return _torch.cuda.ExternalStream(handle, device)
 
 
 def return_stream(device: torch.device, stream: Any) -> None:
     """It is kept for reuse, as torch's allocator keeps memory for it."""
     _spare[device].append(stream)
+
+
+def current_stream(device: torch.device) -> Any:
+    if device.type != "cuda":
+        return torch.cpu.current_stream()
+    return _stream_with(device.index, _torch._C._cuda_getCurrentRawStream(device.index))
+
+
+@functools.lru_cache
+def _stream_with(index: int, handle: int) -> Any:
+    return torch.cuda.current_stream(index)
+
+
+class OnStream:
+    """Makes a stream of the current device current."""
+
+    __slots__ = ("_before", "_device", "_stream")
+
+    def __init__(self, device: torch.device, stream: Any) -> None:
+        self._device, self._stream = device, stream
+
+    def __enter__(self) -> None:
+        if self._device.type == "cuda":
+            self._before = current_stream(self._device)
+            torch.cuda.set_stream(self._stream)
+
+    def __exit__(self, *_: object) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.set_stream(self._before)
+
+
+def new_event(device: torch.device, for_graphs: bool = False) -> Any:
+    """One `for_graphs` is recorded or waited for at each replay."""
+    if device.type != "cuda":
+        return torch.cpu.Event()
+    return _torch.cuda.Event(external=True) if for_graphs else _torch.cuda.Event()
+
+
+def mark(device: torch.device, stream: Any) -> Any:
+    """An event after what is now on a stream."""
+    (event := new_event(device)).record(stream)
+    return event
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -59,6 +59,11 @@ def digest_of(text: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True) & ~layout.CAUSES
 
 
+def raise_alarm(alarm: Tensor, cause: int) -> None:
+    with torch.inference_mode():
+        alarm.bitwise_or_(cause)
+
+
 class Place(NamedTuple):
     """What all of a group's transports share."""
 
@@ -73,7 +78,7 @@ class Fault(NamedTuple):
     ranks: Sequence[int] = ()
     digest: int = 0  # of this rank's first call that failed
     call: bytes = b"a call"
-    was_skipped: bool = False  # a later call has found this status
+    skipped: int = 0
     unfit: Sequence[int] = ()  # as in the words
 
 
@@ -119,7 +124,15 @@ class Transport(abc.ABC):
         words = self.read()
         unfit = words[layout.UNFIT : layout.UNFIT + 4]
         found = Fault(words[layout.STATUS], ranks_in(words[layout.CULPRITS]), words[layout.DIGEST])
-        return found._replace(was_skipped=bool(words[layout.SKIPPED]), unfit=unfit * (unfit[2] != unfit[3]))
+        return found._replace(skipped=words[layout.SKIPPED], unfit=unfit * (unfit[2] != unfit[3]))
+
+    @property
+    def has_ended(self) -> bool:
+        return False
+
+    def break_off(self) -> None:
+        """After a call of which only some steps were queued."""
+        raise_alarm(self.alarm, layout.HALTED)
 
     def load(self, *names: str) -> None:
         """Loading a kernel may wait for those that run, which may be waiting for a call that comes after the load."""

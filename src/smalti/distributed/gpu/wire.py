@@ -79,15 +79,20 @@ class Wire(Transport):
             self._end(0, layout.HALTED)
         self.write({layout.STATUS: layout.HALTED, layout.SKIPPED: 0})
 
+    def break_off(self) -> None:
+        super().break_off()
+        assert self._nccl
+        self._nccl.problem = self._nccl.problem or "a call was cut short"
+
     def freeze(self) -> dict[str, int]:
-        if not self._name or self._has_ended:
+        if not self._name or self.has_ended:
             return {}
         self.page[layout.STATE] = layout.FROZEN
         with self.node.changed:  # a fence: the device sees the freeze, or this sees what it holds
             return {self._name: int(self.page[layout.HELD]), f"{self._name} wish": -self._wish}
 
     def install(self, view: View | None) -> None:
-        if not self._name or self._has_ended:
+        if not self._name or self.has_ended:
             return
         if view is None:
             self._end(0, layout.OUT)
@@ -99,11 +104,11 @@ class Wire(Transport):
             self.page[layout.STATE] = layout.OPEN
 
     @property
-    def _has_ended(self) -> bool:
+    def has_ended(self) -> bool:
         return bool(self.page[layout.STATE] == layout.ENDED)
 
     def _end(self, cut: int, cause: int) -> None:
-        if not self._has_ended:
+        if not self.has_ended:
             self.page[layout.CUT], self.page[layout.CAUSE] = cut, cause
             self.page[layout.STATE] = layout.ENDED
             if self._nccl:
@@ -113,7 +118,7 @@ class Wire(Transport):
         """NCCL's kernels wait for ever, so the bound on them is kept here."""
         assert self._nccl
         finished, since = -1, 0.0
-        while not self._has_ended:
+        while not self.has_ended:
             time.sleep(_WATCH_SECONDS)
             is_busy = self._nccl.is_busy() or self.page[layout.BEGUN] > self.page[layout.FINISHED]
             if not is_busy or finished != self.page[layout.FINISHED]:
@@ -123,7 +128,7 @@ class Wire(Transport):
             if wish := layout.DIFFERENT if differs else layout.LATE if is_late else 0:
                 with self.node.changed:
                     self._wish = wish
-                    if self.node.view and not self._has_ended:
+                    if self.node.view and not self.has_ended:
                         self.node.refresh(self.node.view.number)
 
     # The steps
@@ -172,7 +177,7 @@ class Wire(Transport):
         assert self._nccl
         sends, receives = dict(enumerate(sources)), dict(enumerate(targets))
         source, target = sends.pop(self._index), receives.pop(self._index)
-        if target.nbytes and target is not source:
+        if target.nbytes == source.nbytes and target is not source:  # or else the step fails
             target.copy_(source)
         self._nccl.transfer(sends, receives)
 
@@ -187,6 +192,7 @@ class Wire(Transport):
     def _step(self, stamp: QueuedAttempt, move: Callable[[], None]) -> None:
         assert self._nccl
         operands = self._votes, self.words, self.page_on_device
+        stamp.steps += 1
         with self._nccl.step():
             self.kernels["begin"](*operands, self.alarm, digest_of(stamp.label))
             self._nccl.all_gather(self._votes)

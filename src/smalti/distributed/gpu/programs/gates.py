@@ -10,10 +10,12 @@ from smalti.distributed.gpu.layout import (
     ARRIVAL,
     BUFFERS,
     CAUSES,
+    CLOSING,
     CULPRITS,
     DIFFERENT,
     DIGEST,
     DONE,
+    FURTHER,
     GONE,
     HELPERS,
     INHERITED,
@@ -62,7 +64,8 @@ def _await_arrival(flags, words, page, peer, goal, outcome):
 def gate():
     """End a round: arrive, and learn who else has. A rank's flags are an arrival word and a digest per buffer.
 
-    A gate that `closes` an uneven exchange leaps to the round LAST, and does nothing if that is over.
+    The digest takes in the gate's number and the count of skipped calls, so ranks that are out of step differ. FURTHER
+    gates stop short of the round LAST, as a part for an absent rank may be the longest. A CLOSING one leaps to it.
     """
     ranks, pitch = T.dynamic("ranks"), T.dynamic("pitch", "int64")
     Flags = T.StridedTensor((ranks, 1 + BUFFERS), (pitch, 1), "int64")
@@ -76,7 +79,7 @@ def gate():
         digest: T.int64,
         needs: T.int64,
         kind: T.int32,
-        closes: T.int32,
+        number: T.int32,
         ticket: T.int32,
     ):
         with T.Kernel(1, threads=MOST_RANKS):
@@ -84,27 +87,28 @@ def gate():
             outcome = T.alloc_shared((MOST_RANKS,), "int32")
             status, mask, rank = words[STATUS], words[MASK], T.cast(words[RANK], "int32")
             before, place = words[ROUND], 1 + buffer_at(words, 1)
-            after = T.if_then_else(closes != 0, words[LAST], before + 1)
-            runs = status == 0 and after > before
+            after = T.if_then_else(number == CLOSING, words[LAST], before + 1)
+            runs = status == 0 and after > before and (number != FURTHER or after < words[LAST])
+            own = digest ^ (words[SKIPPED] << 32 | T.cast(number, "int64")) * INHERITED
             outcome[thread] = 0
             if runs and thread == rank:
-                if closes == 0:
-                    system("store", flags[rank, place], digest | system("load", alarm[0]))
+                if number >= 0:
+                    system("store", flags[rank, place], own | system("load", alarm[0]))
                 system("cas", flags[rank, 0], after * ARRIVAL, before * ARRIVAL)
             T.sync_threads()
             if runs and has(mask, thread):
                 _await_arrival(flags, words, page, thread, after * ARRIVAL, outcome)
-                if outcome[thread] == 0 and closes == 0:
+                if outcome[thread] == 0 and number >= 0:
                     theirs = system("load", flags[thread, place])
-                    differs = T.if_then_else(theirs & ~CAUSES != digest, DIFFERENT, 0)
+                    differs = T.if_then_else(theirs & ~CAUSES != own, DIFFERENT, 0)
                     outcome[thread] = differs | T.cast(theirs & CAUSES, "int32") * INHERITED
             T.sync_threads()
             if thread == 0:
                 if runs:
                     words[ROUND] = after
                     _conclude(words, outcome, ranks, digest, needs, kind)
-                elif status > 0:
-                    words[SKIPPED] = 1
+                elif status > 0 and number == 0:
+                    words[SKIPPED] += 1
                 record(words, alarm, ticket, words[MASK])
 
     return gate

@@ -44,10 +44,9 @@ def declare():
         h: Size,
     ):
         with T.Kernel(1, threads=1):
-            if words[STATUS] == 0:
-                rank, at = T.cast(words[RANK], "int32"), buffer_at(words, 1, table.shape[1])
-                for place, size in enumerate((a, b, c, d, e, f, g, h)):
-                    table[rank, at, first + place] = size
+            rank, at = T.cast(words[RANK], "int32"), buffer_at(words, 1, table.shape[1])
+            for place, size in enumerate((a, b, c, d, e, f, g, h)):
+                table[rank, at, first + place] = size
 
     return declare
 
@@ -61,9 +60,10 @@ def measure():
         with T.Kernel(1, threads=MOST_RANKS):
             sender, ranks = T.get_thread_binding(), table.shape[0]
             longest, refuser = T.alloc_shared((MOST_RANKS,), "int64"), T.alloc_shared((MOST_RANKS,), "int32")
-            status, mask, at = words[STATUS], words[MASK], buffer_at(words, 0, table.shape[1])
+            mask, at = words[MASK], buffer_at(words, 0, table.shape[1])
+            runs = words[STATUS] == 0 or step == 0  # a wire moves the data of skipped calls too
             longest[sender], refuser[sender] = 0, -1
-            if status == 0 and has(mask, sender):
+            if runs and has(mask, sender):
                 for receiver in T.serial(ranks):
                     if has(mask, receiver):
                         sent = table[sender, at, 2 * receiver]
@@ -71,7 +71,7 @@ def measure():
                         if sent != table[receiver, at, 2 * sender + 1]:
                             refuser[sender] = receiver
             T.sync_threads()
-            if status == 0 and sender == 0:
+            if runs and sender == 0:
                 _conclude(table, words, page, step, at, longest, refuser)
 
     return measure
@@ -83,12 +83,12 @@ def _conclude(table, words, page, step, at, longest, refuser):
     most: Any = T.alloc_var("int64")
     for sender in T.serial(table.shape[0]):
         most, receiver = T.max(most, longest[sender]), refuser[sender]
-        if receiver >= 0:
+        if receiver >= 0 and words[STATUS] == 0:
             words[UNFIT], words[UNFIT + 1] = sender, receiver
             words[UNFIT + 2], words[UNFIT + 3] = table[sender, at, 2 * receiver], table[receiver, at, 2 * sender + 1]
-            if step == 0:
-                system("store", page[DIFFERS], 1)
-            else:
+            if step != 0:
                 words[STATUS] = DIFFERENT
+        if receiver >= 0 and step == 0:
+            system("store", page[DIFFERS], 1)
     if step != 0:
         words[LAST] = words[ROUND] + T.if_then_else(most > step, T.ceildiv(most, step), 0)
