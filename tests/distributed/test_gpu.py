@@ -53,7 +53,8 @@ def shared(request, place):
 
 def test_every_collective(shared):
     def run(_, device):
-        for seed, (count, strided) in enumerate([(0, False), (3, True), (5001, False), (300_001, False)]):
+        cases = [(0, False), (3, True), (5001, False), (300_001, False), (2052, True), (300_004, False)]
+        for seed, (count, strided) in enumerate(cases):
             trials = [Trial(name, count, seed, device=device, strided=strided).start() for name in NAMES]
             for trial in trials:
                 assert trial.finish() == [0, 1, 2]
@@ -299,7 +300,7 @@ def test_a_rank_that_is_lost_between_two_rounds(device, on_failure):
         assert torch.equal(torch.cat(tensors).cpu(), answer)
         return [0, 2]
 
-    cases = [(plain, "all_reduce", 2), (plain, "all_gather", 1), (odd, "coalesced", 1), (odd, "uneven", 1)]
+    cases = [(plain, "all_reduce", 2), (plain, "all_to_all_single", 1), (odd, "coalesced", 1), (odd, "uneven", 1)]
     with started("aaa", device, on_failure=on_failure) as cluster:
         for function, name, gate in cases:
             cluster[1].run(die_before_gate, gate)

@@ -48,7 +48,8 @@ class Board:
     def begin(self, rank, seed=0, digest=64):
         source = aligned(COUNT, dtype=np.float32)
         source[:] = values(rank, seed)
-        kernel("stage")(source.view(np.uint8), self.stacked, self.words[rank], ROOM, 0)
+        row = np.lib.stride_tricks.as_strided(source.view(np.uint8), (1, source.nbytes), (16, 1))
+        kernel("stage")(row, self.stacked, self.words[rank], ROOM, 0, 0, 0, ROOM)
         self.gate(rank, self.kind, digest)
 
     def all_reduce(self, rank, seed=0, digest=64):

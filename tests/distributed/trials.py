@@ -134,6 +134,12 @@ class Trial:
         work = self._call(dist.all_to_all, outputs, list(map(self._input, self._parts())))
         return work, lambda ranks: self._from_each(ranks, self.rank)
 
+    def all_to_all_single(self):
+        operands = self._blank(self.size * self.count), self._input(torch.cat(self._parts()))
+        return self._call(dist.all_to_all_single, *operands), lambda ranks: [
+            torch.cat(self._from_each(ranks, self.rank))
+        ]
+
     def uneven_all_to_all(self):
         def count(sender, receiver):
             return self.count * ((2 * sender + receiver + self.seed) % 3) // 2
@@ -148,5 +154,5 @@ class Trial:
 NAMES = [
     *("barrier", "all_reduce", "reduce", "broadcast", "all_gather", "all_gather_into_tensor", "reduce_scatter"),
     *("reduce_scatter_tensor", "gather", "scatter", "all_to_all", "uneven_all_to_all"),
-    *("uneven_all_gather", "uneven_reduce_scatter"),
+    *("all_to_all_single", "uneven_all_gather", "uneven_reduce_scatter"),
 ]

@@ -17,6 +17,7 @@ from smalti.distributed.control.node import Lease
 from smalti.distributed.data.plane import Plane, Reduction
 from smalti.distributed.errors import CollectiveMismatch, UsageError
 from smalti.distributed.operands import (
+    Pieces,
     check,
     check_all,
     densified,
@@ -203,11 +204,12 @@ def all_gather_single(output: Tensor, tensor: Tensor, size: int, active: Sequenc
         raise UsageError(f"the output, {describe(output)}, must hold the input, {describe(tensor)}, {size} times")
 
     def run(attempt: Attempt) -> None:
-        rows = attempt.target(output).detach().view(len(ranks), tensor.numel()).unbind()
-        parts = dict(zip(ranks, rows, strict=True))
-        targets = (
-            attempt.targets(rows, tensor) if attempt.alone else [parts.get(each, NOTHING) for each in attempt.ranks]
-        )
+        targets: Sequence[Tensor] = Pieces(attempt.target(output), len(ranks))
+        if attempt.alone:
+            targets = attempt.targets(targets, tensor)
+        elif attempt.ranks != tuple(ranks):
+            parts = dict(zip(ranks, targets, strict=True))
+            targets = [parts.get(each, NOTHING) for each in attempt.ranks]
         attempt.plane.gather(attempt, attempt.source(tensor), targets)
 
     text = label(f"all_gather_into_tensor({len(ranks)} x {describe(tensor)})")
@@ -236,8 +238,9 @@ def reduce_scatter_single(output: Tensor, tensor: Tensor, op: ReduceOp, size: in
     text, how, _ = _plan(f"reduce_scatter_tensor to {size} x ", op.op, output.dtype, output.shape)
 
     def run(attempt: Attempt) -> None:
-        rows = _term(attempt, tensor, op).detach().view(size, output.numel()).unbind()
-        attempt.plane.reduce_scatter(attempt, attempt.sources(rows), attempt.target(output), how)
+        rows = Pieces(_term(attempt, tensor, op), size)
+        terms = rows if len(attempt.ranks) == size else attempt.sources(rows)
+        attempt.plane.reduce_scatter(attempt, terms, attempt.target(output), how)
 
     return Call(text, run, [output])
 
@@ -304,6 +307,11 @@ def all_to_all_single(output: Tensor, tensor: Tensor, receives: list[int], sends
     receives, sends = _splits(output, receives, size), _splits(tensor, sends, size)
 
     def run(attempt: Attempt) -> None:
+        if even and len(attempt.ranks) == size:
+            counts = [tensor.numel() // size] * size
+            attempt.compare_sizes(counts, counts, even)
+            attempt.plane.exchange(attempt, Pieces(attempt.source(tensor), size), Pieces(attempt.target(output), size))
+            return
         outputs = output.detach().view(output.shape or 1).split_with_sizes(receives)
         _exchange(attempt, outputs, tensor.detach().view(tensor.shape or 1).split_with_sizes(sends), even)
 

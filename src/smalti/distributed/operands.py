@@ -1,8 +1,9 @@
 """Which tensors and reductions a call accepts, and how it describes them to the other ranks."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
-from functools import cache
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,26 @@ from smalti.distributed.data.plane import LABEL_BYTES, Reduction
 from smalti.distributed.errors import UsageError
 
 _ON_BOOLEANS = {"sum": "max", "product": "min"}
+
+
+class Pieces(Sequence[Tensor]):
+    """The equal parts of a dense tensor, which a GPU can move with one kernel."""
+
+    def __init__(self, whole: Tensor, count: int) -> None:
+        self.whole, self._count = whole, count
+
+    @cached_property
+    def _parts(self) -> tuple[Tensor, ...]:
+        return self.whole.detach().view(self._count, self.whole.numel() // self._count).unbind()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter(self._parts)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._parts[index]
 
 
 def is_dense(tensor: Tensor) -> bool:

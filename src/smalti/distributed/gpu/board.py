@@ -30,15 +30,43 @@ from smalti.distributed.gpu.transport import (
     QueuedAttempt,
     Transport,
     aligned,
+    as_rows,
     digest_of,
     flat,
     mask_of,
     stored_type,
 )
+from smalti.distributed.operands import Pieces
 from smalti.distributed.words import device_of
 from smalti.runtime.virtual import Allocation, Window, round_size
 
 _SHARED_WORK_BYTES = 256 << 10  # above this, three or more ranks split a reduction instead of each doing all of it
+
+_Parts = list[tuple[range, Tensor]]  # tensors with equal parts for some ranks
+_Lanes = list[tuple[int, Tensor, int]]  # the first of those ranks, the parts as rows, and the bytes of one
+
+
+def _parts(stamp: QueuedAttempt, tensors: Sequence[Tensor]) -> _Parts:
+    if isinstance(tensors, Pieces) and not tensors.whole.nbytes % (len(tensors) * layout.ALIGNMENT):
+        return [(range(stamp.ranks[0], stamp.ranks[-1] + 1), tensors.whole)]
+    return [(range(rank, rank + 1), tensor) for rank, tensor in zip(stamp.ranks, tensors, strict=True)]
+
+
+def _longest(parts: _Parts) -> int:
+    return max([tensor.nbytes // len(ranks) for ranks, tensor in parts])
+
+
+def _lanes(parts: _Parts) -> _Lanes:
+    return [
+        (ranks.start, as_rows(aligned(tensor), len(ranks)), tensor.nbytes // len(ranks))
+        for ranks, tensor in parts
+        if tensor.nbytes
+    ]
+
+
+def _tiles(size: int, offset: int, width: int) -> tuple[int, int]:
+    """The first of a round's tiles, and their number."""
+    return offset // TILE_BYTES, min(width, -((offset - size) // TILE_BYTES))
 
 
 class Board(Transport):
@@ -110,73 +138,64 @@ class Board(Transport):
     # The steps
 
     def gather(self, stamp: QueuedAttempt, source: Tensor, targets: Sequence[Tensor]) -> None:
-        self._move(stamp, {0: source}, targets, self._room, 0)
+        self._move(stamp, [(range(1), source)], _parts(stamp, targets), self._room, 0)
 
     def exchange(self, stamp: QueuedAttempt, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         width = self._room // self._window.slots
-        lanes = {rank * width: source for rank, source in zip(stamp.ranks, sources, strict=True)}
-        self._move(stamp, lanes, targets, width, self._rank * width)
+        self._move(stamp, _parts(stamp, sources), _parts(stamp, targets), width, self._rank * width)
 
     def reduce_scatter(
         self, stamp: QueuedAttempt, sources: Sequence[Tensor], target: Tensor, reduction: Reduction
     ) -> None:
-        width = self._room // self._window.slots
-        lanes = {rank * width: aligned(flat(source)) for rank, source in zip(stamp.ranks, sources, strict=True)}
-        step, longest = width * TILE_BYTES, max(source.nbytes for source in sources)
+        width, parts = self._room // self._window.slots, _parts(stamp, sources)
+        step, longest, lanes = width * TILE_BYTES, _longest(parts), _lanes(parts)
         result = stamp.writable(flat(target), longest <= step)
         for offset in range(0, longest or 1, step):
-            self._round(stamp, lanes, offset, step)
-            self._reduce(result[offset : offset + step], self._rank * width, reduction)
+            self._stage(lanes, offset, width)
+            self._gate(stamp, self._kind(stamp, False))
+            self._reduce(result if longest <= step else result[offset : offset + step], self._rank * width, reduction)
 
     def all_reduce(self, stamp: QueuedAttempt, source: Tensor, target: Tensor, reduction: Reduction) -> None:
         size, step, whole = target.nbytes, self._room * TILE_BYTES, flat(target)
-        lanes, result = {0: aligned(whole if source is target else flat(source))}, stamp.writable(whole, size <= step)
+        lanes = _lanes([(range(1), whole if source is target else source)])
+        result = stamp.writable(whole, size <= step)
         for offset in range(0, size or 1, step):
-            self._round(stamp, lanes, offset, step)
+            self._stage(lanes, offset, self._room)
+            self._gate(stamp, self._kind(stamp, False))
             part = result if size <= step else result[offset : offset + step]
             if self._window.slots > 2 and part.nbytes > _SHARED_WORK_BYTES:
                 self._reduce_together(stamp, part, reduction)
             else:
                 self._reduce(part, 0, reduction)
 
-    def _move(
-        self, stamp: QueuedAttempt, lanes: dict[int, Tensor], targets: Sequence[Tensor], width: int, lane: int
-    ) -> None:
-        """Stage sources at their first tiles, and copy from every peer's `lane`, `width` tiles in each round."""
-        tensors, step, is_uneven = [*lanes.values(), *targets], width * TILE_BYTES, bool(stamp.sizes)
-        longest, count = max(tensor.nbytes for tensor in tensors), step // targets[0].itemsize
-        lanes = {first: aligned(flat(source)) for first, source in lanes.items() if source.nbytes}
-        results = {
-            rank: stamp.writable(flat(target), longest <= step and not is_uneven, rank)
-            for rank, target in zip(stamp.ranks, targets, strict=True)
-            if target.nbytes
-        }
+    def _move(self, stamp: QueuedAttempt, sources: _Parts, targets: _Parts, width: int, lane: int) -> None:
+        """Stage sources in their ranks' lanes, and copy from every peer's `lane`, `width` tiles in each round."""
+        step, longest, is_uneven = width * TILE_BYTES, _longest([*sources, *targets]), bool(stamp.sizes)
+        lanes, at_once = _lanes(sources), longest <= step and not is_uneven
+        results = _lanes([(ranks, stamp.writable(part, at_once, ranks)) for ranks, part in targets if part.nbytes])
+        results.sort(key=lambda result: result[0] < self._rank)  # or all ranks would read from one peer at a time
         if is_uneven:
             self.declare(self._sizes, [size for pair in stamp.sizes.values() for size in pair])
         for offset in range(0, longest or 1, step):
-            self._stage(lanes, offset, step)
+            self._stage(lanes, offset, width)
             if is_uneven and offset:
                 self._gate(stamp, layout.OPTIONAL, layout.FURTHER)
             else:
                 self._gate(stamp, self._kind(stamp, not stamp.staged))
             if is_uneven and not offset:
-                self.kernels["measure"](self._sizes, self.words, self.page_on_device, count)
-            for rank, result in results.items():
-                if offset < result.nbytes:
-                    part = result if result.nbytes <= step else result[offset : offset + step]
-                    self.kernels["collect"](part, self._bytes, self.words, self._room, lane, rank)
+                self.kernels["measure"](self._sizes, self.words, self.page_on_device, step // targets[0][1].itemsize)
+            for rank, rows, size in results:
+                if offset < size:
+                    tiles = _tiles(size, offset, width)
+                    self.kernels["collect"](rows, self._bytes, self.words, self._room, lane, rank, *tiles)
         if is_uneven:
             self._gate(stamp, self._kind(stamp, not stamp.staged), layout.CLOSING)
 
-    def _round(self, stamp: QueuedAttempt, lanes: dict[int, Tensor], offset: int, step: int) -> None:
-        self._stage(lanes, offset, step)
-        self._gate(stamp, self._kind(stamp, False))
-
-    def _stage(self, lanes: dict[int, Tensor], offset: int, step: int) -> None:
-        for first, source in lanes.items():
-            if offset < source.nbytes:
-                part = source if source.nbytes <= step else source[offset : offset + step]
-                self.kernels["stage"](part, self._bytes, self.words, self._room, first)
+    def _stage(self, lanes: _Lanes, offset: int, width: int) -> None:
+        for rank, rows, size in lanes:
+            if offset < size:
+                tiles = _tiles(size, offset, width)
+                self.kernels["stage"](rows, self._bytes, self.words, self._room, rank * width, width, *tiles)
 
     def _kind(self, stamp: QueuedAttempt, is_separable: bool) -> int:
         """A rank that is lost after the first round must be taken out of the results: alone, or by starting again."""

@@ -90,6 +90,10 @@ class Channel:
         self._last: PendingWork | None = None
 
     @property
+    def is_connected(self) -> bool:
+        return self._is_wanted and not self._is_busy() and not self._error
+
+    @property
     def is_captured(self) -> bool:
         return self._queue.issued[True] > 0
 
@@ -104,10 +108,6 @@ class Channel:
         if not self._is_wanted:
             self._is_wanted = True
             self._defer(partial(self._queue.connect, seconds), None)
-
-    def require_connection(self, transfer: QueuedTransfer) -> None:
-        if not self._is_wanted or self._is_busy() or self._error:
-            raise UsageError(f"{transfer.text} can be captured only after one such transfer outside the capture")
 
     def post(self, transfer: QueuedTransfer, before: QueuedTransfer | None) -> None:
         """It goes on its stream once `before` is on its own."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smalti.distributed.control.messages import Member
-from smalti.distributed.errors import CollectiveMismatch, DistributedError, RankFailure, name_ranks
+from smalti.distributed.errors import CollectiveMismatch, DistributedError, RankFailure, UsageError, name_ranks
 from smalti.distributed.gpu import layout
 from smalti.distributed.gpu.channel import Channel, QueuedTransfer, raise_failure
 from smalti.distributed.gpu.faults import SINCE, Inherited
@@ -89,8 +89,9 @@ class Channels:
                 elif transfer.ends[0] != transfer.ends[1]:
                     others.append(transfer)
             for transfer in others:
-                if is_capturing(self._place.device):
-                    self._channel(transfer.ends).require_connection(transfer)
+                known = self._channels.get(transfer.ends)
+                if is_capturing(self._place.device) and not (known and known.is_connected):
+                    raise UsageError(f"{transfer.text} can be captured only after one like it outside the capture")
                 self._channel(transfer.ends).connect(transfer.seconds)
             for transfer in ordered:
                 if transfer.ends[0] == transfer.ends[1]:

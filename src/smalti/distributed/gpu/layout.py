@@ -2,6 +2,7 @@
 
 MOST_RANKS = 64
 TILE_BYTES = 8 << 10
+ALIGNMENT = 16  # of the kernels' vector accesses
 BUFFERS = 3
 TICKETS = 4096
 SIZES_A_LAUNCH = 8

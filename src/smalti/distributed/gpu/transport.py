@@ -16,12 +16,13 @@ from smalti.distributed.control.node import Node
 from smalti.distributed.data.plane import Plane, Reduction
 from smalti.distributed.gpu import layout
 from smalti.distributed.gpu.kernels import REDUCTIONS, Kernels
+from smalti.distributed.gpu.layout import ALIGNMENT
 from smalti.distributed.operands import is_dense, label
 from smalti.distributed.symmetric import as_tensor
 from smalti.distributed.words import device_of
 from smalti.runtime import dtypes, views
 
-_ALIGNMENT = 16  # of the kernels' vector accesses
+_NOBODY = range(-1, 0)
 # Kernels have no clock that all back ends share, so a wait counts its polls. The CPU only stands in.
 _POLLS_A_SECOND = {"cpu": 2e7, "cuda": 3e6}
 
@@ -44,8 +45,14 @@ def flat(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
 
+def as_rows(tensor: Tensor, count: int = 1) -> Tensor:
+    """A dense tensor's bytes, as the kernels that copy take them."""
+    size = tensor.nbytes // count
+    return flat(tensor).as_strided((count, size), (size if count > 1 else ALIGNMENT, 1))
+
+
 def aligned(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+    return tensor.detach().clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
 @lru_cache
@@ -175,7 +182,7 @@ class QueuedAttempt(Attempt):
         self.may_start_again = False  # and must, as the device may want it
         self.steps = 0
         self.sizes: dict[int, tuple[int, int]] = {}  # by peer, to and from it, if the device is to compare them
-        self._senders: dict[int, int] = {}  # of stand-ins, by their id
+        self._senders: dict[int, range] = {}  # whose parts a stand-in holds, by its id
 
     def compare_sizes(self, sends: Sequence[int], receives: Sequence[int], even: bool) -> None:
         if even:
@@ -183,28 +190,31 @@ class QueuedAttempt(Attempt):
         else:
             self.sizes = dict(enumerate(zip(sends, receives, strict=True)))
 
-    def stand_in(self, tensor: Tensor, sender: int = -1) -> Tensor:
+    def stand_in(self, tensor: Tensor, senders: range = _NOBODY) -> Tensor:
         self._later.append((tensor, stand_in := torch.empty_like(tensor)))
-        self._senders[id(stand_in)] = sender
+        self._senders[id(stand_in)] = senders
         return stand_in
 
-    def writable(self, tensor: Tensor, at_once: bool, sender: int = -1) -> Tensor:
-        return tensor if at_once and not tensor.data_ptr() % _ALIGNMENT else self.stand_in(tensor, sender)
+    def writable(self, tensor: Tensor, at_once: bool, senders: range = _NOBODY) -> Tensor:
+        return tensor if at_once and not tensor.data_ptr() % ALIGNMENT else self.stand_in(tensor, senders)
 
     def commit(self) -> None:
         if not self._later:
             return
-        words, deliver = self.transport.words, self.transport.kernels["deliver"]
         with torch.inference_mode():
             for tensor, value in reversed(self._later):  # a stand-in may have a stand-in
                 if not tensor.numel():
                     continue
-                sender = self._senders.get(id(value), -1)
-                if value is not None and is_dense(tensor) and is_dense(value) and not tensor.data_ptr() % _ALIGNMENT:
-                    deliver(flat(tensor), aligned(flat(value)), words, sender)
+                senders = self._senders.get(id(value), _NOBODY)
+                if value is not None and is_dense(tensor) and is_dense(value) and not tensor.data_ptr() % ALIGNMENT:
+                    self._deliver(tensor, aligned(value), senders)
                     continue
                 new = torch.zeros_like(tensor) if value is None else value
-                if sender >= 0:
-                    deliver(checked := torch.empty_like(new), new, words, sender)
-                    new = checked
-                tensor.copy_(torch.where(words[layout.STATUS] == 0, new, tensor))
+                if senders is not _NOBODY:
+                    new = self._deliver(torch.empty_like(new), new, senders)
+                tensor.copy_(torch.where(self.transport.words[layout.STATUS] == 0, new, tensor))
+
+    def _deliver(self, target: Tensor, source: Tensor, senders: range) -> Tensor:
+        operands = as_rows(target, len(senders)), as_rows(source, len(senders)), self.transport.words
+        self.transport.kernels["deliver"](*operands, senders.start)
+        return target

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import smalti.language as T
-from smalti.distributed.gpu.layout import HELPERS, MASK, RANK, SPAN, STATUS, TILE_BYTES
+from smalti.distributed.gpu.layout import ALIGNMENT, HELPERS, MASK, RANK, SPAN, STATUS, TILE_BYTES
 from smalti.distributed.gpu.programs.common import Words, buffer_at, has
 
 _THREADS = 256
@@ -20,53 +20,73 @@ def _tensors(dtype: str) -> tuple[Any, Any, Any, int]:
     return size, T.Tensor((size,), dtype), T.Tensor((ranks, tiles, width), dtype), width
 
 
+def _rows() -> Any:
+    """Bytes in rows, which are the parts for ranks that follow each other."""
+    shape = T.dynamic("rows"), T.dynamic("size", "int64")
+    return T.StridedTensor(shape, (T.dynamic("pitch", "int64") * ALIGNMENT, 1), "uint8")
+
+
+def _tile(tensor: Any, row: Any, index: Any) -> Any:
+    start = T.cast(index, "int64") * TILE_BYTES
+    return tensor[row, start : start + TILE_BYTES]
+
+
 def stage():
-    """Copy to this rank's buffer for the next round, from tile `first` on. A buffer has `room` tiles."""
-    size, Plain, Stacked, width = _tensors("uint8")
+    """Copy `count` tiles of each row, from tile `start` on, to this rank's buffer for the next round.
+
+    A buffer has `room` tiles. The rows go to tile `first`, and to every `lane` tiles after it.
+    """
+    Rows, Stacked, Int = _rows(), _tensors("uint8")[2], T.int32
 
     @T.prim_func
-    def stage(source: Plain, stacked: Stacked, words: Words, room: T.int32, first: T.int32):
-        with T.Kernel(T.ceildiv(size, width), threads=_THREADS) as block:
-            tile = T.alloc_fragment((width,), "uint8")
+    def stage(source: Rows, stacked: Stacked, words: Words, room: Int, first: Int, lane: Int, start: Int, count: Int):
+        with T.Kernel(count, source.shape[0], threads=_THREADS) as (index, row):
+            tile = T.alloc_fragment((TILE_BYTES,), "uint8")
             if words[STATUS] == 0:
-                rank, at = T.cast(words[RANK], "int32"), buffer_at(words, 1) * room + first + block
-                T.copy(source[block * width], tile)
+                rank, at = T.cast(words[RANK], "int32"), buffer_at(words, 1) * room + first + row * lane + index
+                T.copy(_tile(source, row, start + index), tile)
                 T.copy(tile, stacked[rank, at, :])
 
     return stage
 
 
 def collect():
-    """Copy from a peer's buffer for the last round, or write zeros if it took no part."""
-    size, Plain, Stacked, width = _tensors("uint8")
+    """Fill `count` tiles of each row from the last round's buffers of the ranks from `peer` on, or else with zeros.
+
+    Neighbouring blocks read from different peers, so that all links are busy.
+    """
+    Rows, Stacked, Int = _rows(), _tensors("uint8")[2], T.int32
 
     @T.prim_func
-    def collect(target: Plain, stacked: Stacked, words: Words, room: T.int32, first: T.int32, peer: T.int32):
-        with T.Kernel(T.ceildiv(size, width), threads=_THREADS) as block:
-            tile = T.alloc_fragment((width,), "uint8")
+    def collect(target: Rows, stacked: Stacked, words: Words, room: Int, first: Int, peer: Int, start: Int, count: Int):
+        with T.Kernel(count * target.shape[0], threads=_THREADS) as block:
+            tile = T.alloc_fragment((TILE_BYTES,), "uint8")
+            index, row = block // target.shape[0], block % target.shape[0]
             if words[STATUS] == 0:
-                at = buffer_at(words, 0) * room + first + block
-                T.clear(tile)
-                if has(words[MASK], peer):
-                    T.copy(stacked[peer, at, :], tile)
-                T.copy(tile, target[block * width])
+                at = buffer_at(words, 0) * room + first + index
+                if has(words[MASK], peer + row):
+                    T.copy(stacked[peer + row, at, :], tile)
+                else:
+                    T.clear(tile)
+                T.copy(tile, _tile(target, row, start + index))
 
     return collect
 
 
 def deliver():
-    """Copy a result from its stand-in. If it came from a `peer`, and the call has lost that rank, write zeros."""
-    size, Plain, _, width = _tensors("uint8")
+    """Copy a result from its stand-in. If its rows came from the ranks from `peer` on, a lost one's holds zeros."""
+    Rows = _rows()
 
     @T.prim_func
-    def deliver(target: Plain, source: Plain, words: Words, peer: T.int32):
-        with T.Kernel(T.ceildiv(size, width), threads=_THREADS) as block:
-            tile = T.alloc_fragment((width,), "uint8")
+    def deliver(target: Rows, source: Rows, words: Words, peer: T.int32):
+        with T.Kernel(T.ceildiv(target.shape[1], TILE_BYTES), target.shape[0], threads=_THREADS) as (index, row):
+            tile = T.alloc_fragment((TILE_BYTES,), "uint8")
             if words[STATUS] == 0:
-                T.clear(tile)
-                if peer < 0 or has(words[MASK], T.max(peer, 0)):
-                    T.copy(source[block * width], tile)
-                T.copy(tile, target[block * width])
+                if peer < 0 or has(words[MASK], T.max(peer, 0) + row):
+                    T.copy(_tile(source, row, index), tile)
+                else:
+                    T.clear(tile)
+                T.copy(tile, _tile(target, row, index))
 
     return deliver
 
