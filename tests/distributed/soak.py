@@ -25,10 +25,11 @@ from distributed.trials import NAMES, POISON, Trial
 
 import smalti.distributed as elastic
 
+CALLS = [*NAMES, *["all_reduce", "all_reduce", "ring"] * 3]
 COUNTS = [2, 2, 300, 300, 20_000, 150_000]
 
 
-def work(rank, file, joins, counts, device):
+def work(rank, file, joins, counts, device, calls):
     """Runs until this rank is out of the job."""
     state = {"step": 0, "weights": torch.arange(200_000)}
     elastic.register_state(lambda: state, state.update)
@@ -39,7 +40,7 @@ def work(rank, file, joins, counts, device):
             elastic.join_group()
         with open(file, "a", buffering=1) as log:
             while True:
-                outcome = _step(state["step"], counts, device)
+                outcome = _step(state["step"], counts, device, calls)
                 print(json.dumps([state["step"], outcome, time.monotonic(), elastic.get_addresses()]), file=log)
                 state["step"] += 1
                 idle = (elastic.get_active_ranks() == 0).nonzero().flatten().tolist()
@@ -49,11 +50,9 @@ def work(rank, file, joins, counts, device):
         return type(error).__name__
 
 
-def _step(step, counts, device):
+def _step(step, counts, device, calls):
     draw = random.Random(step)
-    trial = Trial(
-        draw.choice([*NAMES, *["all_reduce", "all_reduce", "ring"] * 3]), draw.choice(counts), step, device=device
-    )
+    trial = Trial(draw.choice(calls), draw.choice(counts), step, device=device)
     try:
         elastic.check()
         return _pass_on(trial, draw) if trial.name == "ring" else {"ranks": trial.start().finish()}
@@ -86,9 +85,9 @@ def _pass_on(trial, draw):
 
 
 class Soak:
-    def __init__(self, cluster, folder, seed, counts=COUNTS, device="cpu"):
+    def __init__(self, cluster, folder, seed, counts=COUNTS, device="cpu", calls=CALLS):
         self.cluster, self.folder, self.random = cluster, Path(folder), random.Random(seed)
-        self.setting = counts, device
+        self.setting = counts, device, calls
         self.timeout = cluster.options["heartbeat_timeout"]
         self.everyone = list(range(len(cluster.hosts)))
         self.outcomes, self.moments, self.logs, self.recent = {}, {}, {}, []
@@ -250,13 +249,14 @@ def main():
     parser.add_argument("--loopback", action="store_true", help="no namespaces, and so no partitions")
     parser.add_argument("--kinds", nargs="+", help="the faults to draw from")
     parser.add_argument("--counts", nargs="+", type=int, default=COUNTS, help="the tensor sizes to draw from")
+    parser.add_argument("--calls", nargs="+", default=CALLS, help="the calls to draw from; a ring is of sends")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "stand-in"])
     given = parser.parse_args()
     namespaces = len(set(given.hosts)) > 1 and not given.loopback
     kinds = given.kinds or KINDS + ["partition"] * 2 * namespaces
     files = set(os.listdir("/dev/shm"))
     job = given.hosts, kinds, given.faults, given.seed, given.on_failure, namespaces, given.heartbeat_timeout
-    run = soak(*job, given.seconds, counts=given.counts, device=given.device)
+    run = soak(*job, given.seconds, counts=given.counts, device=given.device, calls=given.calls)
     print(f"{len(run.usage)} faults in {len(run.outcomes)} calls, all right and agreed on: {dict(run.tally)}")
     print(f"{sum('lost' in outcome for outcome in run.outcomes.values())} collectives failed, and changed nothing")
     if delays := [run.moments[step] - moment for moment, step in run.kills]:

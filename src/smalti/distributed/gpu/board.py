@@ -64,6 +64,13 @@ def _lanes(parts: _Parts) -> _Lanes:
     ]
 
 
+def _cut(tensor: Tensor, offset: int, size: int) -> Tensor:
+    """By bytes."""
+    if not offset and tensor.nbytes <= size:
+        return tensor
+    return tensor[offset // tensor.itemsize : (offset + size) // tensor.itemsize]
+
+
 def _tiles(size: int, offset: int, width: int) -> tuple[int, int]:
     """The first of a round's tiles, and their number."""
     return offset // TILE_BYTES, min(width, -((offset - size) // TILE_BYTES))
@@ -149,20 +156,19 @@ class Board(Transport):
     ) -> None:
         width, parts = self._room // self._window.slots, _parts(stamp, sources)
         step, longest, lanes = width * TILE_BYTES, _longest(parts), _lanes(parts)
-        result = stamp.writable(flat(target), longest <= step)
+        result = stamp.writable(flat(target, stored_type(reduction)), longest <= step)
         for offset in range(0, longest or 1, step):
             self._stage(lanes, offset, width)
             self._gate(stamp, self._kind(stamp, False))
-            self._reduce(result if longest <= step else result[offset : offset + step], self._rank * width, reduction)
+            self._reduce(_cut(result, offset, step), self._rank * width, reduction)
 
     def all_reduce(self, stamp: QueuedAttempt, source: Tensor, target: Tensor, reduction: Reduction) -> None:
-        size, step, whole = target.nbytes, self._room * TILE_BYTES, flat(target)
-        lanes = _lanes([(range(1), whole if source is target else source)])
-        result = stamp.writable(whole, size <= step)
+        size, step, lanes = target.nbytes, self._room * TILE_BYTES, _lanes([(range(1), source)])
+        result = stamp.writable(flat(target, stored_type(reduction)), size <= step)
         for offset in range(0, size or 1, step):
             self._stage(lanes, offset, self._room)
             self._gate(stamp, self._kind(stamp, False))
-            part = result if size <= step else result[offset : offset + step]
+            part = _cut(result, offset, step)
             if self._window.slots > 2 and part.nbytes > _SHARED_WORK_BYTES:
                 self._reduce_together(stamp, part, reduction)
             else:
@@ -217,12 +223,12 @@ class Board(Transport):
 
     def _reduce(self, target: Tensor, first: int, reduction: Reduction) -> None:
         if target.nbytes:
-            dtype, kernel = stored_type(reduction), self.kernels[f"reduce.{REDUCTIONS[reduction.kernel]}"]
-            kernel(target.view(dtype), self._stacked(dtype), self.words, self._room, first, int(reduction.average))
+            kernel = self.kernels[f"reduce.{REDUCTIONS[reduction.kernel]}"]
+            kernel(target, self._stacked(target.dtype), self.words, self._room, first, int(reduction.average))
 
     def _reduce_together(self, stamp: QueuedAttempt, target: Tensor, reduction: Reduction) -> None:
-        dtype, name, average = stored_type(reduction), REDUCTIONS[reduction.kernel], int(reduction.average)
-        operands = self._stacked(dtype), self.words, self._room
+        name, average = REDUCTIONS[reduction.kernel], int(reduction.average)
+        operands = self._stacked(target.dtype), self.words, self._room
         self.kernels[f"reduce_share.{name}"](*operands, -(-target.nbytes // TILE_BYTES), average)
         self._gate(stamp, layout.OPTIONAL)
-        self.kernels[f"gather_shares.{name}"](target.view(dtype), *operands, average)
+        self.kernels[f"gather_shares.{name}"](target, *operands, average)
