@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import pytest
@@ -256,6 +256,46 @@ def test_a_wire_fails_the_calls_in_flight_and_then_goes_on(device):
     with started("abc", device, on_failure="continue") as cluster:
         cluster.kill(1)
         cluster.run(run)
+
+
+@on_each_device
+def test_a_slow_rank_finishes_its_last_call_after_it_is_deactivated(device):
+    def run(rank):
+        def slow(*operands):
+            dist.group.WORLD.job.node.wait_for(lambda: dist.group.WORLD.sequencer.dismissed)
+            time.sleep(1)
+            reduce(*operands)
+
+        kernels, tensor = dist.group.WORLD.job.devices._kernels, torch.ones(4, device=device)
+        if rank == 1:
+            reduce, kernels["reduce.float32.sum"] = kernels["reduce.float32.sum"], slow
+        dist.all_reduce(tensor)
+        assert elastic.deactivate_ranks(None, [1])
+        for _ in range(3 * (rank != 1)):
+            assert total(rank, device, 4) == [0, 2]
+        return tensor.tolist()
+
+    with started("aaa", device) as cluster:
+        assert cluster.run(run) == [[3] * 4] * 3
+
+
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_a_warm_up_fills_its_outputs_and_leaves_no_failure_behind(is_queued):
+    def warm_up(_):
+        outputs = torch.full((12,), POISON)[::2], torch.full((2,), POISON)
+        for output in outputs:
+            getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(output, torch.arange(2))
+        with nullcontext() if is_queued else pytest.raises(elastic.UsageError):
+            dist.all_to_all_single(torch.zeros(3), torch.zeros(4), [1, 1, 1], [1, 1, 1 + is_queued])
+        return [output.tolist() for output in outputs]
+
+    with Cluster("aaa", size=2) as cluster:
+        joiner = cluster.joiner(2)
+        for process in [*cluster.ranks.values(), joiner] * is_queued:
+            process.run(prepare, "cpu")
+        assert joiner.run(warm_up) == [[0, 1] * 3, [0, 1]]
+        readmit(cluster, joiner)
+        assert cluster.run(total, "cpu") == [[0, 1, 2]] * 3
 
 
 def die_before_gate(_, number):

@@ -148,6 +148,9 @@ def test_every_kernel_is_lowered_for_every_vendor(target):
 def test_a_bundle_spares_the_compiler(tmp_path):
     save_kernels(path := tmp_path / "collectives.smalti", "sm_90a", ["float32.sum"])
     assert sorted(kernels.Kernels(path)) == sorted(kernels.names(["float32.sum"]))
+    smalti.save(path, {"gate@0123abcd": kernels.build("compare")}, "sm_90a")
+    with pytest.warns(UserWarning, match="another version"):
+        assert not kernels.Kernels(path)
     smalti.save(path, {"gate": kernels.build("compare")}, "sm_90a")
     with pytest.raises(UsageError, match="not written by save_kernels"):
         kernels.Kernels(path)

@@ -113,6 +113,8 @@ def test_a_batch_with_a_mistake_sends_nothing(shared):
     def run(rank, device):
         with pytest.raises(elastic.UsageError, match="must name its source"):
             dist.irecv(blank(1, device))
+        with pytest.raises(elastic.UsageError, match="this rank is its other end"):
+            dist.recv(blank(9, device), rank)
         ops = [dist.P2POp(dist.isend, blank(9, device), (rank + 1) % 3)]
         with pytest.raises(elastic.UsageError, match="share one place"):
             dist.batch_isend_irecv([*ops, dist.P2POp(dist.irecv, blank(1, device).expand(9), (rank - 1) % 3)])
@@ -239,6 +241,28 @@ def test_a_transfer_that_times_out_fails_at_both_ends(hosts, device):
         cluster[1].run(alone)
         cluster[0].run(alone)
         cluster.run(among_all, device)
+
+
+@on_each_device
+@on_board_and_wire
+@pytest.mark.parametrize("is_connected", [False, True])
+def test_a_receive_that_is_posted_early_does_not_hold_up_new_connections(hosts, device, is_connected):
+    def run(rank):
+        dist.barrier()
+        tensor, summand = blank(4, device) + rank, blank(4, device)
+        work = None if rank else dist.irecv(tensor, 1)
+        dist.all_reduce(summand)
+        (work or dist.isend(tensor, 0)).wait()
+        elastic.check()
+        return tensor.tolist(), summand.tolist()
+
+    if is_connected and device == "cpu":
+        pytest.skip("the CPU back end would run the receive at once")
+    with started(hosts, device, on_failure="continue", seconds=20) as cluster:
+        if is_connected:
+            cluster.run(among_all, device)
+        cluster.kill(2)
+        assert cluster.run(run) == [([POISON + 1] * 4, [2 * POISON] * 4)] * 2
 
 
 @on_each_device

@@ -96,7 +96,7 @@ class Attempt:
     def commit(self) -> None:
         if self._later:
             with torch.inference_mode():
-                for tensor, value in self._later:
+                for tensor, value in reversed(self._later):  # a stand-in may have parts to fill
                     tensor.zero_() if value is None else tensor.copy_(value)
 
 
@@ -205,7 +205,7 @@ def all_gather_single(output: Tensor, tensor: Tensor, size: int, active: Sequenc
 
     def run(attempt: Attempt) -> None:
         targets: Sequence[Tensor] = Pieces(attempt.target(output), len(ranks))
-        if attempt.alone:
+        if attempt.alone and len(ranks) == size:
             targets = attempt.targets(targets, tensor)
         elif attempt.ranks != tuple(ranks):
             parts = dict(zip(ranks, targets, strict=True))

@@ -16,7 +16,7 @@ from smalti.errors import CompileError, Span
 from smalti.language import rewrite
 from smalti.language.outline import Outline, read
 
-_lock = threading.Lock()  # rewriting changes the cached tree
+_lock = threading.Lock()  # rewriting changes the cached tree, and Python 3.11's parser is not safe in two threads
 
 
 def span_of(function: FunctionType) -> Span:
@@ -24,7 +24,8 @@ def span_of(function: FunctionType) -> Span:
 
 
 def outline(function: FunctionType) -> Outline:
-    return _find(function).outline
+    with _lock:
+        return _find(function).outline
 
 
 def twin(function: FunctionType) -> Callable[[object], Callable[..., Any]]:

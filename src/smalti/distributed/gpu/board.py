@@ -83,9 +83,9 @@ class Board(Transport):
         self._rank, self._room = rank, max(size // TILE_BYTES, slots)
         stride = round_size(place, (layout.BUFFERS * self._room + 1) * TILE_BYTES)
         stride = round_size(place, -(-stride // TILE_BYTES) * TILE_BYTES)
-        self._window, self._own = Window(place, slots, stride), Allocation.create(place, stride)
-        self._window.map(rank, self._own)
-        self._mapped = {rank: secrets.randbits(63)}  # the name of each slot's memory
+        self._window = Window(place, slots, stride)
+        self._mapped: dict[int, int] = {}  # the name of each slot's memory
+        self._take_memory()
         start, row = self._window.address, 2 * layout.MOST_RANKS
         last_tile = self.tensor_at(
             start + stride - TILE_BYTES, "int64", (slots, 1 + layout.BUFFERS, row), (stride // 8, row, 1), self._window
@@ -97,13 +97,14 @@ class Board(Transport):
         self.load("stage", "gate", "collect", "deliver")
 
     def start(self, attempt: Attempt, members: dict[int, Member], rank: int) -> None:
-        """The rounds go on above all earlier ones, so a rank that was evicted never waits, and closes nobody's word."""
+        """A rank that was sent away may be alive and still reading, so the others leave their old buffers to it."""
+        self.write({layout.STATUS: layout.HALTED})
+        if self.members.items() - members.items():
+            self._take_memory()
         rows = attempt.share([self.read()[layout.ROUND], self._mapped[rank]])
-        round_, names = 2 + max(row[0] for row in rows.values()), {each: row[1] for each, row in rows.items()}
+        round_, names = max(row[0] for row in rows.values()), {each: row[1] for each, row in rows.items()}
         for gone in [each for each, name in self._mapped.items() if names.get(each) != name]:
-            self._flags[gone, :1].bitwise_or_(layout.LOST).cpu()  # if it lives, it must not trust what it reads
-            self._window.unmap(gone)
-            del self._mapped[gone]
+            self._let_go(gone)
         self._map(attempt, {each: member for each, member in members.items() if each != rank}, names)
         self._flags[rank].fill_(round_ * layout.ARRIVAL)
         words = {layout.ROUND: round_, layout.RANK: rank, layout.MASK: mask_of(members)}
@@ -112,6 +113,19 @@ class Board(Transport):
             self.members = members
             self.install(self.node.view)
         attempt.barrier()
+
+    def _take_memory(self) -> None:
+        fresh = Allocation.create(self._window.device, self._window.stride)
+        if self._rank in self._mapped:
+            self._let_go(self._rank)
+        self._own, self._mapped[self._rank] = fresh, secrets.randbits(63)
+        self._window.map(self._rank, fresh)
+
+    def _let_go(self, rank: int) -> None:
+        """Its word is closed, so whoever keeps the memory waits for no later round."""
+        self._flags[rank, :1].bitwise_or_(layout.LOST).cpu()
+        self._window.unmap(rank)
+        del self._mapped[rank]
 
     def _map(self, attempt: Attempt, others: dict[int, Member], names: dict[int, int]) -> None:
         if not (others and attempt.lease):
@@ -127,7 +141,7 @@ class Board(Transport):
 
     def fault(self) -> Fault:
         found, words = super().fault(), self.read()
-        if int(self._flags[self._rank, 0]) & layout.LOST:
+        if found.status != layout.HALTED and int(self._flags[self._rank, 0]) & layout.LOST:
             return found._replace(status=layout.OUT)
         absent = [rank for rank in self.members if not words[layout.MASK] >> rank & 1]
         return found if found.status else found._replace(ranks=absent)

@@ -32,6 +32,7 @@ class QueuedTransfer(StreamWork):
         self.text = f"the transfer from rank {ends[0]} to rank {ends[1]} "
         self.text += f"({tensor.numel()} elements of {type_name(tensor.dtype)}, tag {tag})"
         self.is_held = True  # for the rest of its batch, or for its other end on this rank
+        self.is_withdrawn = False
         self.is_placed = threading.Event()
         self._stream: Any = None
         self._check = self._confirm = check
@@ -66,6 +67,7 @@ class QueuedTransfer(StreamWork):
 
     def _await_place(self, timeout: timedelta | None) -> None:
         if self.is_held:
+            self.is_withdrawn = True
             raise UsageError(f"{self.text} cannot be waited for: its batch is not whole, or this rank is its other end")
         if not self.is_placed.wait(timeout.total_seconds() if timeout else None):
             raise TimeoutError(f"{self.text} has not begun after {timeout}. It can be waited for again")

@@ -79,7 +79,9 @@ class Channels:
 
     def release(self) -> None:
         """All ranks order a batch by its ends, so it gets through even where a GPU runs its streams one by one."""
-        ordered = sorted(self._batch.held, key=lambda transfer: transfer.ends)
+        ordered = sorted(
+            (each for each in self._batch.held if not each.is_withdrawn), key=lambda transfer: transfer.ends
+        )
         self.drop_batch()
         with self._lock, made_current(self._place.device):
             active, others = set(self._group.active_ranks()), []
@@ -169,11 +171,15 @@ class Channels:
         """The second end to be called makes the copy, on the current stream."""
         device, alarm = self._place.device, self._place.alarm
         stream = current_stream(device)
+        while self._unmatched and self._unmatched[0][0].is_withdrawn:
+            self._unmatched.popleft()
         if not self._unmatched or self._unmatched[0][0].sends == transfer.sends:
             self._unmatched.append((transfer, mark(device, stream)))
             return
         other, ready = self._unmatched.popleft()
         ready.wait(stream)
+        if other.tensor.is_cuda:
+            other.tensor.record_stream(stream)
         source, target = (each.tensor for each in ((transfer, other) if transfer.sends else (other, transfer)))
         if other.text != transfer.text:
             self.errors.append(CollectiveMismatch(f"{other.text} was met by {transfer.text}. {SINCE}"))

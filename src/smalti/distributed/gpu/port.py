@@ -86,7 +86,7 @@ class Port:
         """Start the collectives among those who are left. All call this, and a fault stays until the next `check`."""
         self._refuse_capture()
         with self._lock, made_current(self.device):
-            fault = self._inspect() if self.has_collectives and not afresh else Fault()
+            fault = self._look() if self.has_collectives and not afresh else Fault()
             self._require_active()
             if self._error is None and fault.status == layout.DIFFERENT:
                 self._error = self._mismatch(fault, seconds)
@@ -114,6 +114,11 @@ class Port:
     def _inspect(self) -> Fault:
         """Wait for the device. Raises if this rank is out of the job."""
         self._synchronize()
+        return self._look()
+
+    def _look(self) -> Fault:
+        """The same for the collectives alone, since a transfer may be waiting for what comes after them."""
+        self._queue.synchronize()
         self._require_active()
         self._queue.forget_tensors()
         fault = self._queue.fault()
@@ -144,8 +149,7 @@ class Port:
         free_dropped_windows()
 
     def _forget_errors(self) -> None:
-        if self._error:
-            self._queue.set_status(0)
+        self._queue.set_status(0)
         self._error = None
         self.channels.errors.clear()
         self._alarm.copy_(torch.tensor([0], device="cpu"))

@@ -5,8 +5,8 @@ The ranks' devices agree on the first call that fails, and skip all later ones. 
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +19,7 @@ from smalti.distributed.errors import DistributedError, UsageError
 from smalti.distributed.gpu import layout
 from smalti.distributed.gpu.board import Board
 from smalti.distributed.gpu.graphs import capture_id
+from smalti.distributed.gpu.kernels import EDITION
 from smalti.distributed.gpu.streams import (
     OnStream,
     current_stream,
@@ -47,8 +48,9 @@ class Queue:
         self.sequencer, self.device, self.wait, self.check = sequencer, place.device, wait, check
         self.stream = take_stream(place.device)
         self._baton = new_event(place.device)
-        self._turn = new_event(place.device, for_graphs=True)
-        self._turn.record(self.stream)
+        self._done = new_event(place.device, for_graphs=True)  # after the last call or replay
+        self._done.record(self.stream)
+        self._captured = new_event(place.device)  # after the last call of a capture
         self._capture: int | None = None
         self.issued = [0, 0]  # plain calls, and captured ones
         self.transport: Transport | None = None
@@ -56,7 +58,7 @@ class Queue:
         self._retired: list[Transport] = []  # which captured graphs may still use
         self._ranks: tuple[int, ...] = ()
         self._labels: dict[int, bytes] = {}
-        self._last: tuple[Any, bool] | None = None  # the stream of the last call, and whether it was being captured
+        self._last: Any = None  # the stream of the last call
         self._in_flight: deque[tuple[Any, Call]] = deque()  # keeps tensors from being freed under another stream
         self._lock = threading.RLock()
 
@@ -64,16 +66,24 @@ class Queue:
         with self._lock, made_current(self.device):
             capturing, transport = is_capturing(self.device), self.transport
             assert transport
-            stream = self._order(asynchronous, capturing)
+            stream = current_stream(self.device)
+            if asynchronous:
+                self._baton.record(stream)
+                self._baton.wait(stream := self.stream)
             number = self.issued[capturing] = self.issued[capturing] + 1
             ticket = capturing * _TICKETS + number % _TICKETS
             transport.is_captured |= capturing
             with OnStream(self.device, stream) if asynchronous else nullcontext():
                 if transport.seconds != seconds:
                     transport.set_timeout(seconds)
-                with self._among_graphs(stream, capturing) if self.issued[True] else nullcontext():
+                self._await_turn(stream, capturing)
+                try:
                     if self._run(call, transport, ticket, may_repeat=True):
                         self._run_again(call, transport, ticket)
+                finally:
+                    self._done.record(stream)
+                    if capturing:
+                        self._captured.record(stream)
             work = QueuedWork(self, call, transport, (capturing, number))
             if asynchronous:
                 work.event = mark(self.device, stream)
@@ -108,39 +118,23 @@ class Queue:
         finally:
             transport.kernels["turn"](transport.words, 0)
 
-    @contextmanager
-    def _among_graphs(self, stream: Any, capturing: bool) -> Iterator[None]:
-        """The host never sees a replay, so an event that graphs share orders them with each other and with calls."""
-        capture = capture_id(stream.cuda_stream) if capturing else None
-        if capture is None or capture != self._capture:
-            self._turn.wait(stream)
-        self._capture = capture
-        yield
-        self._turn.record(stream)
-
-    def _order(self, asynchronous: bool, capturing: bool) -> Any:
-        """The stream for a call, which now waits for the caller's work and for the call before."""
-        stream = current_stream(self.device)
-        if asynchronous:
-            self._follow(self.stream, stream)
-            stream = self.stream
-        if self._last and self._last[0] is not stream and self._last[1] == capturing:
-            with OnStream(self.device, self._last[0]):
-                is_comparable = is_capturing(self.device) == capturing  # else it belongs to a capture that is over
-            if is_comparable:
-                self._follow(stream, self._last[0])
-        self._last = stream, capturing
-        return stream
-
-    def _follow(self, stream: Any, leader: Any) -> None:
-        self._baton.record(leader)
-        self._baton.wait(stream)
+    def _await_turn(self, stream: Any, capturing: bool) -> None:
+        """The host never sees a replay, so once there are graphs it cannot know where the last call was."""
+        if capturing:
+            capture, self._capture = self._capture, capture_id(stream.cuda_stream)
+            (self._captured if capture == self._capture else self._done).wait(stream)
+        elif stream is not self._last or self.issued[True]:
+            self._done.wait(stream)
+        self._last = stream
 
     def _remember(self, text: bytes) -> None:
         if (digest := digest_of(text)) not in self._labels:
             if len(self._labels) == _REMEMBERED_LABELS:
                 del self._labels[next(iter(self._labels))]
             self._labels[digest] = text
+
+    def synchronize(self) -> None:
+        self._done.synchronize()
 
     # With none of its calls in flight
 
@@ -188,7 +182,9 @@ class Queue:
         members: dict[int, Member] = {sequencer.rank_of(member): member for member in sequencer.roster.members}
         members = {rank: members[rank] for rank in attempt.ranks}
         with made_current(self.device), OnStream(self.device, self.stream), torch.inference_mode(False):
-            sizes = {row[0] for row in attempt.share([self._size]).values()}
+            sizes, editions = map(set, zip(*attempt.share([self._size, int(EDITION, 16)]).values(), strict=True))
+            if len(editions) > 1:
+                raise UsageError("the ranks have versions of smalti whose GPU kernels differ")
             if len(sizes) > 1:
                 raise UsageError(f"the ranks must have one gpu_staging_bytes, not {sorted(sizes)}")
             if len({member.host for member in members.values()}) > 1:
