@@ -44,7 +44,9 @@ class Port:
         self._refuse_capture()
         self._node = sequencer.node
         with torch.inference_mode(False):
-            self._alarm = torch.tensor([0], device=device)
+            # This loads the kernels of torch's that connecting needs. Later, that could wait for a pending transfer.
+            self._alarm = torch.zeros(1, dtype=torch.int64, device=device).bitwise_or_(0).add_(0)
+            self._alarm.cpu()
         place = Place(self._node, device, kernels, self._alarm)
         self._queue = Queue(sequencer, place, size, self._inspect, self.check)
         self.channels = Channels(sequencer, place, size, self._inspect, self.check)
