@@ -27,7 +27,9 @@ SECRET = "the tests' secret"
 _CLONE_NEWNET = 0x40000000
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch._dynamo", "torch.distributed.fsdp", "smalti.distributed"])
+_context.set_forkserver_preload(
+    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "smalti.distributed.gpu.port", "smalti.kernel.cpu"]
+)
 
 
 @functools.cache
