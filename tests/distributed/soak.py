@@ -78,7 +78,8 @@ def _pass_on(trial, draw):
     try:
         elastic.contributors(works[1])
     except elastic.DistributedError as error:
-        assert isinstance(error, elastic.RankFailure) or "raised earlier" in str(error), error
+        if not (isinstance(error, elastic.RankFailure) or "raised earlier" in str(error)):
+            raise
         expected.fill_(POISON)
     assert torch.equal(inbox.cpu(), expected)
     return {"ring": ranks}
