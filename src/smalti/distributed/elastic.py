@@ -192,17 +192,20 @@ def _connect_gpus(group: Group, newcomers: list[int]) -> None:
     """At once if the old ranks use GPUs, since the next thing that they do may be to replay a graph."""
     rank, port, sequencer = group.own_rank, group.port, group.sequencer
     sequencer.admissions.update(dict.fromkeys(newcomers, sequencer.roster.generation))
-    pairs = [ends for each in newcomers for ends in ((rank, each), (each, rank))]
+
+    def channels_of(other: int) -> list[tuple[int, int]]:
+        return [ends for each in newcomers for ends in ((other, each), (each, other))]
+
     lasting = port.channels.lasting() if port and rank not in newcomers else []
-    own = [bool(port and port.has_collectives and rank not in newcomers), *(ends in lasting for ends in pairs)]
+    uses_gpu = bool(port and port.has_collectives and rank not in newcomers)
+    own = [uses_gpu, *(ends in lasting for ends in channels_of(rank))]
     rows: dict[int, list[int]] = {}
     call = Call(b"asking who uses a GPU", lambda attempt: rows.update(attempt.share(own)), [], tolerant=True)
     _perform(group, call)
     wanted = [
         ends
         for other, row in rows.items()
-        for index, each in enumerate(newcomers)
-        for ends, lasts in zip(((other, each), (each, other)), row[1 + 2 * index :], strict=False)
+        for ends, lasts in zip(channels_of(other), row[1:], strict=True)
         if lasts and rank in ends
     ]
     has_collectives = any(row[0] for row in rows.values())

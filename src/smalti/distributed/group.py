@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smalti.distributed import calls
-from smalti.distributed.control.messages import Member
 from smalti.distributed.errors import Evicted, UsageError
 from smalti.distributed.job import Job
 from smalti.distributed.operands import check
@@ -211,14 +210,12 @@ class Group(_Base):  # type: ignore[misc]
 
     def _transfer(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
         check(tensor, written=not sends)
-        peers = self._peers(peer)
+        if peer is not None and not 0 <= peer < self.getSize():
+            raise UsageError(f"there is no rank {peer} in a group of {self.getSize()}")
+        if self.sequencer.dismissed or self.sequencer.roster.generation < 0:
+            raise Evicted(f"rank {self.own_rank} is not active: call join_group before it sends or receives")
         if not self.job.devices.is_queued(tensor):
-            if not peers:
-                raise lost(sorted(set(range(self.getSize())) - {self.own_rank}) if peer is None else [peer])
-            transfer = Transfer(self.job.mailbox, tensor, peers, self.seconds)
-            transfer.strict, transfer.sender = self.sequencer.raises, self.own_rank if sends else -1
-            (self.job.mailbox.send if sends else self.job.mailbox.receive)(self.sequencer.name, tag, transfer)
-            work: Work = transfer
+            work = self._transfer_on_host(tensor, peer, tag, sends)
         elif peer is None:
             raise UsageError("a receive on a GPU must name its source, since it is queued before any send is known")
         else:
@@ -228,14 +225,16 @@ class Group(_Base):  # type: ignore[misc]
             self._batch.append(work)
         return work
 
-    def _peers(self, peer: int | None) -> dict[Member, int]:
-        sequencer = self.sequencer
-        if peer is not None and not 0 <= peer < self.getSize():
-            raise UsageError(f"there is no rank {peer} in a group of {self.getSize()}")
-        if sequencer.dismissed or sequencer.roster.generation < 0:
-            raise Evicted(f"rank {self.own_rank} is not active: call join_group before it sends or receives")
+    def _transfer_on_host(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
+        sequencer, mailbox = self.sequencer, self.job.mailbox
         wanted = set(range(self.getSize())) - {self.own_rank} if peer is None else {peer}
-        return {member: rank for member in sequencer.roster.members if (rank := sequencer.rank_of(member)) in wanted}
+        peers = {member: rank for rank, member in sequencer.members_by_rank().items() if rank in wanted}
+        if not peers:
+            raise lost(sorted(wanted))
+        transfer = Transfer(mailbox, tensor, peers, self.seconds)
+        transfer.strict, transfer.sender = sequencer.raises, self.own_rank if sends else -1
+        (mailbox.send if sends else mailbox.receive)(sequencer.name, tag, transfer)
+        return transfer
 
 
 def create_group(given: Any, options: object) -> Group:

@@ -61,6 +61,9 @@ class Sequencer:
     def rank_of(self, member: Member) -> int:
         return self.ranks.index(member.rank)
 
+    def members_by_rank(self) -> dict[int, Member]:
+        return {self.rank_of(member): member for member in self.roster.members}
+
     def active_ranks(self) -> list[int]:
         return sorted(map(self.rank_of, self.roster.members))
 

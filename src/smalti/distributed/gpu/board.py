@@ -139,8 +139,8 @@ class Board(Transport):
                     self._window.map(rank, Allocation.from_file(self._own.device, self._own.size, file))
                     self._mapped[rank] = names[rank]
 
-    def fault(self) -> Fault:
-        found, words = super().fault(), self.read()
+    def fault(self, words: Sequence[int]) -> Fault:
+        found = super().fault(words)
         if found.status != layout.HALTED and int(self._flags[self._rank, 0]) & layout.LOST:
             return found._replace(status=layout.OUT)
         absent = [rank for rank in self.members if not words[layout.MASK] >> rank & 1]

@@ -11,7 +11,7 @@ from torch import Tensor
 from smalti.distributed.errors import CollectiveMismatch, CollectiveTimeout, DistributedError, RankFailure, UsageError
 from smalti.distributed.gpu import layout
 from smalti.distributed.gpu.board import Board
-from smalti.distributed.gpu.faults import SINCE, Inherited, stale_graph
+from smalti.distributed.gpu.faults import SINCE, Inherited, raise_failure, stale_graph
 from smalti.distributed.gpu.queue import Queue, StreamWork
 from smalti.distributed.gpu.streams import OnStream, current_stream, made_current, mark
 from smalti.distributed.gpu.transport import Fault, raise_alarm
@@ -71,10 +71,6 @@ class QueuedTransfer(StreamWork):
             raise UsageError(f"{self.text} cannot be waited for: its batch is not whole, or this rank is its other end")
         if not self.is_placed.wait(timeout.total_seconds() if timeout else None):
             raise TimeoutError(f"{self.text} has not begun after {timeout}. It can be waited for again")
-
-
-def raise_failure(text: str) -> None:
-    raise DistributedError(f"{text} changed nothing, for the reason that was raised earlier")
 
 
 class Channel:

@@ -12,11 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from smalti.distributed.control.messages import Member
 from smalti.distributed.errors import CollectiveMismatch, DistributedError, RankFailure, UsageError, name_ranks
 from smalti.distributed.gpu import layout
-from smalti.distributed.gpu.channel import Channel, QueuedTransfer, raise_failure
-from smalti.distributed.gpu.faults import SINCE, Inherited
+from smalti.distributed.gpu.channel import Channel, QueuedTransfer
+from smalti.distributed.gpu.faults import SINCE, Inherited, raise_failure
 from smalti.distributed.gpu.queue import Queue
 from smalti.distributed.gpu.streams import current_stream, is_capturing, made_current, mark
 from smalti.distributed.gpu.transport import Place, raise_alarm
@@ -70,12 +69,12 @@ class Channels:
             batch.frame, batch.held = frame, []
             batch.size = sum(op.tensor.device == tensor.device for op in frame.f_locals["p2p_op_list"]) if frame else 0
         batch.held.append(transfer)
-        if not is_held and not (frame and len(batch.held) < batch.size):
+        if not is_held and len(batch.held) >= batch.size:
             self.release()
         return transfer
 
     def drop_batch(self) -> None:
-        self._batch.frame, self._batch.held = None, []
+        self._batch.frame, self._batch.held, self._batch.size = None, [], 0
 
     def release(self) -> None:
         """All ranks order a batch by its ends, so it gets through even where a GPU runs its streams one by one."""
@@ -152,8 +151,7 @@ class Channels:
         return self._channels[ends]
 
     def _pair(self, ends: Ends) -> Sequencer:
-        group = self._group
-        members: dict[int, Member] = {group.rank_of(member): member for member in group.roster.members}
+        group, members = self._group, self._group.members_by_rank()
         since = max(group.admissions.get(rank, 0) for rank in ends)
         return pair_up(group.node, f"{group.name} since {since}: ", members[ends[0]], members[ends[1]])
 

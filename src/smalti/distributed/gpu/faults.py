@@ -1,7 +1,7 @@
 """The errors that collectives and transfers on a GPU have in common."""
 
 import time
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from smalti.distributed.errors import (
     CollectiveMismatch,
@@ -38,6 +38,10 @@ class Inherited(NamedTuple):
         if self.causes & layout.DIFFERENT:
             return CollectiveMismatch(f"{problem} not fitted its peer's. {SINCE}")
         return DistributedError(f"{problem} failed. {SINCE}")
+
+
+def raise_failure(text: str) -> NoReturn:
+    raise DistributedError(f"{text} changed nothing, for the reason that was raised earlier")
 
 
 def stale_graph(sequencer: Sequencer) -> StaleGraph:

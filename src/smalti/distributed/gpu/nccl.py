@@ -19,7 +19,7 @@ from torch import Tensor
 from smalti import libraries
 from smalti.distributed.errors import DistributedError
 from smalti.distributed.gpu import graphs
-from smalti.distributed.gpu.streams import current_stream
+from smalti.distributed.gpu.streams import current_stream, is_capturing
 from smalti.runtime.driver import DriverError
 
 # As in nccl.h
@@ -47,7 +47,7 @@ class _Config(ctypes.Structure):
 
 @functools.cache
 def _function(name: str) -> Any:
-    return ctypes.CFUNCTYPE(c_int)(libraries.load("nccl").address(name))
+    return libraries.load("nccl").function(name)
 
 
 def _call(name: str, *arguments: object) -> int:
@@ -114,7 +114,7 @@ class Communicator:
 
     def step(self) -> contextlib.AbstractContextManager[None]:
         """Goes around its operations."""
-        is_captured = torch.cuda.is_current_stream_capturing() and not self.problem
+        is_captured = is_capturing(self._device) and not self.problem
         return self.guard.capturing(self._stream()) if is_captured else contextlib.nullcontext()
 
     def is_busy(self, own: bool = False) -> bool:

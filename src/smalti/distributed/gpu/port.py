@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from smalti.distributed.calls import Call, unfit_sizes
+from smalti.distributed.calls import Attempt, Call, unfit_sizes
 from smalti.distributed.control.messages import Roster
 from smalti.distributed.errors import (
     CollectiveMismatch,
@@ -158,7 +158,7 @@ class Port:
 
     def _mismatch(self, fault: Fault, seconds: float) -> DistributedError:
         """Making the failed call again on the host, without its data, shows both sides."""
-        call = Call(fault.call, lambda attempt: attempt.barrier(), [], tolerant=True)
+        call = Call(fault.call, Attempt.barrier, [], tolerant=True)
         try:
             self.sequencer.submit(call, seconds, asynchronous=False).wait()
         except CollectiveMismatch as error:

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from smalti.distributed.calls import Attempt, Call
-from smalti.distributed.control.messages import Member
-from smalti.distributed.errors import DistributedError, UsageError
+from smalti.distributed.errors import UsageError
 from smalti.distributed.gpu import layout
 from smalti.distributed.gpu.board import Board
+from smalti.distributed.gpu.faults import raise_failure
 from smalti.distributed.gpu.graphs import capture_id
 from smalti.distributed.gpu.kernels import EDITION
 from smalti.distributed.gpu.streams import (
@@ -142,7 +142,7 @@ class Queue:
         self._in_flight.clear()
 
     def fault(self) -> Fault:
-        found = self.transport.fault() if self.transport else Fault()
+        found = self.transport.fault(self.transport.read()) if self.transport else Fault()
         return found._replace(call=self._labels.get(found.digest, found.call))
 
     def set_status(self, status: int, skipped: int = 0) -> None:
@@ -178,8 +178,7 @@ class Queue:
 
     def _start(self, attempt: Attempt) -> None:
         """This may run on the sequencer's thread."""
-        sequencer = self.sequencer
-        members: dict[int, Member] = {sequencer.rank_of(member): member for member in sequencer.roster.members}
+        sequencer, members = self.sequencer, self.sequencer.members_by_rank()
         members = {rank: members[rank] for rank in attempt.ranks}
         with made_current(self.device), OnStream(self.device, self.stream), torch.inference_mode(False):
             sizes, editions = map(set, zip(*attempt.share([self._size, int(EDITION, 16)]).values(), strict=True))
@@ -244,7 +243,7 @@ class QueuedWork(StreamWork):
         if queue.issued[captured] - number >= _TICKETS:
             raise UsageError(f"a GPU remembers the contributors of its last {_TICKETS} calls only")
         queue.wait()
-        if mask := int(self._transport.words[layout.HISTORY + captured * _TICKETS + number % _TICKETS]):
-            return ranks_in(mask)
-        queue.check()
-        raise DistributedError(f"{self._call.label.decode()} changed nothing, for the reason that was raised earlier")
+        if not (mask := int(self._transport.words[layout.HISTORY + captured * _TICKETS + number % _TICKETS])):
+            queue.check()
+            raise_failure(self._call.label.decode())
+        return ranks_in(mask)

@@ -126,10 +126,9 @@ class Transport(abc.ABC):
         self.seconds = seconds
         self.words[layout.PATIENCE].fill_(self.polls(seconds))
 
-    def fault(self) -> Fault:
+    def fault(self, words: Sequence[int]) -> Fault:
         """With a status of 0, the ranks are those that the device has gone on without."""
-        words = self.read()
-        unfit = words[layout.UNFIT : layout.UNFIT + 4]
+        unfit = list(words[layout.UNFIT : layout.UNFIT + 4])
         found = Fault(words[layout.STATUS], ranks_in(words[layout.CULPRITS]), words[layout.DIGEST])
         return found._replace(skipped=words[layout.SKIPPED], unfit=unfit * (unfit[2] != unfit[3]))
 

@@ -68,8 +68,8 @@ class Wire(Transport):
         super().set_timeout(seconds)
         self.words[layout.PATIENCE].add_(self.polls(_SETTLING_SECONDS))
 
-    def fault(self) -> Fault:
-        found = super().fault()
+    def fault(self, words: Sequence[int]) -> Fault:
+        found = super().fault(words)
         if found.status == layout.DIFFERENT and found.unfit:
             return found._replace(unfit=[*(self._ranks[index] for index in found.unfit[:2]), *found.unfit[2:]])
         return found._replace(ranks=found.ranks or self._lost) if found.status == layout.LOST else found
@@ -177,7 +177,7 @@ class Wire(Transport):
         assert self._nccl
         sends, receives = dict(enumerate(sources)), dict(enumerate(targets))
         source, target = sends.pop(self._index), receives.pop(self._index)
-        if target.nbytes == source.nbytes and target is not source:  # or else the step fails
+        if 0 < target.nbytes == source.nbytes and target is not source:  # sizes that differ fail the step
             target.copy_(source)
         self._nccl.transfer(sends, receives)
 
