@@ -19,9 +19,9 @@ from simulate import thread_ir
 import smalti
 import smalti.language as T
 from smalti import ir
-from smalti.kernel import pipeline
+from smalti.compiler import pipeline
+from smalti.compiler.targets.matrix_cores import WaveTiling
 from smalti.libraries import LibraryNotFound, load
-from smalti.targets.matrix_cores import WaveTiling
 from smalti.toolchain import ToolchainError
 from smalti.toolchain.hip import find_clang, scratch_use
 

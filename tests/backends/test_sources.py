@@ -73,7 +73,7 @@ def test_a_wrong_postproc_is_refused(postproc):
 
 PACKAGE = """
 from smalti import backends
-from smalti.emit import musa
+from smalti.compiler.emit import musa
 
 class Compiler:
     def identity(self, request):

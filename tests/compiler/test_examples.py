@@ -10,8 +10,8 @@ from rowwise import add, rms_norm, softmax
 from variations import gated_matmul, grouped_matmul, window_attention
 
 import smalti
+from smalti.compiler import pipeline
 from smalti.ir.verify import verify
-from smalti.kernel import pipeline
 
 PRODUCT = {"producer", "epilogue", "sunk_waits", "persistence", "multicast"}
 ATTENTION = {"producer", "late_reduction", "rotation", "sunk_waits", "turns"}

@@ -5,9 +5,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from smalti.compiler.layout import SharedLayout, fitted, spread
+from smalti.compiler.targets import Tiling
 from smalti.ir import dtypes, index
-from smalti.layout import SharedLayout, fitted, spread
-from smalti.targets import Tiling
 
 FRAGMENTS = [
     *(

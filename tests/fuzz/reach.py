@@ -4,8 +4,8 @@ import math
 import typing
 
 from smalti import ir
+from smalti.compiler.pipeline import FEATURES
 from smalti.ir import index, instructions, values, walk
-from smalti.kernel.pipeline import FEATURES
 from smalti.schedule import SWITCHES
 
 _STATEMENTS = "Let Store If For While Jump Assert Shuffle Vote Parallel Copy Gemm Reduce Scan Barrier Commit Wait"

@@ -21,10 +21,10 @@ from fuzz.writer import SMALL
 
 import smalti
 from smalti import ir
+from smalti.compiler import pipeline
+from smalti.compiler.lowering.allocation import SharedMemoryError
 from smalti.ir import numeric
 from smalti.ir.verify import verify
-from smalti.kernel import pipeline
-from smalti.lowering.allocation import SharedMemoryError
 from smalti.schedule import SWITCHES
 
 ORACLE = Target("interpret", "")

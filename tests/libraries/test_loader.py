@@ -115,7 +115,7 @@ def test_a_stub_driver_is_passed_over_and_unloaded(tmp_path, folder, source):
 def test_importing_smalti_loads_no_vendor_library_framework_or_compiler():
     code = """
         import sys, smalti, smalti.libraries
-        heavy = ("torch", "jax", "cuda", "smalti.ir", "smalti.toolchain", "smalti.lowering")
+        heavy = ("torch", "jax", "cuda", "smalti.ir", "smalti.toolchain", "smalti.compiler.lowering")
         print([name for name in heavy if name in sys.modules], "libnv" in open("/proc/self/maps").read())
     """
     assert run_python(code) == "[] False"

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from smalti.compiler import pipeline
 from smalti.ir import numeric
-from smalti.kernel import pipeline
 
 
 def lowered(function, arch, *arguments, **switches):

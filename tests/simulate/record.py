@@ -7,7 +7,7 @@ import numpy as np
 from simulate.forms import FORMS, inputs
 
 from smalti import toolchain
-from smalti.emit.cuda import print_program
+from smalti.compiler.emit.cuda import print_program
 from smalti.ir import numeric
 from smalti.kernel.planning import signature_of, with_launches
 from smalti.runtime.code import DeviceCode

@@ -12,15 +12,16 @@ from typer.testing import CliRunner
 import smalti
 import smalti.language as T
 from smalti.cli import app
+from smalti.compiler import pipeline
+from smalti.compiler.layout import SharedLayout
+from smalti.compiler.targets import get_target
+from smalti.compiler.targets.tensor_cores import Tiling
 from smalti.examples import matmul as matmul_module
 from smalti.examples.attention import attention
 from smalti.examples.matmul import matmul
 from smalti.examples.rowwise import add, rms_norm
 from smalti.explain import explain, pictures
 from smalti.explain.occupancy import occupancy
-from smalti.layout import SharedLayout
-from smalti.targets import get_target
-from smalti.targets.tensor_cores import Tiling
 from smalti.toolchain import ToolchainError, cuda
 
 MATMUL = f"{matmul_module.__file__}:matmul"
@@ -258,13 +259,14 @@ def test_the_page_stands_alone_and_has_every_picture_and_pass(tmp_path):
     assert all(value.startswith("#") for name, value in page.attributes if name in ("href", "src"))
     labels = " ".join(value for name, value in page.attributes if name == "aria-label")
     assert all(subject in labels for subject in ("steps of", "map of shared memory", "banks", "thread and register"))
-    assert all(step.__name__ in page.text for step in smalti.kernel.pipeline.PASSES) and "Wgmma(" in page.text
+    assert all(step.__name__ in page.text for step in pipeline.PASSES) and "Wgmma(" in page.text
 
 
 def test_the_users_text_stays_text(tmp_path, no_compiler):
     hostile = """</pre></svg><script>alert("&lt;")</script><img src=x onerror='y'>"""
     source = f"""
 import smalti.language as T
+from smalti.compiler import pipeline
 
 @T.prim_func
 def größe(werte: T.Tensor((64,), "int32")):

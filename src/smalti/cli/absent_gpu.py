@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from smalti.targets import Chip
+from smalti.compiler.targets import Chip
 
 
 def stand_in(chip: Chip) -> None:

@@ -20,9 +20,9 @@ def check(
 ) -> None:
     """Run a Python script with all its kernels simulated, and fail if any of them has a fault."""
     from smalti.cli import absent_gpu
+    from smalti.compiler.targets import get_target
     from smalti.kernel import audit
     from smalti.simulate import ARCHES
-    from smalti.targets import get_target
 
     if arch not in ARCHES:
         raise typer.BadParameter(f"the simulator has {', '.join(ARCHES)}", param_hint="--arch")

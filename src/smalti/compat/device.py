@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from smalti.compiler.targets import Chip, get_target
 from smalti.runtime.devices import Device, current_device, devices
-from smalti.targets import Chip, get_target
 
 __all__ = [
     "get_device_name",

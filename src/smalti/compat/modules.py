@@ -12,7 +12,7 @@ from smalti.errors import SmaltiError
 TILELANG_VERSION = "0.1.16"  # whose names these are
 
 _HELPERS = "smalti.compat.helpers"
-_HINTS = "smalti.layout.hints"
+_HINTS = "smalti.compat.layouts"
 _SUPPLY = {"smalti.profiler": "TensorSupplyType", "smalti.testing": "torch_assert_close"}
 _SWIZZLES = {_HINTS: "make_mma_swizzle_layout"}
 _CALLBACKS = {_HELPERS: "register_cuda_postproc register_cuda_postproc_callback"}

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from smalti import ir
-from smalti.analysis.context import Note
+from smalti.compiler import pipeline
+from smalti.compiler.analysis.context import Note
+from smalti.compiler.targets import get_target
 from smalti.errors import CompileError, PerformanceWarning
 from smalti.explain.page import page
 from smalti.explain.report import KernelReport, report
 from smalti.explain.text import text
 from smalti.ir import signature, walk
-from smalti.kernel import pipeline
 from smalti.kernel.kernel import Kernel, settled
 from smalti.kernel.target import Target, parse_target
-from smalti.targets import get_target
 from smalti.toolchain import Assembly, ToolchainError
 
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 
 from smalti import ir
-from smalti.emit import ptx
+from smalti.compiler.emit import ptx
+from smalti.compiler.targets import Chip
 from smalti.ir import Buffer, walk
-from smalti.targets import Chip
 
 _PLUMBING = (ir.Let, ir.If, ir.For, ir.While, ir.Jump, ir.Pin, ir.Commit, ir.Expect, ir.PrefetchMap, ir.InitBarrier)
 _WAITS = {"copy": "cp.async.wait_group", "gemm": "wgmma.wait_group", "store": "cp.async.bulk.wait_group"}

@@ -3,8 +3,8 @@
 import itertools
 from dataclasses import dataclass
 
-from smalti.analysis.resources import register_limit
-from smalti.targets import Chip
+from smalti.compiler.analysis.resources import register_limit
+from smalti.compiler.targets import Chip
 
 _SHARED_GRANULE = 128
 _MOST_BLOCKS = {"sm_86": 16, "sm_89": 24, "sm_120": 24}  # 32 on the other chips

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from smalti import ir
+from smalti.compiler.layout import FragmentLayout, SharedLayout
 from smalti.explain import pictures
 from smalti.explain.markup import Markup, tag
 from smalti.explain.report import KernelReport
 from smalti.explain.text import by_file
 from smalti.explain.tiles import describe, size_text
-from smalti.layout import FragmentLayout, SharedLayout
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = Markup("""

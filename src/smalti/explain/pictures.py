@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from smalti.compiler.layout import FragmentLayout, SharedLayout
+from smalti.compiler.layout.shared import PIECE
 from smalti.explain.markup import Markup, tag
 from smalti.explain.tiles import Allocation, size_text
 from smalti.explain.timeline import Event, Timeline
 from smalti.ir import index
-from smalti.layout import FragmentLayout, SharedLayout
-from smalti.layout.shared import PIECE
 
 CORNER = 16  # the rows and columns of a close-up
 _BANK_GROUPS = 8

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from smalti import ir
-from smalti.analysis.context import Note
+from smalti.compiler.analysis.context import Note
+from smalti.compiler.layout import FragmentLayout
+from smalti.compiler.targets import Chip
+from smalti.compiler.targets.tensor_cores import Tiling
 from smalti.errors import Span
 from smalti.explain.banks import Access, shared_accesses
 from smalti.explain.instructions import instructions
@@ -15,9 +18,6 @@ from smalti.explain.occupancy import Occupancy, occupancy
 from smalti.explain.tiles import Allocation, Tile, allocations, describe, shape_text, size_text, tiles
 from smalti.explain.timeline import Timeline, timelines
 from smalti.ir import walk
-from smalti.layout import FragmentLayout
-from smalti.targets import Chip
-from smalti.targets.tensor_cores import Tiling
 from smalti.toolchain import Usage
 
 _LONGEST_GAP = 4  # of lines with nothing to say, that are shown all the same

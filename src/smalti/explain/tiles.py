@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from smalti import ir
+from smalti.compiler.layout import FragmentLayout, SharedLayout
+from smalti.compiler.lowering.allocation import size_of
 from smalti.errors import Span
 from smalti.ir import walk
-from smalti.layout import FragmentLayout, SharedLayout
-from smalti.lowering.allocation import size_of
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from smalti import ir
-from smalti.analysis import gemms
+from smalti.compiler.analysis import gemms
 from smalti.ir import walk
 
 Kind = Literal["load", "store", "gemm", "wait", "signal", "work", "loop"]

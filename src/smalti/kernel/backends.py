@@ -83,7 +83,7 @@ def warn(cliffs: Iterable[Cliff]) -> None:
 
 def lower(job: Job) -> tuple[ir.Program, Plan, list[Cliff]]:
     """The program in thread IR, the plan that launches it, and what to warn about."""
-    from smalti.kernel import pipeline
+    from smalti.compiler import pipeline
 
     with nvtx_range(f"smalti: lower {job.program.name}"):
         lowered = pipeline.lower(job.program, job.target.arch, job.options.settings)

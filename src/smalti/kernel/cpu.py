@@ -5,7 +5,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from smalti.emit import cpu
+from smalti.compiler.emit import cpu
 from smalti.errors import PerformanceWarning, Span
 from smalti.kernel.backends import Build, Job, find_backend, postprocessed
 from smalti.kernel.pass_configs import PassConfigKey

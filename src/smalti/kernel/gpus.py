@@ -73,7 +73,7 @@ class _Gpu:
 
     def _check(self, job: Job) -> None:
         if not job.target.arch.startswith(self.family):
-            from smalti.targets import CHIPS
+            from smalti.compiler.targets import CHIPS
 
             remedy = f"Use one of {', '.join(name for name in CHIPS if name.startswith(self.family))}."
             raise CompileError(f"{job.target.arch!r} is not an architecture of {job.target.backend}", remedy=remedy)
@@ -87,7 +87,7 @@ def _own(name: str, compiler: str, platform: str, default_arch: str) -> Backend:
         return lambda *arguments: pkgutil.resolve_name(f"smalti.{path}")(*arguments)
 
     family = default_arch.rstrip("0123456789a")
-    gpu = _Gpu(later(f"emit.{name}:print_program"), later(f"toolchain.{compiler}"), platform, "", family)
+    gpu = _Gpu(later(f"compiler.emit.{name}:print_program"), later(f"toolchain.{compiler}"), platform, "", family)
     return Backend(gpu.write, gpu.build, platform, default_arch)
 
 

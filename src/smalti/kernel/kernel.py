@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from smalti import ir
+from smalti.compiler.prepare.checks import check
 from smalti.errors import CompileError
 from smalti.kernel.audit import chosen_target
 from smalti.kernel.backends import FOLLOWING, Build, Job, find_backend
@@ -15,7 +16,6 @@ from smalti.kernel.options import Keywords, Options
 from smalti.kernel.pass_configs import OWN_PREFIX
 from smalti.kernel.planning import signature_of
 from smalti.kernel.target import Target, parse_target
-from smalti.prepare.checks import check
 from smalti.runtime.devices import Device, current_device, devices
 from smalti.runtime.launcher import Launcher
 from smalti.runtime.plan import Plan
@@ -125,7 +125,7 @@ class _Builds:
 def _check_switches(settings: Mapping[str, object]) -> None:
     """The other targets check as they lower, so that a hit in the cache imports no compiler."""
     if any(key.startswith(OWN_PREFIX) for key in settings):
-        from smalti.kernel import pipeline
+        from smalti.compiler import pipeline
 
         pipeline.read_switches(settings)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from smalti import ir
-from smalti.analysis.boxes import COORDINATES
+from smalti.compiler.analysis.boxes import COORDINATES
 from smalti.errors import CompileError, Span
 from smalti.ir import signature, walk
 from smalti.kernel.aliasing import safe_aliases

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from typing import Unpack
 
 from smalti import ir
+from smalti.compiler.prepare.checks import check
 from smalti.kernel.backends import Job, find_backend, postprocessed
 from smalti.kernel.kernel import as_program, settled
 from smalti.kernel.options import Keywords, Options
 from smalti.kernel.planning import signature_of
 from smalti.kernel.target import Target, parse_target
-from smalti.prepare.checks import check
 from smalti.runtime.plan import Argument, Computed, Formula, Launch, Plan, TensorMap, TensorParameter
 
 

@@ -1,0 +1,107 @@
+"""Choosing each gemm's instruction and warp split, and the layouts of shared tiles."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from smalti import ir
+from smalti.compiler.analysis import effects
+from smalti.compiler.layout import SharedLayout
+from smalti.compiler.layout.shared import PERIOD
+from smalti.compiler.targets import Chip, Tiling, tensor_cores
+from smalti.compiler.targets.matrix_cores import WaveTiling
+from smalti.compiler.targets.tensor_cores import COLUMNS, GROUP_WARPS, ROWS
+from smalti.ir import Buffer, Gemm, Matrix, index, walk
+from smalti.ir.dtypes import FLOAT32
+
+
+def obstacle(gemm: Gemm, threads: int, chip: Chip) -> str:
+    """Why the tensor cores cannot run this gemm; empty if they can."""
+    left, right = gemm.left.buffer.dtype, gemm.right.buffer.dtype
+    if left not in chip.mma or right not in chip.mma or (left is not right and left.bits + right.bits > 16):
+        return f"{chip.name} has no matrix instruction for {left} times {right}"
+    if left is FLOAT32 and gemm.ieee and not chip.mfma:
+        return "the tensor cores would round float32 to TF32"
+    return "it has less than a warp of threads" if threads < chip.warp else ""
+
+
+def plain_buffers(body: ir.Body) -> set[Buffer]:
+    """The buffers that must keep row-major order, since views or pointers see their bytes."""
+    return walk.escaped(body) | {buffer.root for buffer in walk.buffers(body) if buffer.base}
+
+
+def choose_tiling(gemms: list[Gemm], threads: int, by_rows: bool, plain: set[Buffer], chip: Chip) -> list[Tiling]:
+    """Tilings with one layout, for the gemms on one accumulator. Warps keep whole rows if they can and `by_rows`."""
+    shape, warps = gemms[0].total.shape, threads // chip.warp
+    kind = WaveTiling if chip.mfma else Tiling
+    splits = [kind(shape, down, across) for down in range(1, warps + 1) for across in range(1, warps // down + 1)]
+
+    def is_wide(gemm: Gemm, tiling: Tiling) -> bool:
+        return chip.wgmma and _suits_wgmma(gemm, tiling, plain)
+
+    def cost(tiling: Tiling) -> tuple[int, ...]:
+        wide = sum(is_wide(gemm, tiling) for gemm in gemms)
+        rows = tiling.strips * ROWS
+        traffic = rows if by_rows or wide or gemms[0].policy == "rows" else rows + tiling.columns
+        return -wide, rows * tiling.columns, tiling.warps_m * tiling.warps_n, traffic
+
+    best = min(splits, key=cost)
+    return [replace(best, instruction="wgmma") if is_wide(gemm, best) else best for gemm in gemms]
+
+
+def _suits_wgmma(gemm: Gemm, tiling: Tiling, plain: set[Buffer]) -> bool:
+    dtype = gemm.left.buffer.dtype
+    if tiling.warps_m % GROUP_WARPS or tiling.is_padded or gemm.left.shape[1] % tensor_cores.depth(dtype):
+        return False
+    if dtype.is_integer and tiling.chunk > 3 * COLUMNS and tiling.chunk % (2 * COLUMNS):
+        return False
+    return all(
+        matrix.buffer.root not in plain and limit and _swizzle(matrix.buffer, limit).swizzle
+        for matrix, limit in _swizzle_limits(gemm, tiling)
+    )
+
+
+def _swizzle_limits(gemm: Gemm, tiling: Tiling) -> list[tuple[Matrix, int]]:
+    """For each shared operand of a wgmma, the bytes that its panels must divide, or 0 if no panels will do."""
+    operands = (gemm.left, 1, ROWS * GROUP_WARPS), (gemm.right, 0, tiling.chunk)
+    return [(matrix, _limit(matrix, k, piece)) for matrix, k, piece in operands if matrix.buffer.scope == "shared"]
+
+
+def _limit(matrix: Matrix, k: int, piece: int) -> int:
+    last, dtype = len(matrix.buffer.shape) - 1, matrix.buffer.dtype
+    row, column = matrix.region.start[-2:]
+    if sorted(matrix.dims) != [last - 1, last] or not index.is_multiple(row, PERIOD):
+        return 0
+    if matrix.dims[k] == last:
+        return 128 if index.is_multiple(column, tensor_cores.depth(dtype)) else 0
+    return math.gcd(piece, index.divisor(column)) * dtype.bytes if dtype.bits == 16 else 0
+
+
+def _swizzle(buffer: Buffer, limit: int) -> SharedLayout:
+    return SharedLayout.widest(buffer.extents, buffer.dtype.bytes, limit)
+
+
+def shared_layouts(body: ir.Body) -> dict[Buffer, SharedLayout]:
+    """Swizzle each shared tile as widely as its gemms, and the slices that are copied into it, allow."""
+    limits: dict[Buffer, int] = defaultdict(int)
+    for step, _ in effects.steps(body):
+        if isinstance(step, Gemm) and isinstance(step.layout, Tiling) and step.layout.instruction == "wgmma":
+            for matrix, limit in _swizzle_limits(step, step.layout):
+                limits[matrix.buffer] = math.gcd(limits[matrix.buffer], limit)
+        elif isinstance(step, ir.Copy) and step.source.buffer.scope == "global" and step.target.start:
+            tile = step.target
+            width = math.gcd(index.divisor(tile.start[-1]), tile.extents[-1]) * tile.buffer.dtype.bytes
+            if width % 32 == 0:
+                limits[tile.buffer] = math.gcd(limits[tile.buffer], width)
+    plain = plain_buffers(body)
+    shared = (buffer for buffer in walk.buffers(body) if buffer.scope == "shared")
+    return {buffer: _swizzle(buffer, 1 if buffer.root in plain else limits[buffer]) for buffer in shared}
+
+
+def is_wgmma(statement: ir.Statement) -> bool:
+    return isinstance(statement, Gemm) and tiling_of(statement).instruction == "wgmma"
+
+
+def tiling_of(gemm: Gemm) -> Tiling:
+    assert isinstance(gemm.layout, Tiling)
+    return gemm.layout

@@ -1,0 +1,77 @@
+"""Thread IR as CUDA C++ that needs no header."""
+
+import functools
+import textwrap
+
+from smalti import ir
+from smalti.compiler.emit import ptx
+from smalti.compiler.emit.device import print_kernels, run_bytes
+from smalti.compiler.emit.expressions import TYPES, UNARY, Code, call
+from smalti.compiler.emit.helpers import Helpers
+from smalti.compiler.emit.nvidia import NvidiaPrinter
+
+_REGISTER_TYPES = {"h": "sm_u16", "r": "unsigned", "l": "sm_u64", "f": "float", "d": "double"}
+
+
+def print_program(program: ir.Program, arch: str) -> str:
+    return print_kernels(program, CudaPrinter, arch)
+
+
+class CudaPrinter(NvidiaPrinter):
+    backend = "cuda"
+
+    @staticmethod
+    def helpers_for(arch: str) -> Helpers:
+        helpers = Helpers("portable.h", "device.h", "cuda_like.h", "cuda.h", *["sm_89.h"] * ptx.has(arch, "sm_89"))
+        for instruction in ptx.fixed(arch):
+            helpers.define(f"sm_{instruction.name}", _wrapper(instruction))
+        return helpers
+
+    @staticmethod
+    def wrapper(instruction: ptx.Instruction) -> str:
+        return _wrapper(instruction)
+
+    def attributes(self) -> str:
+        self.check_cluster()
+        kernel = self.kernel
+        bounds = call("__launch_bounds__", kernel.threads, *filter(None, [ptx.resident_blocks(kernel)]))
+        return f"{bounds} {call('__cluster_dims__', *kernel.cluster)}" if kernel.cluster != (1, 1, 1) else bounds.text
+
+    def map_parameter(self, name: str) -> str:
+        return f"const __grid_constant__ sm_tensor_map {name}"
+
+    def map_address(self, described: ir.TensorMap) -> str:
+        return f"&{self.maps[described]}"
+
+    def held_as(self, code: Code, dtype: ir.DType) -> Code:
+        return Code(f"({TYPES[dtype]}){code}", UNARY)
+
+    def on_pin(self, pin: ir.Pin) -> None:
+        if ptx.has(self.arch, "sm_90a"):
+            self.do(f"sm_pin<{run_bytes(pin.registers) // 4}>", self.pointer(pin.registers))
+
+
+@functools.cache
+def _wrapper(instruction: ptx.Instruction) -> str:
+    parameters, outputs, inputs = list[str](), list[str](), list[str]()
+    result, prologue, epilogue = "void", "", ""
+    for operand in instruction.operands:
+        kind, constraint = _REGISTER_TYPES[operand.constraint], f'"{operand.access}{operand.constraint}"'
+        registers = [operand.name]
+        if operand.count is not None:
+            const = "" if operand.access else "const "
+            parameters.append(f"{const}void* {operand.name}")
+            prologue += f"  {const}{kind}* const {operand.name[0]} = ({const}{kind}*){operand.name};\n"
+            registers = [f"{operand.name[0]}[{n}]" for n in range(operand.count)]
+        elif operand.access:
+            result, prologue, epilogue = kind, f"  {kind} {operand.name};\n", f"  return {operand.name};\n"
+        else:
+            kind = "const void*" if operand.is_pointer else "int" if operand.name.endswith("_start") else kind
+            parameters.append(f"{kind} {operand.name}")
+        (outputs if operand.access else inputs).extend(f"{constraint}({register})" for register in registers)
+    pieces = textwrap.wrap(instruction.numbered("%"), 100, drop_whitespace=False, break_long_words=False)
+    lists = [", ".join(outputs), ", ".join(inputs), *['"memory"'] * instruction.touches_memory]
+    rows = [f'"{piece}"' for piece in pieces] + [row for each in lists for row in textwrap.wrap(f": {each}", 110)]
+    assembly = (" " if sum(map(len, rows)) < 96 else "\n    ").join(rows)
+    head = f"SM_INLINE {result} sm_{instruction.name}({', '.join(parameters)})"
+    return f"{head} {{\n{prologue}  asm{' volatile' * instruction.volatile}({assembly});\n{epilogue}}}\n"

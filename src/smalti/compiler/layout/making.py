@@ -1,0 +1,99 @@
+"""Ways to make a fragment layout: freely, by widening another, or by fitting a table."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from smalti.compiler.layout.fragment import Digit, FragmentLayout, Table
+
+_COALESCED = 16  # neighbouring threads should cover at least this many adjacent elements
+
+
+def replicated(shape: Sequence[int], threads: int) -> FragmentLayout:
+    """Every thread holds the whole tile."""
+    registers = tuple(Digit(shape[dim], dim, 1) for dim in reversed(range(len(shape))))
+    return FragmentLayout(tuple(shape), (Digit(threads),), registers)
+
+
+def spread(shape: Sequence[int], threads: int, vector: int = 1, along: int | None = None) -> FragmentLayout:
+    """Deal runs of up to `vector` elements along one dimension (by default the last) to neighbouring threads."""
+    if not shape:
+        return replicated(shape, threads)
+    along = len(shape) - 1 if along is None else along
+    vector = math.gcd(vector, shape[along])
+    while vector > 1 and math.prod(shape) < vector * threads:
+        vector //= 2
+    order = [along, *(dim for dim in reversed(range(len(shape))) if dim != along)]
+    units = [vector if dim == along else 1 for dim in order]
+    counts = [shape[dim] // unit for dim, unit in zip(order, units, strict=True)]
+
+    def cost(shares: tuple[int, ...]) -> tuple[int, int, int]:
+        steps = math.prod(-(-count // share) for count, share in zip(counts, shares, strict=True))
+        scattered = shares[0] * vector < min(shape[along], _COALESCED)
+        return steps * (1 + scattered), math.prod(shares), -shares[0]
+
+    shares = min(_shares(counts, threads), key=cost)
+    lanes = [Digit(share, dim, unit) for share, dim, unit in zip(shares, order, units, strict=True)]
+    rest = [Digit(-(-count // d.extent), d.dim, d.weight * d.extent) for count, d in zip(counts, lanes, strict=True)]
+    return FragmentLayout(tuple(shape), (*lanes, Digit(threads // math.prod(shares))), (Digit(vector, along, 1), *rest))
+
+
+def _shares(counts: Sequence[int], threads: int) -> Iterator[tuple[int, ...]]:
+    """The ways to give each dimension a factor of `threads`."""
+    if not counts:
+        yield ()
+        return
+    for share in range(1, threads + 1):
+        if threads % share == 0:
+            yield from ((share, *rest) for rest in _shares(counts[1:], threads // share))
+            if share >= counts[0]:
+                return
+
+
+def widened(layout: FragmentLayout, dim: int, vector: int = 1) -> FragmentLayout:
+    """Lay out `dim`, which has no digits yet, over the replicas and then the registers."""
+    extent = layout.shape[dim]
+    covered = vector = math.gcd(vector, extent, max(1, extent // layout.replicas))
+    threads = []
+    for digit in layout.threads:
+        taken = math.gcd(digit.extent, extent // covered) if digit.dim is None else 1
+        threads += [Digit(taken, dim, covered), digit._replace(extent=digit.extent // taken)]
+        covered *= taken
+    registers = (Digit(vector, dim, 1), Digit(extent // covered, dim, covered), *layout.registers)
+    return FragmentLayout(layout.shape, tuple(threads), registers)
+
+
+def fitted(owners: Table, threads: int, slots: Table | None = None) -> FragmentLayout | None:
+    """The layout in which each element's first thread is `owners`, if digits can say that.
+
+    Registers follow the order of `slots`, or else row-major order. Threads left over become replicas.
+    """
+    found: list[tuple[int, Digit]] = []
+    for dim, extent in enumerate(owners.shape):
+        line = owners[tuple(slice(None) if other == dim else 0 for other in range(owners.ndim))]
+        weight = 1
+        while weight < extent:
+            steps = line[::weight]
+            breaks = np.flatnonzero(steps != np.arange(len(steps)) * steps[1])
+            run = int(breaks[0]) if len(breaks) else len(steps)
+            if run < 2:
+                return None
+            found.append((int(steps[1]), Digit(run, dim, weight)))
+            weight *= run
+    lanes, covered = [], 1
+    for place, digit in sorted(item for item in found if item[0]):
+        if place < covered or place % covered:
+            return None
+        lanes += [Digit(place // covered), digit]
+        covered = place * digit.extent
+    if covered > threads:
+        return None
+
+    def slot(digit: Digit) -> int:
+        at = tuple(digit.weight * (dim == digit.dim) for dim in range(owners.ndim))
+        return int(np.ravel_multi_index(at, owners.shape) if slots is None else slots[at])
+
+    registers = sorted((digit for place, digit in found if not place), key=slot)
+    layout = FragmentLayout(owners.shape, (*lanes, Digit(threads // covered)), tuple(registers))
+    return layout if (layout.thread_of(np.indices(owners.shape, sparse=True)) == owners).all() else None

@@ -1,0 +1,80 @@
+"""Placing shared buffers. Two share memory if they never hold anything at the same time."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from smalti import ir
+from smalti.compiler.analysis import effects
+from smalti.compiler.analysis.context import Context
+from smalti.compiler.analysis.liveness import Liveness
+from smalti.compiler.analysis.resources import shared_layout
+from smalti.compiler.targets.chips import KIB
+from smalti.errors import CompileError
+from smalti.ir import Buffer, walk
+
+_MBARRIER_BYTES = 8
+
+
+class SharedMemoryError(CompileError):
+    """The kernel needs more shared memory than the chip has."""
+
+
+def allocate(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    buffers = [each for each in walk.buffers(kernel.body) if each.scope in ("shared", "barrier") and not each.base]
+    sizes = {buffer: size_of(kernel, buffer) for buffer in buffers}
+    neighbours = _interference(kernel, set(buffers), context)
+    offsets: dict[Buffer, int] = {}
+    for buffer in sorted(buffers, key=lambda buffer: -sizes[buffer]):
+        alignment = _MBARRIER_BYTES if buffer.scope == "barrier" else shared_layout(kernel, buffer).alignment
+        offset = 0
+        for start, end in sorted(
+            (offsets[each], offsets[each] + sizes[each]) for each in neighbours[buffer] & offsets.keys()
+        ):
+            if offset + sizes[buffer] > start:
+                offset = max(offset, -(-end // alignment) * alignment)
+        offsets[buffer] = offset
+    total = max((offsets[buffer] + sizes[buffer] for buffer in buffers), default=0)
+    if total > context.chip.shared_limit:
+        raise _too_large(kernel, total, list(offsets), context)
+    return replace(kernel, offsets=offsets, shared_bytes=total)
+
+
+def size_of(kernel: ir.Kernel, buffer: Buffer) -> int:
+    return buffer.count * _MBARRIER_BYTES if buffer.scope == "barrier" else shared_layout(kernel, buffer).bytes
+
+
+def _interference(kernel: ir.Kernel, buffers: set[Buffer], context: Context) -> dict[Buffer, set[Buffer]]:
+    """Lifetimes follow the order of statements, so buffers that are used out of that order keep their own memory."""
+    feeders = [role for role in walk.find(kernel.body, ir.Role) if role.feeds]
+    body = tuple(step for step in kernel.body if step not in feeders)
+    if not context.is_on("reuse") or (
+        not feeders and effects.is_hand_scheduled(body) and walk.contains(body, ir.Await, ir.Role)
+    ):
+        return dict.fromkeys(buffers, buffers)
+    fed = effects.writes(*feeders) & buffers
+    unwritten = buffers - effects.writes(*body)
+    pinned = walk.escaped(body) & buffers | {buffer for buffer in buffers if buffer.scope == "barrier"}
+    neighbours = defaultdict(lambda: set(pinned), dict.fromkeys(pinned, buffers))
+    groups = {frozenset(fed), *(live & buffers for live in Liveness(body).occupied(fed | unwritten))}
+    for group in groups:
+        for buffer in group - pinned:
+            neighbours[buffer] |= group
+    return neighbours
+
+
+def _too_large(kernel: ir.Kernel, total: int, buffers: list[Buffer], context: Context) -> CompileError:
+    def describe(buffer: Buffer) -> str:
+        layout = shared_layout(kernel, buffer)
+        if layout.staged and layout.shape[0] > 1:
+            return f"{buffer.name} takes {layout.bytes / layout.shape[0] / KIB:g} KiB x {layout.shape[0]} stages"
+        return f"{buffer.name} takes {layout.bytes / KIB:g} KiB"
+
+    tiles = [buffer for buffer in buffers if buffer.scope == "shared"]
+    staged = any(shared_layout(kernel, tile).staged and tile.extents[0] > 1 for tile in tiles)
+    return SharedMemoryError(
+        f"this kernel needs {total / KIB:.4g} KiB of shared memory, "
+        f"and {context.chip.name} has {context.chip.shared_limit // KIB}",
+        tiles[0].span or kernel.span,
+        "Use a smaller num_stages, or smaller tiles." if staged else "Use smaller tiles.",
+        label="; ".join(map(describe, tiles)),
+    )

@@ -1,0 +1,51 @@
+"""Telling the simulator the range of each on-chip index that is not proved: a flat position would hide an overrun."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from smalti import ir
+from smalti.compiler.analysis.context import Context
+from smalti.ir import Body, Expr, Region, Statement, values, walk
+
+
+def assume_bounds(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    def assume(step: Statement) -> Body | None:
+        checks = [
+            ir.Assert(
+                values.any_of((values.negate(reached), inside)),
+                f"an index is out of bounds for {region.buffer.name}, of shape {region.buffer.extents}",
+                assumed=True,
+            )
+            for region, reached in dict.fromkeys(_regions(step))
+            if region.buffer.scope != "global"
+            for start, extent, size in zip(region.start, region.extent, region.buffer.shape, strict=True)
+            if (inside := values.within(start, size - extent + 1)) is not ir.TRUE
+        ]
+        return (*checks, step) if checks else None
+
+    return replace(kernel, body=walk.transform(kernel.body, assume))
+
+
+def _regions(step: Statement) -> Iterator[tuple[Region, Expr]]:
+    """What a statement touches, inner loads first, each with the condition under which it does."""
+    seen: set[tuple[Expr, Expr]] = set()
+
+    def visit(node: Expr, reached: Expr) -> Iterator[tuple[Region, Expr]]:
+        if node.loads and (node, reached) not in seen:
+            seen.add((node, reached))
+            for operand, needed in zip(node.operands, _laziness(node), strict=False):
+                yield from visit(operand, values.all_of((reached, needed)))
+            if isinstance(node, ir.Load):
+                yield Region.at(node.buffer, *node.indices), reached
+
+    for expression in walk.expressions(step):
+        yield from visit(expression, ir.TRUE)
+    yield from ((region, ir.TRUE) for side in step.effects() for region in side)
+
+
+def _laziness(node: Expr) -> tuple[Expr, ...]:
+    """When each operand is evaluated."""
+    if isinstance(node, ir.Op) and node.name in ("select", "and", "or") and node.operands[0].dtype is ir.dtypes.BOOL:
+        first = node.operands[0]
+        return (ir.TRUE, values.negate(first)) if node.name == "or" else (ir.TRUE, first, values.negate(first))
+    return (ir.TRUE,) * len(node.operands)

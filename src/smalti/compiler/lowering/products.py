@@ -1,0 +1,113 @@
+"""Gemms, as wgmma, mma.sync or MFMA instructions."""
+
+from collections.abc import Iterator
+
+from smalti import ir
+from smalti.compiler.analysis.gemms import tiling_of
+from smalti.compiler.layout import FragmentLayout
+from smalti.compiler.layout.shared import PERIOD
+from smalti.compiler.lowering.loops import lower_parallel
+from smalti.compiler.lowering.memory import Memory, Team
+from smalti.compiler.targets import tensor_cores
+from smalti.compiler.targets.tensor_cores import GROUP_WARPS, ROWS
+from smalti.ir import Body, Buffer, Expr, Index, Matrix, Region, Statement, Var, build, index, values
+
+_SWIZZLE_MODES = {128: 1, 64: 2, 32: 3}
+_UNIT = 16  # a descriptor counts in these many bytes
+_WINDOW = 1 << 18  # the addresses that a descriptor can hold; above them lies the block's place in its cluster
+
+
+def lower_gemm(gemm: ir.Gemm, team: Team, memory: Memory) -> Body:
+    tiling = tiling_of(gemm)
+    takes_part = values.less(team.warp, tiling.warps_m * tiling.warps_n)
+    counted = [ir.Commit("gemm")] * (memory.chip.wgmma and not gemm.wait)  # a later wait counts groups, even empty ones
+    if tiling.instruction != "wgmma":
+        return *build.when(takes_part, _mma(gemm, team, memory)), *counted
+    return build.when(takes_part, _wgmma(gemm, team, memory), counted)
+
+
+def pins(regions: tuple[Region, ...]) -> Iterator[Statement]:
+    fragments = dict.fromkeys(region.buffer for region in regions if region.buffer.scope == "fragment")
+    return (ir.Pin(Region.whole(buffer)) for buffer in fragments)
+
+
+def _wgmma(gemm: ir.Gemm, team: Team, memory: Memory) -> Iterator[Statement]:
+    tiling, dtype = tiling_of(gemm), gemm.left.buffer.dtype
+    depth, chunk = tensor_cores.depth(dtype), tiling.chunk
+    top = team.warp % tiling.warps_m // GROUP_WARPS * GROUP_WARPS * ROWS
+    edge = team.warp // tiling.warps_m % tiling.warps_n * tiling.columns
+
+    def one(step: Expr, strip: Expr, piece: Expr) -> Body:
+        row, k, column = strip * tiling.warps_m * ROWS, step * depth, piece * chunk
+        left: ir.Descriptor | Region
+        if gemm.left.buffer.scope == "fragment":
+            left = memory.run(gemm.left.buffer, (row, k), depth // 2)
+        else:
+            left = _descriptor(gemm.left, gemm.left.element(top + row, k), 1, memory)
+        right = _descriptor(gemm.right, gemm.right.element(k, edge + column), 0, memory)
+        keep = values.any_of((values.less(0, step), values.negate(gemm.clear)))
+        return (ir.Wgmma(left, right, memory.run(gemm.total.buffer, (row, column), chunk // 2), keep),)
+
+    def layer(step: Expr) -> Body:
+        pieces = tiling.columns // chunk
+        return build.repeat("part", tiling.strips * pieces, lambda part: one(step, part // pieces, part % pieces))
+
+    yield from pins(gemm.effects().reads)
+    yield ir.Fence("gemm")
+    yield from build.repeat("k", gemm.left.shape[1] // depth, layer)
+    yield ir.Commit("gemm")
+    if gemm.wait:
+        yield ir.Wait("gemm")
+        yield from pins(gemm.effects().writes)
+
+
+def _descriptor(operand: Matrix, corner: tuple[Expr, ...], k: int, memory: Memory) -> ir.Descriptor:
+    """The stride field steps over 8 rows. If rows run along k, the leading field steps from panel to panel."""
+    layout, flat = memory.shared(operand.buffer), memory.flat(operand.buffer)
+    transposed = operand.dims[k] != len(layout.shape) - 1
+    leading = layout.shape[-2] * layout.swizzle // _UNIT if transposed else 1
+    base = ir.Address(flat, (index.lift(0),), True) % _WINDOW // _UNIT
+    low = base + layout.offset(corner, swizzled=False) * layout.element_bytes // _UNIT + (leading << 16)
+    return ir.Descriptor(low, PERIOD * layout.swizzle // _UNIT | _SWIZZLE_MODES[layout.swizzle] << 30, flat, transposed)
+
+
+def _mma(gemm: ir.Gemm, team: Team, memory: Memory) -> Iterator[Statement]:
+    tiling, total = tiling_of(gemm), gemm.total.buffer
+    depth, width = tensor_cores.depth(gemm.left.buffer.dtype), tiling.narrowest
+    tiles = tiling.columns // width
+
+    def layer(step: Expr) -> Iterator[Statement]:
+        left, k = gemm.left.buffer, step * depth
+        if left.scope != "fragment":
+            left, moves = _fetch(gemm.left, 1, k, tiling.left(left.dtype, depth), team, memory)
+            yield from moves
+        right, moves = _fetch(gemm.right, 0, k, tiling.right(gemm.right.buffer.dtype), team, memory)
+        yield from moves
+
+        def one(part: Expr) -> Body:
+            row, column, zero = part // tiles * tiling.warps_m * ROWS, part % tiles * width, index.lift(0)
+            a = memory.run(left, (row, k if left is gemm.left.buffer else zero), ROWS * depth // tiling.lanes)
+            b = memory.run(right, (zero, column), depth * width // tiling.lanes)
+            return (ir.Mma(a, b, memory.run(total, (row, column), ROWS * width // tiling.lanes)),)
+
+        yield from build.repeat("part", tiling.strips * tiles, one)
+
+    registers = memory.flat(total)
+    yield from build.when(gemm.clear, build.repeat("r", registers.count, lambda at: [build.store(registers, (at,), 0)]))
+    yield from build.repeat("k", -(-gemm.left.shape[1] // depth), layer)
+
+
+def _fetch(
+    operand: Matrix, k: int, start: Index, layout: FragmentLayout, team: Team, memory: Memory
+) -> tuple[Buffer, Body]:
+    """Load one instruction's depth of a shared operand, whose dimension `k` is padded with zeros."""
+    held = build.allocate(f"{operand.buffer.name}_held", operand.buffer.dtype, layout.shape, "fragment")
+    memory.layouts[held] = layout
+
+    def step(point: tuple[Var, ...]) -> Body:
+        place = [at + (start if dim == k else 0) for dim, at in enumerate(point)]
+        value = build.load(operand.buffer, *operand.element(*place))
+        inside = values.less(place[k], operand.shape[k])
+        return (build.store(held, point, values.select(inside, value, values.const(0, held.dtype))),)
+
+    return held, lower_parallel(build.parallel(layout.shape, step, layout), team, memory)

@@ -1,0 +1,145 @@
+"""The last step: every tile operation and role becomes per-thread code."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from smalti import ir
+from smalti.compiler.analysis.context import Context
+from smalti.compiler.lowering.loops import lower_parallel
+from smalti.compiler.lowering.memory import Flattener, Memory, Team
+from smalti.compiler.lowering.products import lower_gemm, pins
+from smalti.compiler.lowering.reductions import lower_reduce
+from smalti.compiler.lowering.tma import lower_tma
+from smalti.compiler.lowering.vectors import LONGEST, vectorise
+from smalti.errors import CompileError
+from smalti.ir import Body, Statement, Var, build, index, values, walk
+
+
+def lower_to_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    memory, width = Memory(kernel, context), context.chip.warp
+    warp = Var.ranging("warp", -(-kernel.threads // width))
+    body = tuple(_Lowerer(kernel, memory).body(kernel.body, Team(kernel.thread, kernel.threads, warp), 0))
+    body = Flattener(memory)((*_start(kernel, body, context), *body))
+    if warp in walk.free_vars(body):  # a value that came through a shuffle is known to be the same in all lanes
+        body = (ir.Shuffle(warp, "index", kernel.thread // width, index.lift(0), width, span=kernel.span), *body)
+    offsets = {memory.flat(buffer): offset for buffer, offset in kernel.offsets.items()}
+    return replace(kernel, body=body, offsets=offsets, layouts={}, safe_values={})
+
+
+def _start(kernel: ir.Kernel, body: Body, context: Context) -> Body:
+    """One thread initialises the mbarriers, before any thread of the cluster can use them."""
+    rows = [buffer for buffer in kernel.offsets if buffer.scope == "barrier"]
+    if not rows:
+        return ()
+    if not context.chip.mbarriers:
+        raise CompileError(f"{context.chip.name} has no mbarriers", rows[0].span, "Use T.sync_threads.")
+    maps = dict.fromkeys(each.map for each in walk.statements(body) if isinstance(each, ir.TensorLoad | ir.TensorStore))
+    steps: list[Statement] = [
+        ir.InitBarrier(ir.Region.at(row, *index.unflatten(position, row.shape)), arrivals)
+        for row in rows
+        for position, arrivals in enumerate(row.arrivals)
+    ]
+    steps = [*map(ir.PrefetchMap, maps), *steps, *[ir.Fence("barriers")] * context.chip.clusters]
+    everyone = ir.Barrier("block" if kernel.cluster == (1, 1, 1) else "cluster")
+    return walk.located((*build.when(values.equal(kernel.thread, 0), steps), everyone), kernel.span)
+
+
+class _Lowerer:
+    def __init__(self, kernel: ir.Kernel, memory: Memory) -> None:
+        self._kernel, self._memory = kernel, memory
+        names = [barrier.name for barrier in walk.find(kernel.body, ir.Barrier) if barrier.name is not None]
+        taken = {name for each in names if each.high - each.low < 8 for name in range(each.low, each.high + 1)}
+        self._free = [name for name in range(1, memory.chip.named_barriers) if name not in taken]
+        self._names: dict[tuple[int, int], int] = {}
+
+    def body(self, body: Body, team: Team, first: int) -> Iterator[Statement]:
+        """`first` is the team's first thread in the block."""
+        for is_role, run in itertools.groupby(body, lambda step: isinstance(step, ir.Role)):
+            if is_role:
+                yield from self._roles([step for step in run if isinstance(step, ir.Role)], team, first)
+            else:
+                for step in run:
+                    yield from walk.located(self._step(step, team, first), step.span)
+
+    def _roles(self, roles: list[ir.Role], team: Team, first: int) -> Body:
+        """Roles with no thread in common become one if-else chain, the only form in which setmaxnreg takes effect."""
+        members: set[int] = set()
+        chain: list[ir.Role] = []
+        for role in roles:
+            threads = range(role.first, role.first + role.count)
+            if not members.isdisjoint(threads):
+                break
+            members.update(threads)
+            chain.append(role)
+        result: Body = ()
+        for role in reversed(chain):
+            condition, body = self._role(role, team, first)
+            is_rest = role is chain[-1] and len(members) == team.count
+            result = walk.located(body if is_rest else build.when(condition, body, result), role.span)
+        return result + (self._roles(roles[len(chain) :], team, first) if len(chain) < len(roles) else ())
+
+    def _role(self, role: ir.Role, team: Team, first: int) -> tuple[ir.Expr, Body]:
+        width = self._memory.chip.warp
+        if role.count < width:
+            inner = self.body(role.body, Team(index.lift(0), 1, index.lift(0)), first + role.first)
+            return values.equal(team.thread, role.first), walk.substitute(tuple(inner), {role.thread: 0})
+        start, warp = role.first // width, Var.ranging("warp", role.count // width)
+        body = tuple(self.body(role.body, Team(role.thread, role.count, warp), first + role.first))
+        used = walk.free_vars(body)
+        names = ir.Let(role.thread, team.thread - role.first), ir.Let(warp, team.warp - start)
+        return values.within(team.warp, start + role.count // width, start), (
+            *(x for x in names if x.var in used),
+            *body,
+        )
+
+    def _step(self, step: Statement, team: Team, first: int) -> Body:
+        memory = self._memory
+        if isinstance(step, ir.Copy):
+            return (
+                lower_tma(step, team, memory)
+                if step.via == "tma"
+                else lower_parallel(build.as_loop(step), team, memory)
+            )
+        if isinstance(step, ir.Parallel):
+            return lower_parallel(step, team, memory)
+        if isinstance(step, ir.Gemm):
+            return lower_gemm(step, team, memory)
+        if isinstance(step, ir.Reduce):
+            return lower_reduce(step, team, memory)
+        if isinstance(step, ir.Wait):
+            finished = pins(step.reads + step.writes) if step.queue == "gemm" else ()
+            return replace(step, reads=(), writes=()), *finished
+        if isinstance(step, ir.Barrier) and step.among == "block" and step.name is None:
+            return self._barrier(step, team, first)
+        if isinstance(step, ir.SetRegisters) and not memory.chip.set_registers:
+            return ()
+        if isinstance(step, ir.For) and step.kind == "vector" and not walk.contains(step.body, ir.Jump):
+            return self._vector_loop(step)
+        if isinstance(step, ir.Store) and step.asynchronous:
+            return vectorise((step,), Var.ranging("v", 1), memory)
+        return (walk.with_bodies(step, lambda inner: self.body(inner, team, first)),)
+
+    def _vector_loop(self, loop: ir.For) -> Body:
+        count = loop.stop - loop.start
+        length = min(LONGEST, (divisor := index.divisor(count)) & -divisor) or 1
+        lane = Var.ranging("v", length)
+
+        def run(number: ir.Expr) -> Body:
+            body = walk.substitute(loop.body, {loop.var: loop.start + number * length + lane})
+            return vectorise(body, lane, self._memory)
+
+        return build.repeat("r", count // length, run, "unrolled" if isinstance(count, ir.Const) else "serial")
+
+    def _barrier(self, barrier: ir.Barrier, team: Team, first: int) -> Body:
+        if team.count == self._kernel.threads:
+            return (barrier,)
+        if team.count <= self._memory.chip.warp:
+            return (ir.Barrier("warp"),) if team.count > 1 else ()
+        if (first, team.count) not in self._names:
+            if not self._free:
+                raise CompileError(
+                    "this kernel needs more named barriers than the chip has", barrier.span, "Use fewer roles."
+                )
+            self._names[first, team.count] = self._free.pop()
+        return (ir.Barrier("block", index.lift(self._names[first, team.count]), team.count),)

@@ -1,0 +1,71 @@
+"""Settling how each copy is done, and what each of the user's waits completes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from smalti import ir
+from smalti.compiler.analysis import boxes, effects, gemms, stores
+from smalti.compiler.analysis.context import Context
+from smalti.errors import CompileError
+from smalti.ir import Body, Region, Statement, walk
+
+
+def choose_transfers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    by_hand = effects.is_hand_scheduled(kernel.body) and not any(role.feeds for role in walk.find(kernel.body, ir.Role))
+    lone = stores.unordered_stores(kernel.body)
+
+    def choose(step: Statement) -> Body | None:
+        if isinstance(step, ir.Store) and step.asynchronous and not context.chip.async_copy:
+            return (replace(step, asynchronous=False),)
+        if not isinstance(step, ir.Copy) or step.relay:
+            return None
+        if step.via == "async" and not context.chip.async_copy:
+            return (replace(step, via="threads"),)
+        is_store = (step.source.buffer.scope, step.target.buffer.scope) == ("shared", "global")
+        if step.via != "tma" and not (is_store and step.via == "any" and context.chip.tma):
+            return None
+        plan = boxes.of_copy(step, kernel, step.multicast) if context.chip.tma else f"{context.chip.name} has no TMA"
+        obstacle = plan if isinstance(plan, str) else ""
+        if step.via == "any":
+            obstacle = obstacle or ("" if step in lone else "the kernel touches those elements elsewhere too")
+            if not context.chooses("tma_store", step.span, "this tile leaves by TMA", illegal=obstacle):
+                return None
+            return replace(step, via="tma"), *[ir.Wait("store")] * by_hand
+        if obstacle:
+            context.fallback("tma", step.span, f"threads do this copy in place of TMA: {obstacle}")
+            return replace(step, via="threads", barrier=None), ir.Barrier()
+        if not is_store and step.barrier is None:
+            raise CompileError("a TMA load needs an mbarrier", step.span, "Pass barrier=, from T.alloc_barrier.")
+        return None
+
+    return replace(kernel, body=tuple(_complete_waits(walk.transform(kernel.body, choose), None, context)))
+
+
+def _complete_waits(body: Body, role: Body | None, context: Context) -> Iterator[Statement]:
+    """A wait that names nothing may complete any of its role's asynchronous work."""
+    role = body if role is None else role
+    for step in body:
+        if isinstance(step, ir.Wait | ir.Commit) and not _has_queue(step.queue, context):
+            continue
+        if isinstance(step, ir.Wait) and not step.reads + step.writes and step.queue != "store":
+            started = [each for each in walk.statements(role) if _queue(each) == step.queue]
+            read, written = walk.effects(*started)
+            step = replace(step, reads=_whole(read), writes=_whole(written))
+        inner = None if isinstance(step, ir.Role) else role
+        yield walk.with_bodies(step, lambda part: _complete_waits(part, inner, context))  # noqa: B023
+
+
+def _has_queue(queue: str, context: Context) -> bool:
+    return {"gemm": context.chip.wgmma, "store": context.chip.tma, "copy": context.chip.async_copy}[queue]
+
+
+def _queue(statement: Statement) -> str | None:
+    if isinstance(statement, ir.Gemm):
+        return "gemm" if not statement.wait and gemms.is_wgmma(statement) else None
+    is_async = statement.via == "async" if isinstance(statement, ir.Copy) else getattr(statement, "asynchronous", False)
+    return "copy" if is_async else None
+
+
+def _whole(regions: tuple[Region, ...]) -> tuple[Region, ...]:
+    buffers = dict.fromkeys(region.buffer for region in regions if region.buffer.scope in ("shared", "fragment"))
+    return tuple(map(Region.whole, buffers))

@@ -1,0 +1,81 @@
+"""Fragments that are used in ways which registers spread over threads cannot serve."""
+
+from dataclasses import replace
+
+from smalti import ir
+from smalti.compiler.analysis import effects
+from smalti.compiler.analysis.context import Context
+from smalti.compiler.analysis.uniformity import Uniformity
+from smalti.compiler.layout import replicated
+from smalti.ir import Body, Buffer, Expr, Statement, build, index, values, walk
+
+_REPLICATED = 64  # elements: a larger fragment is not worth holding whole in every thread
+
+
+def place_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """A fragment that per-thread code indexes is held whole by every thread if it is small, else in shared memory."""
+    reasons: dict[Buffer, str] = {}
+    wanted: dict[Buffer, int] = {}
+    for step, threads in effects.steps(kernel.body, kernel.threads):
+        if not isinstance(step, ir.TileOp):
+            read, written = walk.own_effects(step)
+            loads = [region.buffer for region in read + written]
+        else:
+            loads = [load.buffer for load in walk.loads(walk.expressions(step))]
+        for buffer in loads:
+            if buffer.scope == "fragment":
+                wanted[buffer.root] = max(threads, wanted.get(buffer.root, 0))
+    for step, threads in effects.steps(kernel.body, kernel.threads) if wanted else ():
+        for buffer in wanted.keys() & effects.touches(step) if isinstance(step, ir.TileOp) else ():
+            wanted[buffer] = max(threads, wanted[buffer])
+    in_gemms = effects.touches(*walk.find(kernel.body, ir.Gemm))
+    scattered = Uniformity(kernel).scattered_fragments(kernel.body) if wanted else set()
+    for buffer in wanted:
+        if buffer.count > _REPLICATED or buffer in in_gemms or buffer in scattered or not context.is_on("registers"):
+            reasons[buffer] = "code outside T.Parallel indexes it"
+    for atomic in walk.find(kernel.body, ir.Atomic):
+        if atomic.buffer.scope == "fragment":
+            reasons[atomic.buffer.root] = "it is updated atomically"
+    for view in walk.buffers(kernel.body):
+        if view.scope == "fragment" and view.dtype.bits != view.root.dtype.bits:
+            reasons[view.root] = "a view has elements of another size"
+    for buffer, reason in reasons.items():
+        context.fallback("layout", buffer.span, f"{buffer.name} is in shared memory: {reason}")
+    whole = {buffer: replicated(buffer.extents, count) for buffer, count in wanted.items() if buffer not in reasons}
+    moved = {buffer: replace(buffer, scope="shared") for buffer in reasons}
+    body = walk.rename(kernel.body, moved) if moved else kernel.body
+    return replace(kernel, body=body, layouts={**kernel.layouts, **whole})
+
+
+def remove_views(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Index a fragment itself wherever a view of it was indexed."""
+    if not any(map(_is_view, walk.buffers(kernel.body))):
+        return kernel
+    return replace(kernel, body=_Unviewer()(kernel.body))
+
+
+def _is_view(buffer: Buffer) -> bool:
+    return buffer.scope == "fragment" and buffer.base is not None
+
+
+class _Unviewer(walk.Rewriter):
+    def _element(self, view: Buffer, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return index.unflatten(index.flatten(self(indices), view.shape), view.root.shape)
+
+    def load(self, node: ir.Load) -> Expr:
+        if not _is_view(node.buffer):
+            return super().load(node)
+        return values.reinterpret(ir.Load(node.buffer.root, self._element(node.buffer, node.indices)), node.dtype)
+
+    def statement(self, statement: Statement) -> Body:
+        if isinstance(statement, ir.Copy) and any(
+            _is_view(side.buffer) for side in (statement.source, statement.target)
+        ):
+            statement = build.as_loop(statement)
+        if not isinstance(statement, ir.Store) or not _is_view(statement.buffer):
+            return super().statement(statement)
+        root = statement.buffer.root
+        value = values.reinterpret(values.cast(self(statement.value), statement.buffer.dtype), root.dtype)
+        return (
+            replace(statement, buffer=root, indices=self._element(statement.buffer, statement.indices), value=value),
+        )

@@ -1,0 +1,1 @@
+"""Optional rewrites for speed. `smalti.schedule.SWITCHES` names them."""

@@ -1,0 +1,92 @@
+"""Splitting a loop's steps into those in which a mask keeps every element, and the rest.
+
+Solving the mask's condition for all the points of its parallel loop gives a test that all threads agree on. Only
+the masking statement goes under that test, so the loop's body is not repeated, and masks at both ends cost no more.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from smalti import ir
+from smalti.compiler.analysis import effects
+from smalti.compiler.analysis.context import Context
+from smalti.compiler.analysis.uniformity import Uniformity
+from smalti.compiler.layout import FragmentLayout
+from smalti.ir import Body, Expr, Statement, build, index, values, walk
+
+_WORTHWHILE = 16  # elements for each thread
+
+
+def split_steps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    uniformity = Uniformity(kernel)
+    repeated = {step for loop in walk.find(kernel.body, ir.For) for step in walk.find(loop.body, ir.Parallel)}
+
+    def split(loop: Statement) -> Body | None:
+        if not isinstance(loop, ir.Parallel) or loop not in repeated or _is_load(loop):
+            return None
+        usual, tests = {}, []
+        for condition, truth in _usual_truths(loop.body):
+            always = _at_every_point(condition if truth else values.negate(condition), loop)
+            if always is not None and always is not ir.FALSE and not uniformity.varies(always):
+                usual[condition] = ir.TRUE if truth else ir.FALSE
+                tests.append(always)
+        if not tests:
+            return None
+        assert isinstance(loop.layout, FragmentLayout)
+        test = values.all_of(tests)
+        unwise = "" if loop.layout.register_count >= _WORTHWHILE else "each thread has few elements"
+        if not context.chooses("splitting", loop.span, f"the mask is skipped while {test}", unwise=unwise):
+            return None
+        plain = tuple(step for step in walk.substitute(loop.body, usual) if not _is_idle(step))
+        return build.when(values.negate(test), [loop], [replace(loop, body=plain)] if plain else [])
+
+    return replace(kernel, body=walk.transform(kernel.body, split))
+
+
+def _is_load(loop: ir.Parallel) -> bool:
+    """Whether it fills a shared tile from tensors. Under a branch, it could not be pipelined."""
+    scopes = [{buffer.scope for buffer in side(loop)} for side in (effects.reads, effects.writes)]
+    return scopes == [{"global"}, {"shared"}]
+
+
+def _usual_truths(body: Body) -> Iterator[tuple[Expr, bool]]:
+    """Conditions, each with a guess at what it is for most steps: a mask's rare side is the plainer constant."""
+    for step in walk.statements(body):
+        if isinstance(step, ir.If):
+            masks = all(isinstance(each, ir.Store) and isinstance(each.value, ir.Const) for each in step.body)
+            yield from _literals(step.condition, not masks)
+        for node in walk.nodes(walk.expressions(step)):
+            if isinstance(node, ir.Op) and node.name == "select":
+                condition, chosen, otherwise = node.operands
+                yield from _literals(condition, _oddness(chosen) <= _oddness(otherwise))
+
+
+def _oddness(value: Expr) -> float:
+    return abs(value.value) if isinstance(value, ir.Const) else -1
+
+
+def _literals(condition: Expr, truth: bool) -> Iterator[tuple[Expr, bool]]:
+    name = condition.name if isinstance(condition, ir.Op) else ""
+    if name in ("not", "and" if truth else "or"):
+        for operand in condition.operands:
+            yield from _literals(operand, truth != (name == "not"))
+    else:
+        yield condition, truth
+
+
+def _at_every_point(condition: Expr, loop: ir.Parallel) -> Expr | None:
+    """The condition at its worst point, if it is an inequality that is linear in the loop's variables."""
+    margin = values.slack(condition)
+    if margin is None or margin.loads or margin.vars.isdisjoint(loop.vars):
+        return None
+    terms, offset = index.linear(margin)
+    for var in loop.vars:
+        weight = terms.pop(var, 0)
+        offset += weight * (var.low if weight > 0 else var.high)
+    worst = index.combine(terms, offset)
+    inner = walk.defined([loop])
+    return values.at_most(0, worst) if inner.isdisjoint(worst.vars) else None
+
+
+def _is_idle(step: Statement) -> bool:
+    return isinstance(step, ir.Store) and step.value is ir.Load(step.buffer, step.indices)
