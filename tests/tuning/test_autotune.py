@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +15,10 @@ from numpy.testing import assert_array_equal
 import smalti
 import smalti.language as T
 from smalti.autotuner import AutotuneError, AutoTuner, AutotuneWarning, records, set_autotune_inputs, trials
-from smalti.autotuner.search import Search
 from smalti.autotuner.worker import TrialFailed, Worker
 from smalti.runtime.devices import devices
+
+pytestmark = pytest.mark.usefixtures("own_cache")
 
 RIGHT, WRONG, UNWRITTEN, REFUSED, FAULTING, WILD = range(6)
 
@@ -51,31 +53,6 @@ def tuned(configs, function=doubling, target="interpret", **settings):
     return smalti.autotune(configs=configs, **{"supply_prog": supply, **settings})(
         smalti.jit(out_idx=[-1], target=target)(function)
     )
-
-
-@pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("SMALTI_CACHE_DIR", str(tmp_path / "cache"))
-
-
-class Clock(list):
-    """The configs that were timed. `cost` gives each one's milliseconds; by default larger chunks are faster."""
-
-    @staticmethod
-    def cost(config):
-        return 100 / config.get("chunk", 1)
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    timed = Clock()
-
-    def pretend(search, candidate, give_up_above):
-        timed.append(candidate.config)
-        candidate.latency = timed.cost(candidate.config)
-
-    monkeypatch.setattr(Search, "_time", pretend)
-    return timed
 
 
 def test_the_fastest_config_is_used(clock):
@@ -229,19 +206,17 @@ def test_a_wrong_setup_is_named(configs, settings, message):
         tuned(configs, **settings)(20)
 
 
-VERSION_1 = b"""{"version": 1, "winner": 2, "program": "c0ffee", "ref_latency": 3.5, "candidates": [
-{"config": 0, "switches": {}, "latency": null, "problem": "too large"},
-{"config": 1, "switches": {}, "latency": 2.0, "problem": ""},
-{"config": 1, "switches": {"smalti.persistence": false}, "latency": 1.5, "problem": ""}]}"""
-
-
-def test_format_version_1():
-    configs = [{"chunk": 4}, {"chunk": 8}]
-    outcome, fingerprint = records.decode(VERSION_1, configs)
-    assert outcome.config == {"chunk": 8, "pass_configs": {"smalti.persistence": False}}
-    assert (outcome.latency, outcome.ref_latency, outcome.candidates[0].problem) == (1.5, 3.5, "too large")
-    assert json.loads(records.encode(outcome, configs, fingerprint)) == json.loads(VERSION_1)
-    for other in (VERSION_1.replace(b'"version": 1', b'"version": 2'), b"[]", b"{}", b"", VERSION_1[:99]):
+@pytest.mark.parametrize("version", range(1, records.VERSION + 1))
+def test_every_version_of_the_record_opens_whole(version):
+    """Each file was written by the release that introduced its version, and is never edited."""
+    data = Path(__file__).with_name(f"record_version_{version}.json").read_bytes()
+    configs = [{"chunk": 4}, {"chunk": 8, "flaw": WRONG}, {"chunk": 8, "flaw": REFUSED}, {"chunk": 16}]
+    outcome, fingerprint = records.decode(data, configs)
+    assert outcome.config == {"chunk": 16, "pass_configs": {"smalti.multicast": True}}
+    assert (outcome.latency, outcome.ref_latency) == pytest.approx((0.822583, 0.001703))
+    assert outcome.candidates[2].problem == "AssertionError: this does not fit"
+    assert json.loads(records.encode(outcome, configs, fingerprint)) == json.loads(data)
+    for other in (data.replace(b'"version": 1', b'"version": 99'), b"[]", b"{}", b"", data[:99]):
         with pytest.raises(ValueError):
             records.decode(other, configs)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,9 @@ import smalti
 import smalti.language as T
 from smalti import testing
 from smalti.profiler import ProfilerError, TensorSupplyType, cupti, do_bench
+from smalti.profiler.places import place_of
 from smalti.profiler.timers import FLUSH_WORD
+from smalti.runtime.devices import Device
 
 
 @pytest.fixture
@@ -140,3 +143,27 @@ def test_requirements_become_skips():
     assert not skipped(testing.requires_package("numpy"))
     assert skipped(testing.requires_package("numpy", "no_such_package"))
     assert skipped(testing.requires_cuda_compute_version_ge(99))
+
+
+@pytest.mark.parametrize(
+    ("device", "place"),
+    [
+        ((1, 0), "cpu"),
+        ((2, 1), "cuda:1"),
+        ((3, 0), "cpu"),
+        ((10, 2), "hip:2"),
+        ((12, 1), "musa:1"),
+        ((13, 0), "cuda:0"),
+    ],
+)
+def test_a_call_runs_where_its_tensors_are(device, place):
+    assert place_of([3, SimpleNamespace(__dlpack_device__=lambda: device)], Device("cpu")) == place
+    assert place_of([3], Device("hip", 1)) == "hip:1"
+
+
+def test_another_vendors_gpu_is_waited_for(spend, monkeypatch):
+    queued = []
+    musa = SimpleNamespace(is_available=lambda: True, synchronize=lambda index: (spend(sum(queued)), queued.clear()))
+    monkeypatch.setattr(torch, "musa", musa, raising=False)
+    taken = do_bench(lambda: queued.append(2), 1, 10, device="musa:0", setup=lambda: queued.append(5))
+    assert taken == pytest.approx(2)

@@ -7,12 +7,14 @@ import functools
 import inspect
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
+from smalti.autotuner.candidates import Candidate, Config
+from smalti.autotuner.inputs import digest
 from smalti.autotuner.records import SWITCHES, Outcome, with_switches
-from smalti.autotuner.search import Candidate, Config
 from smalti.autotuner.settings import AutotuneError, Settings
 from smalti.autotuner.tuning import Tuning, arguments_of, options_of, overridden, positional_names
 from smalti.kernel.jit import JitFunction
@@ -28,7 +30,16 @@ Configs: TypeAlias = Space | Callable[..., Space]
 
 MOST_CONFIGS = 100_000
 
-_captured: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("autotune inputs", default=None)
+_WATCHED_CAPTURES = 4
+
+
+class _Captured(list[Any]):
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(self)
+
+
+_captured: contextvars.ContextVar[_Captured | None] = contextvars.ContextVar("autotune inputs", default=None)
 _SCHEDULING_KEYWORDS = (
     "use_pipeline",
     "enable_grouped_compile",
@@ -41,7 +52,7 @@ _SCHEDULING_KEYWORDS = (
 @contextlib.contextmanager
 def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
     """Tune on these inputs, given one by one or as a list, instead of on random ones. They are not changed."""
-    token = _captured.set(list(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else inputs))
+    token = _captured.set(_Captured(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else inputs))
     try:
         yield
     finally:
@@ -80,6 +91,22 @@ class _Choice:
     outcome: Outcome | None
 
 
+class _InputWatch:
+    """Notices that set_autotune_inputs has brought other values. It looks only the first few times, so that a program
+    that passes new inputs at every step does not search at every step.
+    """
+
+    def __init__(self) -> None:
+        self._seen: list[tuple[weakref.ref[_Captured], str]] = []
+
+    def has_changed(self, captured: _Captured) -> bool:
+        if len(self._seen) == _WATCHED_CAPTURES or any(earlier() is captured for earlier, _ in self._seen):
+            return False
+        is_new = all(captured.digest != earlier for _, earlier in self._seen[-1:])
+        self._seen.append((weakref.ref(captured), captured.digest))
+        return is_new
+
+
 class TunedFunction:
     """Called like the @jit function below it, less the tuned arguments. Passing one fixes it, unless `ignored`."""
 
@@ -91,6 +118,7 @@ class TunedFunction:
         self._ignored = frozenset([ignored] if isinstance(ignored, str) else ignored)
         self._names = positional_names(self.function)
         self._choices: dict[Hashable, _Choice] = {}
+        self._watches: dict[Hashable, _InputWatch] = {}
         self._lock = threading.RLock()
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
@@ -124,11 +152,13 @@ class TunedFunction:
         )
         if (captured := _captured.get()) is not None and not self._ignored:
             key += tuple(("input", _mark(value, True)) for value in captured)
-        if key not in self._choices:
+            if self._watches.setdefault(key, _InputWatch()).has_changed(captured):
+                self._choices.pop(key, None)
+        if not (choice := self._choices.get(key)):
             with self._lock:
-                if key not in self._choices:
-                    self._choices[key] = self._search(arguments, keywords, set(passed) - self._ignored)
-        return self._choices[key]
+                if not (choice := self._choices.get(key)):
+                    choice = self._choices[key] = self._search(arguments, keywords, set(passed) - self._ignored)
+        return choice
 
     def _search(self, arguments: tuple[Any, ...], keywords: dict[str, Any], passed: set[str]) -> _Choice:
         configs = _listed(_call(self._configs, arguments, keywords)) if callable(self._configs) else self._configs

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from smalti.autotuner.search import Candidate, Config
+from smalti.autotuner.candidates import Candidate, Config
 
 VERSION = 1
 

@@ -7,6 +7,7 @@ from typing import Any
 from smalti.errors import SmaltiError
 from smalti.profiler.bench import Backend, check_choices
 from smalti.profiler.supply import TensorSupplyType
+from smalti.profiler.tolerance import Tolerance
 
 
 class AutotuneError(SmaltiError):
@@ -29,9 +30,9 @@ class Settings:
     supply_prog: Callable[..., Sequence[Any]] | None = None
     ref_prog: Callable[..., Any] | None = None
     manual_check_prog: Callable[[list[Any], list[Any]], object] | None = None
-    rtol: float = 1e-2
-    atol: float = 1e-2
-    max_mismatched_ratio: float = 0.01
+    rtol: float | None = None
+    atol: float | None = None
+    max_mismatched_ratio: float | None = None
     skip_check: bool = False
     switches: bool | Sequence[str] = False
     early_stop: bool = False
@@ -42,3 +43,8 @@ class Settings:
         if self.timeout <= 0 or self.early_stop_factor < 1:
             raise AutotuneError("timeout must be positive, and early_stop_factor at least 1")
         check_choices(self.backend)
+        Tolerance(self.rtol, self.atol, self.max_mismatched_ratio)  # refuses bad values
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.rtol, self.atol, self.max_mismatched_ratio)

@@ -1,9 +1,11 @@
 """One call to tune: its candidates, its device, and its winner on disk."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import platform
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,17 +13,24 @@ from typing import Any
 
 from smalti import ir, toolchain
 from smalti.autotuner import records
+from smalti.autotuner.candidates import Candidate, Config
+from smalti.autotuner.checks import Checker
+from smalti.autotuner.inputs import Inputs, digest
 from smalti.autotuner.records import SWITCHES, Outcome, with_switches
-from smalti.autotuner.search import Candidate, Config, Search
+from smalti.autotuner.search import Search, run_here
 from smalti.autotuner.settings import AutotuneError, Settings
+from smalti.autotuner.worker import TrialFailed
+from smalti.errors import PerformanceWarning
 from smalti.kernel.backends import find_backend
 from smalti.kernel.jit import JitFunction
 from smalti.kernel.kernel import Kernel
 from smalti.kernel.options import Options
 from smalti.kernel.pass_configs import OWN_PREFIX
 from smalti.kernel.target import parse_target
-from smalti.profiler.kernels import place_of
-from smalti.runtime.devices import Device, current_device, devices
+from smalti.profiler.places import device_of
+from smalti.runtime.devices import CPU, Device, current_device, devices
+
+_VARIED_IGNORED = "varied inputs ignored"  # a part of the cache's entry, present if no candidate passed on those
 
 
 def arguments_of(config: Config) -> Config:
@@ -63,24 +72,55 @@ class Tuning:
     captured: Sequence[Any] | None
 
     def outcome(self) -> Outcome:
-        """From the disk cache if it is there and the winner's program is unchanged, else from a search."""
+        """From the disk cache if its winner is still right, else from a search."""
         candidates, device, switches = [Candidate(config) for config in self.configs], self._device(), self._switches()
+        inputs = Inputs(self.captured, self._passed, device, self.settings)
 
         def search() -> dict[str, bytes]:
             name = getattr(self.function, "__name__", "the kernel")
-            searcher = Search(name, self._prepare, self._inputs, device, self.settings)
+            searcher = Search(name, self._prepare, inputs, device, self.settings)
             winner, ref_latency = searcher.run(candidates, partial(self._neighbours, switches))
             outcome = Outcome(winner.config, winner.latency or 0.0, ref_latency, candidates)
-            return {"record": records.encode(outcome, self.configs, self._fingerprint(winner.config))}
+            assert winner.kernel
+            parts = {"record": records.encode(outcome, self.configs, self._evidence(winner.kernel, inputs, device))}
+            return parts | ({_VARIED_IGNORED: b""} if searcher.checker.ignores_varied_inputs() else {})
+
+        @functools.cache
+        def holds(record: bytes, ignores_varied: bool) -> bool:
+            try:
+                outcome, evidence = records.decode(record, self.configs)
+                with warnings.catch_warnings(action="ignore", category=PerformanceWarning):
+                    kernel = self._prepare(outcome.config)()
+                    winner = Candidate(outcome.config, kernel=kernel, code=kernel.code(device))
+            except Exception:  # a damaged record, or a config that no longer builds, which the search reports
+                return False
+            return evidence == self._evidence(kernel, inputs, device) and self._passes(winner, inputs, ignores_varied)
 
         def is_fresh(parts: Mapping[str, bytes]) -> bool:
-            try:
-                outcome, fingerprint = records.decode(parts.get("record", b""), self.configs)
-            except ValueError:
-                return False
-            return fingerprint == self._fingerprint(outcome.config)
+            return holds(parts.get("record", b""), _VARIED_IGNORED in parts)
 
         return records.decode(toolchain.cached(self._key(device), search, is_fresh)["record"], self.configs)[0]
+
+    def _evidence(self, winner: Kernel, inputs: Inputs, device: Device) -> str:
+        """A hash of what the verdict rests on: the winner's code, and for a vote all voters and the supplied inputs."""
+        build = winner.build(winner.target or f"{device.platform}{'' if device == CPU else '/' + device.arch}")
+        parts: list[object] = [ir.show(winner.program), build.source, hashlib.sha256(build.binary).hexdigest()]
+        if not (self.settings.skip_check or self.settings.ref_prog):
+            parts += map(self._fingerprint, self.configs)
+            parts.append(digest(inputs.for_kernel(winner)) if inputs.are_supplied else "")
+        return digest(parts)
+
+    def _passes(self, winner: Candidate, inputs: Inputs, ignores_varied: bool) -> bool:
+        """Check a recalled winner again. No key could cover all that a reference or a manual check may read."""
+        if not (self.settings.ref_prog or self.settings.manual_check_prog):
+            return True
+        checker = Checker(inputs, self.settings, run_here, folder="")
+        checker.expect(filter(None, [winner.kernel]))
+        try:
+            checker.check(winner)
+        except TrialFailed:
+            return False
+        return ignores_varied or not checker.ignores_varied_inputs()
 
     def _switches(self) -> list[str]:
         """The keys of the schedule switches to search."""
@@ -122,8 +162,17 @@ class Tuning:
             f"autotune {records.VERSION}",
             next(filter(None, map(self._fingerprint, self.configs)), ""),
             repr([sorted(config.items()) for config in self.configs]),
-            repr([layout_text(value) for value in self._tensors()]),
-            repr((_model(device), device.processors, str(self._target()), options.out_idx, options.settings)),
+            repr((self.captured is None, [layout_text(value) for value in self._tensors()])),
+            repr(
+                (
+                    _model(device),
+                    device.processors,
+                    str(self._target()),
+                    options.out_idx,
+                    options.settings,
+                    options.aliases,
+                )
+            ),
             repr((*checks, replace(settings, ref_prog=None, manual_check_prog=None, supply_prog=None))),
             toolchain.identity(flags=options.flags, link=options.link) if device.platform == "cuda" else "",
             toolchain.package_digest(),
@@ -142,12 +191,12 @@ class Tuning:
         vendor = (find_backend(target.backend).platform or "cpu") if target else "cuda" if devices() else "cpu"
         if vendor != "cpu" and not devices(vendor):
             raise AutotuneError(f"tuning for {target} needs such a GPU to measure on, and there is none")
-        vendor, _, index = place_of(self._tensors(), current_device(vendor)).partition(":")
-        return Device(vendor, int(index or 0))
+        return device_of(self._tensors(), current_device(vendor))
 
-    def _inputs(self, kernel: Kernel) -> Sequence[Any] | None:
-        if self.captured is not None or self.function.is_lazy or self.settings.supply_prog:
-            return self.captured
+    def _passed(self, kernel: Kernel) -> Sequence[Any] | None:
+        """The call's own arguments for the kernel, if it has them all."""
+        if self.function.is_lazy:
+            return None
         signature = self.function.signature
         known = {name: value for name, value in self.keywords.items() if name in signature.parameters}
         bound = signature.bind_partial(*self.arguments, **known)

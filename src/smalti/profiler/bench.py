@@ -12,8 +12,10 @@ import numpy as np
 
 from smalti.profiler import timers
 from smalti.profiler.cupti import cupti_times
+from smalti.profiler.places import TORCH_CUDA, synchronize
 from smalti.profiler.timers import ProfilerError, Work
-from smalti.runtime.devices import devices
+from smalti.runtime.devices import Device, devices
+from smalti.runtime.vendors import VENDORS
 
 Backend: TypeAlias = Literal["event", "cupti", "cudagraph", "wall"]
 Summary: TypeAlias = Literal["min", "max", "mean", "median"]
@@ -49,8 +51,8 @@ def do_bench(
 
     `warmup` and `rep` are budgets in milliseconds, unless `_n_warmup` and `_n_repeat` give counts. Before each run
     `cache_size` MiB are written, to flush L2. If a few trial runs are slower than `early_stop_baseline`, they are
-    the answer. Without a GPU every backend is the host's clock, "wall". `fast_flush` has no effect. `setup` runs
-    before each call, untimed.
+    the answer. Without an NVIDIA GPU every backend is the host's clock, "wall", which waits for another vendor's GPU.
+    `fast_flush` has no effect. `setup` runs before each call, untimed.
     """
     check_choices(backend, return_mode, quantiles)
 
@@ -76,22 +78,32 @@ def do_bench(
 @contextlib.contextmanager
 def _timers(fn: Work, backend: str, device: Any, cache_size: int) -> Iterator[tuple[Timer, Timer]]:
     """A timer for the trial runs, and the one that was asked for. The function's first call is over by then."""
-    if backend == "wall" or str(device) == "cpu" or not devices():
+    platform, index = _read_device(device)
+    if platform not in ("cpu", "cuda"):
+        clock = partial(timers.wall_times, wait=partial(synchronize, Device(platform, index or 0)))
+        clock(fn, 1)
+        yield clock, clock
+        return
+    if backend == "wall" or platform == "cpu" or not devices():
         fn()
         yield timers.wall_times, timers.wall_times
         return
-    with timers.on_device(_device_index(device)), timers.cache_flusher(cache_size << 20) as flush:
+    with timers.on_device(index), timers.cache_flusher(cache_size << 20) as flush:
         fn()
         flush()
         timers.synchronize()
         yield partial(timers.event_times, flush=flush), partial(_GPU_TIMERS[backend], flush=flush)
 
 
-def _device_index(device: Any) -> int | None:
-    """From None, a number, "cuda:1" or a torch.device."""
-    if not (named := re.fullmatch(r"None|cuda|(?:cuda:)?([0-9]+)", str(device))):
-        raise ProfilerError(f'device must be a GPU\'s number, "cuda:N" or "cpu", not {device!r}')
-    return int(named[1]) if named[1] else None
+def _read_device(device: Any) -> tuple[str, int | None]:
+    """The platform and the index, from None, a number, "cuda:1", "hip:0" or a torch.device."""
+    text = "cuda" if device is None else f"cuda:{device}" if str(device).isdecimal() else str(device)
+    if not (named := re.fullmatch(rf"(cpu|{'|'.join(VENDORS)})(?::([0-9]+))?", text)):
+        raise ProfilerError(f'device must be a GPU\'s number, or a name such as "cuda:0" or "cpu", not {device!r}')
+    platform = named[1]
+    if platform == "cuda" and not devices():  # PyTorch calls AMD's and MetaX's GPUs "cuda" too
+        platform = next((other for other in TORCH_CUDA if devices(other)), platform)
+    return platform, int(named[2]) if named[2] else None
 
 
 def check_choices(backend: str, return_mode: str = "mean", quantiles: Sequence[float] | None = None) -> None:

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 
@@ -36,43 +37,88 @@ def strided_array(shape: tuple[int, ...], byte_strides: tuple[int, ...], dtype: 
     return np.ndarray(shape, dtype, np.zeros(span + np.dtype(dtype).itemsize, np.uint8), strides=byte_strides)
 
 
+def library_of(value: Any) -> Any:
+    """torch or numpy, for the functions that both have under one name."""
+    return sys.modules["torch"] if is_torch(value) else np
+
+
+def dtype_name(value: Any) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+def float_facts(dtype: str) -> Any:
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def raw_bytes(value: Any) -> Any:
+    """The elements' bytes in row-major order, in the tensor's own library."""
+    if is_torch(value):
+        torch = library_of(value)
+        return value.detach().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)
+    return np.ascontiguousarray(_as_numpy(value)).reshape(-1).view(np.uint8)
+
+
+def identical(left: Any, right: Any) -> bool:
+    """Whether they hold the same bits."""
+    if left.shape != right.shape or left.dtype != right.dtype:
+        return False
+    return bool((raw_bytes(left) == raw_bytes(right)).all())
+
+
 def mismatch(
     actual: Any, expected: Any, rtol: float, atol: float, max_mismatched_ratio: float, equal_nan: bool = True
 ) -> str:
-    """How the two differ beyond `atol + rtol * abs(expected)`, or "" if they do in no more elements than allowed.
-
-    A NaN on one side is never let off: rounding does not make one, and it marks what was never written.
-    """
-    if np.shape(actual) != np.shape(expected):
-        return f"the shapes differ: {tuple(np.shape(actual))} and {tuple(np.shape(expected))}"
-    left, right = _alike(actual, expected)
-    wide_left, wide_right = _widened(left), _widened(right)
+    """How the two differ beyond `atol + rtol * abs(expected)`, or "" if they do in no more elements than allowed."""
+    if how := shape_mismatch(actual, expected):
+        return how
+    pair = Pair(actual, expected)
     with np.errstate(all="ignore"):
-        distance = abs(wide_left - wide_right)
-        equal = left == right if left.dtype == right.dtype and "int" in str(left.dtype) else wide_left == wide_right
-        # At distance 0 and unequal are large integers, which float64 cannot tell apart.
-        limit = atol + rtol * abs(wide_right)
-        close = equal | ((distance <= limit) & (distance < np.inf) & ((distance > 0) | (limit >= 1)))
-    if equal_nan:
-        close |= (wide_left != wide_left) & (wide_right != wide_right)
-    wrong, total = int((~close).sum()), len(close)
-    lost = int((((wide_left != wide_left) | (wide_right != wide_right)) & ~close).sum())
-    if wrong <= int(total * max_mismatched_ratio) and not lost:
-        return ""
-    first = int((~close * 1).argmax())
-    where = tuple(map(int, np.unravel_index(first, np.shape(actual))))
-    return (
-        f"{wrong} of {total} elements differ by more than atol={atol}, rtol={rtol}"
-        f" ({max_mismatched_ratio:.2%} may); the first is at {where}: {left[first].item()}, not {right[first].item()}; "
-        + (f"{lost} are NaN on one side" if lost else f"the largest difference is {float(distance[~close].max()):.6g}")
-    )
+        limit = atol + rtol * abs(pair.expected)
+    return pair.mismatch(limit, f"atol={atol}, rtol={rtol}", max_mismatched_ratio, equal_nan)
 
 
-def _alike(actual: Any, expected: Any) -> tuple[Any, Any]:
-    """Flat, and of one library on one device."""
-    if is_torch(actual) and is_torch(expected):
-        return actual.detach().reshape(-1), expected.detach().to(actual.device).reshape(-1)
-    return _as_numpy(actual).reshape(-1), _as_numpy(expected).reshape(-1)
+def shape_mismatch(actual: Any, expected: Any) -> str:
+    left, right = tuple(np.shape(actual)), tuple(np.shape(expected))
+    return "" if left == right else f"the shapes differ: {left} and {right}"
+
+
+class Pair:
+    """Two tensors of one shape. `actual` and `expected` are flat, in double precision, and on one device."""
+
+    def __init__(self, actual: Any, expected: Any) -> None:
+        self.shape = tuple(np.shape(actual))
+        if is_torch(actual) and is_torch(expected):
+            actual, expected = actual.detach(), expected.detach().to(actual.device)
+        else:
+            actual, expected = _as_numpy(actual), _as_numpy(expected)
+        self._left, self._right = actual.reshape(-1), expected.reshape(-1)
+        self.actual, self.expected = widened(self._left), widened(self._right)
+
+    def mismatch(self, limit: Any, limit_text: str, max_mismatched_ratio: float, equal_nan: bool = True) -> str:
+        """How they differ by more than each element's `limit`, or "" if they do in no more elements than allowed.
+
+        A NaN on one side is never allowed: rounding does not make one, and it marks what was never written.
+        """
+        left, right, actual, expected = self._left, self._right, self.actual, self.expected
+        with np.errstate(all="ignore"):
+            distance = abs(actual - expected)
+            equal = left == right if left.dtype == right.dtype and "int" in str(left.dtype) else actual == expected
+            # Large integers can differ at distance 0, since float64 cannot tell them apart.
+            close = equal | ((distance <= limit) & (distance < np.inf) & ((distance > 0) | (limit >= 1)))
+        if equal_nan:
+            close |= (actual != actual) & (expected != expected)
+        wrong, total = int((~close).sum()), len(close)
+        lost = int((((actual != actual) | (expected != expected)) & ~close).sum())
+        if wrong <= int(total * max_mismatched_ratio) and not lost:
+            return ""
+        first = int((~close * 1).argmax())
+        where = tuple(map(int, np.unravel_index(first, self.shape)))
+        worst = f"the largest difference is {float(distance[~close].max()):.6g}"
+        return (
+            f"{wrong} of {total} elements differ by more than {limit_text} ({max_mismatched_ratio:.2%} may);"
+            f" the first is at {where}: {left[first].item()}, not {right[first].item()}; "
+            + (f"{lost} are NaN on one side" if lost else worst)
+        )
 
 
 def _as_numpy(value: Any) -> Any:
@@ -81,7 +127,7 @@ def _as_numpy(value: Any) -> Any:
     return np.asarray(value.get() if hasattr(value, "__cuda_array_interface__") and hasattr(value, "get") else value)
 
 
-def _widened(value: Any) -> Any:
+def widened(value: Any) -> Any:
     if "complex" in str(value.dtype):
         return value
     return value.double() if is_torch(value) else value.astype(np.float64)

@@ -1,14 +1,19 @@
 """A kernel's Profiler, which `kernel.get_profiler()` returns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from smalti.profiler.bench import Backend, Summary, do_bench
-from smalti.profiler.compare import as_list, clone, mismatch
+from smalti.profiler.places import device_of, place_of
+from smalti.profiler.results import Reference, Results, run_poisoned, written_inputs
 from smalti.profiler.supply import Parameter, TensorSupplyType, describe, supply
+from smalti.profiler.tolerance import Tolerance
+from smalti.runtime.code import Code
 from smalti.runtime.devices import Device
-from smalti.runtime.plan import Plan, TensorParameter
+from smalti.runtime.plan import Plan
+
+_ROUNDING = Tolerance(rtol=1e-5, atol=1e-8, max_mismatched_ratio=0)
 
 
 class Profiled(Protocol):
@@ -18,34 +23,9 @@ class Profiled(Protocol):
     @property
     def device(self) -> Device: ...
 
+    def code(self, device: Device) -> Code: ...
+
     def __call__(self, *arguments: Any) -> Any: ...
-
-
-@dataclass(frozen=True, slots=True)
-class Tolerance:
-    rtol: float
-    atol: float
-    max_mismatched_ratio: float
-
-    def mismatch(self, actual: Sequence[Any], expected: Sequence[Any]) -> str:
-        """How two lists of results differ, or "". An expected result of None is not compared."""
-        if len(actual) != len(expected):
-            return f"the kernel has {len(actual)} results, and the reference {len(expected)}"
-        for index, (left, right) in enumerate(zip(actual, expected, strict=True)):
-            if right is not None and (how := mismatch(left, right, self.rtol, self.atol, self.max_mismatched_ratio)):
-                return f"result {index}: {how}"
-        return ""
-
-
-def results_of(function: Callable[..., Any], plan: Plan, inputs: Sequence[Any]) -> list[Any]:
-    """Call a kernel or its reference on copies of the inputs. If it returns nothing, it works in place."""
-    copies = [clone(value) for value in inputs]
-    return as_list(function(*copies)) or written_among(plan, copies)
-
-
-def written_among(plan: Plan, inputs: Sequence[Any]) -> list[Any]:
-    pairs = zip(plan.given, inputs, strict=False)
-    return [value for one, value in pairs if isinstance(one, TensorParameter) and one.written and value is not None]
 
 
 class Profiler:
@@ -74,17 +54,13 @@ class Profiler:
         self,
         reference_program: Callable[..., Any],
         input_tensors: Sequence[Any] | None = None,
-        atol: float = 1e-2,
-        rtol: float = 1e-2,
-        max_mismatched_ratio: float = 0.01,
+        atol: float | None = None,
+        rtol: float | None = None,
+        max_mismatched_ratio: float | None = None,
     ) -> None:
-        """Compare the kernel's results with the reference's; for a kernel without any, the tensors that it writes."""
-
-        def check(actual: list[Any], expected: list[Any]) -> None:
-            if how := Tolerance(rtol, atol, max_mismatched_ratio).mismatch(actual, expected):
-                raise AssertionError(f"{self.func.plan.name} differs from its reference: {how}")
-
-        self.manual_assert_close(reference_program, input_tensors, check)
+        """Compare the kernel's results with the reference's. See `Tolerance` for the defaults."""
+        tolerance = Tolerance(rtol, atol, max_mismatched_ratio)
+        self._check(reference_program, input_tensors, partial(Reference.mismatch, tolerance=tolerance))
 
     def manual_assert_close(
         self,
@@ -92,18 +68,29 @@ class Profiler:
         input_tensors: Sequence[Any] | None,
         manual_check_prog: Callable[[list[Any], list[Any]], object],
     ) -> None:
-        """Hand the kernel's results and the reference's to a check of your own."""
-        inputs, plan = self.inputs() if input_tensors is None else input_tensors, self.func.plan
-        # The kernel goes first, or memory that it fails to write might hold the reference's leftovers.
-        manual_check_prog(results_of(self.func, plan, inputs), results_of(reference_program, plan, inputs))
+        """Hand the kernel's results and the reference's to a check of your own, which asserts or returns False."""
+        self._check(reference_program, input_tensors, partial(Reference.checked_by, check=manual_check_prog))
 
     def assert_consistent(self, repeat: int = 10) -> None:
         """Look for races: the same inputs must give the same results, but for rounding."""
-        inputs, plan = self.inputs(), self.func.plan
-        first = results_of(self.func, plan, inputs)
+        inputs = self.inputs()
+        first = self._run(inputs)
         for run in range(2, repeat + 2):
-            if how := Tolerance(1e-5, 1e-8, 0).mismatch(results_of(self.func, plan, inputs), first):
-                raise AssertionError(f"run {run} of {plan.name} differs from the first: {how}")
+            for name, result in self._run(inputs).tensors.items():
+                if how := _ROUNDING.mismatch(result, first.tensors[name]):
+                    raise AssertionError(f"run {run} of {self.func.plan.name} differs from the first: {name}: {how}")
+
+    def _check(
+        self, reference: Callable[..., Any], given: Sequence[Any] | None, compare: Callable[[Reference, Results], str]
+    ) -> None:
+        inputs, plan = self.inputs() if given is None else given, self.func.plan
+        results = self._run(inputs)
+        if how := compare(Reference(reference, plan, inputs, written_inputs(plan)), results):
+            raise AssertionError(f"{plan.name} differs from its reference: {how}")
+
+    def _run(self, inputs: Sequence[Any]) -> Results:
+        code = self.func.code(device_of(inputs, self.func.device))
+        return run_poisoned(code, inputs, written_inputs(self.func.plan))
 
     def do_bench(
         self,
@@ -135,12 +122,3 @@ class Profiler:
             device=place_of(inputs, self.func.device) if device is None else device,
             early_stop_baseline=early_stop_baseline,
         )
-
-
-def place_of(inputs: Sequence[Any], default: Device) -> str:
-    """Where a call with these inputs runs, in do_bench's words."""
-    for value in inputs:
-        if hasattr(value, "__dlpack_device__"):
-            kind, index = value.__dlpack_device__()
-            return f"cuda:{index}" if kind in (2, 13) else "cpu"  # DLPack's CUDA and CUDA-managed
-    return f"cuda:{default.index}" if default.platform == "cuda" else "cpu"

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from smalti.profiler.compare import strided_array
+from smalti.profiler.compare import clone, is_torch, strided_array
+from smalti.profiler.places import torch_device
 from smalti.profiler.timers import ProfilerError
 from smalti.runtime.devices import Device
 from smalti.runtime.dtypes import PACKED, numpy_dtype
@@ -68,6 +69,15 @@ def supply(parameter: Parameter, kind: TensorSupplyType, device: Device, sizes: 
     return _numpy_array(parameter, kind)
 
 
+def owned_copy(value: Any, device: Device) -> Any:
+    """A copy that can be written, compared and pickled: a torch tensor or a NumPy array. A scalar stays as it is."""
+    if is_torch(value) or not hasattr(value, "__dlpack__"):
+        return clone(value)
+    if device.platform == "cpu":
+        return clone(value) if isinstance(value, np.ndarray) else np.array(value)
+    return clone(importlib.import_module("torch").from_dlpack(value))
+
+
 def _distribution(dtype: str, kind: TensorSupplyType) -> tuple[str, int, int]:
     """Its name, and the bounds of "integers", both included, or the mean of "normal"."""
     if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
@@ -80,7 +90,7 @@ def _distribution(dtype: str, kind: TensorSupplyType) -> tuple[str, int, int]:
 
 def _torch_tensor(parameter: Parameter, kind: TensorSupplyType, device: Device) -> Any:
     torch = importlib.import_module("torch")
-    place = "cpu" if device.platform == "cpu" else f"cuda:{device.index}"
+    place = torch_device(device)
     if not isinstance(dtype := getattr(torch, parameter.dtype, None), torch.dtype):
         raise ProfilerError(f"PyTorch has no {parameter.dtype} tensors, so {parameter.name} must be passed in")
     values = torch.empty(parameter.shape, dtype=torch.float32, device=place)

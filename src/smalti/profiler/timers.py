@@ -23,13 +23,16 @@ class ProfilerError(SmaltiError, ValueError):
     """A measurement cannot be made as asked."""
 
 
-def wall_times(work: Work, count: int, setup: Work | None = None) -> list[float]:
+def wall_times(work: Work, count: int, setup: Work | None = None, wait: Work = lambda: None) -> list[float]:
+    """By the host's clock. `wait` returns once the device is idle."""
     times = []
     for _ in range(count):
         if setup:
             setup()
+        wait()
         start = time.perf_counter()
         work()
+        wait()
         times.append((time.perf_counter() - start) * 1e3)
     return times
 

@@ -1,0 +1,216 @@
+"""Ways in which a wrong kernel could win a search, or be recalled. The largest `chunk` is always the fastest."""
+
+import numpy as np
+import pytest
+
+import smalti
+import smalti.language as T
+from smalti.autotuner import AutotuneError, set_autotune_inputs
+
+pytestmark = [
+    pytest.mark.usefixtures("own_cache", "clock"),
+    pytest.mark.filterwarnings("ignore::smalti.autotuner.AutotuneWarning"),
+]
+
+
+def numbers(*shape, scale=1.0):
+    return (scale * np.random.default_rng(0).uniform(1, 2, shape)).astype("float32")
+
+
+def winner(function, chunks, *arguments, inputs=None, **settings):
+    supply = inputs or (lambda parameters: [numbers(*parameter.shape) for parameter in parameters])
+    settings = {"supply_prog": supply, "rep": 1, "warmup": 0} | settings
+    function = function if hasattr(function, "compile") else smalti.jit(out_idx=[-1], target="interpret")(function)
+    return smalti.autotune(configs={"chunk": chunks}, **settings)(function).tune(*arguments).config["chunk"]
+
+
+def doubling(size, cleared, chunk, dtype="float32"):
+    """Right only where `chunk` divides `size`. The rest is zero if `cleared`, else unwritten."""
+
+    @T.prim_func
+    def double(values: T.Tensor((size,), "float32"), out: T.Tensor((size,), dtype)):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(size):
+                if i < size // chunk * chunk:
+                    out[i] = values[i] * 2
+                elif cleared:
+                    out[i] = 0
+
+    return double
+
+
+@pytest.mark.parametrize("settings", [{}, {"atol": 1e-2, "rtol": 1e-2}, {"ref_prog": None}])
+@pytest.mark.parametrize("scale", [1e-4, 1e-20])
+def test_small_results_are_checked(scale, settings):
+    settings = {"ref_prog": lambda values: 2 * values} | settings
+    assert winner(doubling, [128, 4, 8, 24], 64, True, inputs=lambda _: [numbers(64, scale=scale)], **settings) == 8
+
+
+@pytest.mark.parametrize("reference", [None, lambda values: 2 * values])
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_wrong_tail_of_under_one_percent_loses(reference, dtype):
+    def build(chunk):
+        return doubling(1001, True, chunk, dtype)
+
+    assert winner(build, [7, 11, 100], inputs=lambda _: [numbers(1001, scale=9).round()], ref_prog=reference) == 11
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+@pytest.mark.parametrize(("cleared", "chunks"), [(True, [128, 256, 512, 4]), (False, [16, 32, 4])])
+def test_a_majority_that_does_less_work_loses(cleared, chunks, dtype):
+    assert winner(lambda chunk: doubling(36, cleared, chunk, dtype), chunks) == 4
+
+
+def test_many_different_wrong_results_do_not_crowd_out_the_right_one():
+    assert winner(doubling, [31, 32, 33, 34, 35, 36, 2, 3], 60, True) == 3
+
+
+def test_a_tie_is_an_error():
+    with pytest.raises(AutotuneError, match="no result has a majority"):
+        winner(doubling, [32, 4], 60, True)
+
+
+def row_sums(workspace, chunk):
+    """Split `chunk` ways, which is right only where that divides 12."""
+    rows, steps = 16 if workspace == "largest" else chunk, 12 // chunk
+
+    @T.macro
+    def body(values, parts, out):
+        with T.Kernel(chunk, threads=32) as split:
+            for i in T.Parallel(8):
+                parts[split, i] = sum(values[i, split * steps + step] for step in range(steps))
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(8):
+                out[i] = sum(parts[split, i] for split in range(chunk))
+
+    @T.prim_func
+    def allocating(values: T.Tensor((8, 12)), out: T.Tensor((8,))):
+        body(values, T.alloc_global((rows, 8), "float32"), out)
+
+    @T.prim_func
+    def taking(parts: T.Tensor((rows, 8)), values: T.Tensor((8, 12)), out: T.Tensor((8,))):
+        body(values, parts, out)
+
+    return allocating if workspace == "allocated" else taking
+
+
+@pytest.mark.parametrize(
+    ("workspace", "out_idx"),
+    [("allocated", [-1]), ("passed", [-1]), ("largest", [-1]), ("passed", [0, 2]), ("passed", [])],
+)
+def test_workspaces_do_not_split_the_vote(workspace, out_idx):
+    function = smalti.jit(out_idx=out_idx, target="interpret")(row_sums)
+    assert winner(function, [8, 1, 2, 4, 16], workspace, supply_prog=None) == 4
+
+
+def test_a_reference_need_not_return_a_workspace():
+    function = smalti.jit(target="interpret")(row_sums)
+    assert winner(function, [2, 8], "passed", ref_prog=lambda parts, values, out: values.sum(1)) == 2
+
+
+def counting(chunk):
+    @T.prim_func
+    def count(counts: T.Tensor((8,)), out: T.Tensor((8,))):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(8):
+                out[i] = counts[i]
+                if chunk < 8:
+                    counts[i] += 1
+
+    return count
+
+
+def count_in_place(counts):
+    counts += 1
+    return counts - 1
+
+
+@pytest.mark.parametrize(
+    ("reference", "chunks"), [(None, [8, 1, 2]), (lambda x: x, [8, 1, 2]), (count_in_place, [8, 2])]
+)
+def test_an_input_that_is_updated_is_checked_beside_the_output(reference, chunks):
+    assert winner(counting, chunks, ref_prog=reference) == 2
+
+
+@pytest.mark.parametrize("reference", [None, lambda values, out: 2 * values])
+@pytest.mark.parametrize("values", [np.zeros(36, "float32"), numbers(36)])
+def test_a_first_call_on_zeros_or_on_the_answer_hides_nothing(values, reference):
+    @smalti.autotune(configs={"chunk": [16, 2, 4]}, ref_prog=reference, rep=1, warmup=0)
+    @smalti.jit(target="interpret")
+    def double(values: T.Tensor((36,)), out: T.Tensor((36,)), chunk):
+        with T.Kernel(36 // chunk, threads=32) as block:
+            for i in T.Parallel(chunk):
+                out[block * chunk + i] = 2 * values[block * chunk + i]
+
+    double(values, 2 * values)
+    double(numbers(36), out := np.zeros(36, "float32"))
+    assert np.array_equal(out, 2 * numbers(36))
+
+
+@pytest.mark.parametrize("reference", [None, lambda values: 2 * values])
+def test_a_manual_check_may_return_false(reference):
+    def check(actual, expected):
+        return (actual[0] > 0).all()
+
+    assert winner(doubling, [4, 32], 60, True, ref_prog=reference, manual_check_prog=check) == 4
+
+
+def test_a_record_follows_what_the_reference_and_the_manual_check_read(clock):
+    read = {"length": 32, "strict": False}
+
+    def reference(values):
+        return 2 * values * (np.arange(60) < read["length"])
+
+    def check(actual, expected):
+        assert not read["strict"] or np.array_equal(actual[0], expected[0])
+
+    def winners():
+        clock.clear()
+        by_hand = winner(doubling, [4, 32], 60, True, ref_prog=lambda values: 2 * values, manual_check_prog=check)
+        return winner(doubling, [4, 32], 60, True, ref_prog=reference), by_hand, bool(clock)
+
+    assert [winners(), winners()] == [(32, 32, True), (32, 32, False)]
+    read.update(length=60, strict=True)
+    assert [winners(), winners()] == [(4, 4, True), (4, 4, False)]
+
+
+@pytest.mark.parametrize("loose", [{"skip_check": True}, {"max_mismatched_ratio": 0.5}, {"rtol": 2}])
+def test_a_record_of_a_looser_check_is_not_recalled(loose):
+    assert winner(doubling, [2, 4, 32], 60, True, **loose) == 32
+    assert winner(doubling, [2, 4, 32], 60, True) == 4
+
+
+@pytest.mark.parametrize("reference", [None, lambda values: 2 * values])
+def test_a_record_follows_the_supplied_inputs(reference):
+    def search(length):
+        return winner(doubling, [2, 4, 32], 60, True, inputs=lambda _: [padded(length)], ref_prog=reference)
+
+    assert [search(32), search(60)] == [32, 4]
+
+
+def padded(length):
+    return numbers(60) * (np.arange(60) < length)
+
+
+def test_a_tuned_function_follows_the_captured_inputs():
+    tuned = smalti.autotune(configs={"chunk": [2, 4, 32]})(smalti.jit(out_idx=[-1], target="interpret")(doubling))
+    for length, chunk in [(32, 32), (60, 4)]:
+        with set_autotune_inputs(padded(length)):
+            assert tuned(60, True).config == {"chunk": chunk}
+
+
+def test_random_supplied_inputs_start_no_new_search_and_use_up_no_random_numbers(clock):
+    np.random.seed(1)
+    for searched in (True, False):
+        clock.clear()
+        winner(doubling, [2, 4], 60, True, inputs=lambda _: [np.random.rand(60).astype("float32")])
+        assert bool(clock) == searched
+    assert np.random.rand() == np.random.RandomState(1).rand()
+
+
+def test_a_record_of_a_vote_follows_every_voter():
+    def search(sizes):
+        return winner(lambda chunk: doubling(60, True, sizes[chunk]), [1, 2, 3, 4])
+
+    assert search({1: 4, 2: 32, 3: 32, 4: 32}) == 4
+    assert search({1: 4, 2: 4, 3: 4, 4: 32}) == 3
