@@ -1,6 +1,7 @@
 """Kernels that reach other ranks' memory, with all the ranks in one simulator."""
 
 import functools
+import time
 
 import across_ranks
 import ml_dtypes
@@ -158,6 +159,36 @@ def test_pipelined_loads_of_what_a_peer_writes_stay_behind_the_wait(arch):
     sender, receiver = (smalti.compile(*given, target=f"simulate/{arch}") for given in ((send,), (receive, -1)))
     hosts = [lambda: receiver(inbox, flags, words(0, (0, 1))), lambda: sender(x, inbox, flags)]
     assert_array_equal(simulate.run_together(hosts, [inbox, flags])[0], x.astype(float) @ x.astype(float).T)
+
+
+def test_a_wait_ends_when_the_host_says_that_the_peer_is_gone():
+    x, inbox, flags, group = integers(64), stack(2, (64,), "float32"), stack(2, (1,), "int32"), words(0, (0, 1))
+    group[0] |= 0b10 << 32
+    assert_array_equal(on("sm_90a", ring)()(x, inbox, flags, 1, group), -1)
+    assert group[2] == 0b10
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpret"])
+def test_a_wait_lasts_until_its_timeout(target):
+    kernel, group = ring.with_options(target=target)(), words(0, (0, 1), patience=1)
+    operands = integers(64), stack(2, (64,), "float32"), stack(2, (1,), "int32"), 1
+    kernel(*operands, group)
+    start = time.monotonic()
+    assert_array_equal(kernel(*operands, words(0, (0, 1), patience=200_000)), -1)
+    assert time.monotonic() - start >= 0.2
+
+
+def test_atomics_of_several_ranks_on_a_symmetric_tensor_do_not_race():
+    @T.prim_func
+    def count(x: T.Tensor((64,), "float32"), totals: T.Symmetric(2, (64,), "float32")):
+        with T.Kernel(1, threads=32):
+            T.atomic_add(totals[0, :], x)
+            T.atomic_add(totals[1, 3], 1)
+
+    kernel, x, totals = smalti.compile(count, target="simulate/sm_90a"), integers(2, 64), stack(2, (64,), "float32")
+    together(lambda rank: kernel(x[rank], totals), 2, (0, 1), totals)
+    assert_array_equal(totals[0], x.sum(0))
+    assert totals[1, 3] == 64
 
 
 def test_the_mask_has_64_ranks_and_no_others():

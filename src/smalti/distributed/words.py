@@ -18,7 +18,6 @@ AnyDevice = torch.device | Device | str | None  # None is torch's default device
 MOST_RANKS = 64
 _RANK, _ACTIVE, _LATE, _PATIENCE = range(4)  # as in language/peers.py
 _DEFAULT_SECONDS = 10.0
-_POLLS_A_SECOND = 3e6  # the back ends share no clock, so a wait counts its polls
 
 
 @dataclass
@@ -67,7 +66,7 @@ def group_state(group: AnyGroup = None, device: AnyDevice = None, timeout: float
         with torch.inference_mode(False):
             waits.words[key] = _Words(torch.tensor([0] * 4, device=str(place)), sequencer.ranks)
     words, mask = waits.words[key], sum(1 << rank for rank in sequencer.active_ranks())
-    patience = math.ceil(waits.seconds * _POLLS_A_SECOND)
+    patience = math.ceil(waits.seconds * 1e6)
     wanted = {_RANK: found.own_rank, _ACTIVE: mask - (mask >> 63 << 64), _PATIENCE: patience}
     for at, value in wanted.items() - words.written.items():
         words.tensor[at].copy_(torch.tensor(value, device="cpu"))

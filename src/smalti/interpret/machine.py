@@ -1,6 +1,7 @@
 """Running lanes through code: control flow, waiting, and parallel loops."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -113,7 +114,7 @@ class Machine:
             self._loop(place, instruction, statement)
         elif not isinstance(statement, ir.Jump):
             if kind == "do" and not isinstance(statement, _WITHOUT_EFFECT):
-                result = _ACTIONS.get(type(statement), _refuse)(lanes, statement)
+                result = _ACTIONS.get(type(statement), _other)(lanes, statement)
                 if result and (var := getattr(statement, "var", None) or getattr(statement, "result", None)):
                     self._bind(var, result, range(place + 1, instruction.end))
             self._send(place + 1, lanes.mask)
@@ -216,7 +217,9 @@ def _is_collective(statement: ir.Statement) -> bool:
     return isinstance(statement, ir.TileOp)
 
 
-def _refuse(lanes: Lanes, statement: ir.Statement) -> NoReturn:
+def _other(lanes: Lanes, statement: ir.Statement) -> Marked:
+    if isinstance(statement, ir.Extern) and statement.function == ir.CLOCK:
+        return np.asarray(time.monotonic_ns() // 1000, np.int64), None
     what = f"the C function {statement.function}" if isinstance(statement, ir.Extern) else type(statement).__name__
     raise CompileError(f"the interpret target cannot run {what}", statement.span, "Run this kernel on a GPU.")
 

@@ -27,6 +27,7 @@ from smalti.ir.instructions import (
 )
 from smalti.ir.program import PROCESSORS, Kernel, Program
 from smalti.ir.statements import (
+    CLOCK,
     Assert,
     Atomic,
     Barrier,
@@ -50,6 +51,7 @@ from smalti.ir.text import show
 from smalti.ir.tiles import Copy, Gemm, Matrix, Parallel, Reduce, Role, Scan, ThreadMap, TileOp
 
 __all__ = [
+    "CLOCK",
     "FALSE",
     "PROCESSORS",
     "TRUE",

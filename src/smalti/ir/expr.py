@@ -272,6 +272,7 @@ class Buffer:
     arrivals: tuple[int, ...] = ()  # for each mbarrier, the arrivals that complete a phase
     # Of a tensor of bytes that encode a narrower type: that type's name, and the shape and strides that callers see.
     declared: tuple[str, tuple[Expr, ...], tuple[Expr, ...] | None] | None = None
+    symmetric: bool = False  # other devices reach this tensor too
     serial: int = field(default_factory=lambda: next(_serials), init=False)
 
     def __repr__(self) -> str:

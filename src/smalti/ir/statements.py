@@ -120,7 +120,11 @@ class Atomic(Statement):
     result: Var | None = None
     order: MemoryOrder = "relaxed"
     expected: Expr | None = None
-    reach: Literal["device", "system"] = "device"
+    reach: Literal["device", "system"] = "device"  # always "system" on a symmetric tensor
+
+    def __post_init__(self) -> None:
+        if self.buffer.root.symmetric:
+            object.__setattr__(self, "reach", "system")
 
     def effects(self) -> Effects:
         element = (Region.at(self.buffer, *self.indices),)
@@ -190,6 +194,10 @@ class Extern(Statement):
     function: str
     arguments: tuple[str | Expr, ...]  # a str is a string literal
     result: Var | None = None
+
+
+CLOCK = "sm_microseconds"
+"""The `Extern` function that every target has: a monotonic clock, as an int64. It touches no memory."""
 
 
 @statement

@@ -52,11 +52,13 @@ class Tensor(metaclass=_Subscriptable):
             return memory.view(origin.tile, self.shape, self.dtype)
         return memory.make_tensor(self.data, self.shape, self.dtype, self.strides)
 
-    def tile(self, name: str) -> Tile:
+    def tile(self, name: str, symmetric: bool = False) -> Tile:
         try:
             extents = memory.extents_of(self.shape)
             steps = memory.strides_of(self.strides, extents)
-            return narrow.tile(lambda kind: ir.Buffer(name, kind, extents, "global", self.span, steps), self.dtype)
+            return narrow.tile(
+                lambda kind: ir.Buffer(name, kind, extents, "global", self.span, steps, symmetric=symmetric), self.dtype
+            )
         except CompileError as error:
             raise CompileError(error.problem, self.span, error.remedy) from None
 

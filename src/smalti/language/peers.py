@@ -13,7 +13,8 @@ from smalti.language.memory import Shape
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
 
-_RANK, _ACTIVE, _LATE, _PATIENCE = range(4)  # as in distributed/words.py
+_RANK, _ACTIVE, _LATE, _TIMEOUT = range(4)  # as in distributed/words.py
+_GONE_SHIFT = 32  # above the rank, the host sets bit r % 32 when it learns that rank r is gone
 _PITCH_BYTES = 16
 
 Group = parameters.Tensor((4,), "int64")
@@ -29,13 +30,13 @@ class Symmetric(parameters.Tensor):
     def __init__(self, ranks: Number, shape: Shape, dtype: Any = "float32") -> None:
         super().__init__((ranks, *(shape if isinstance(shape, tuple | list) else (shape,))), dtype)
 
-    def tile(self, name: str) -> Tile:
+    def tile(self, name: str, symmetric: bool = True) -> Tile:
         unit = _PITCH_BYTES // dtypes.element_type(self.dtype).bytes
         pitch = scalars.as_index(parameters.dynamic(f"{name}_pitch", "int64")) * unit
         inner = index.row_major(memory.extents_of(self.shape))[1:]
         strided = parameters.Tensor(self.shape, self.dtype, strides=tuple(map(Value, (pitch, *inner))))
         strided.span = self.span
-        return strided.tile(name)
+        return strided.tile(name, symmetric)
 
 
 def _words(group: Any) -> Tile:
@@ -79,12 +80,11 @@ def _flag(operand: Any, operation: str) -> Slice:
 
 
 def _atomic(operation: Any, cell: Slice, value: Number, order: MemoryOrder) -> Value:
-    """Those that order anything do so across the system."""
+    """Other ranks and the host read and write these words."""
     buffer = cell.tile.buffer
     found = ir.Var("seen", buffer.dtype)
     result, operand = found if operation == "load" else None, scalars.convert(value, buffer.dtype)
-    reach: Any = "device" if order == "relaxed" else "system"
-    tracer.emit(ir.Atomic(operation, buffer, cell.indices, operand, result, order, reach=reach))
+    tracer.emit(ir.Atomic(operation, buffer, cell.indices, operand, result, order, reach="system"))
     return Value(found)
 
 
@@ -109,8 +109,8 @@ def _signal(operation: str, cell: Slice, value: Value) -> None:
 def wait_signal(flag: Any, value: Number, group: Any, peer: Number) -> Value:
     """Make the block wait until a flag that `peer` signals has reached a value, and tell whether it did.
 
-    Counters may wrap. It is false at once if the peer is not active. If the group's patience runs out, it marks the
-    peer as late, and no later wait for that peer lasts.
+    Counters may wrap. It is false at once if the peer is not active. If the group's timeout passes, or the host learns
+    that the peer is gone, it marks the peer as late, and no later wait for that peer lasts.
     """
     cell, words = _flag(flag, "T.wait_signal"), _words(group)
     outcome = memory.alloc_shared(1, INT32)
@@ -121,21 +121,54 @@ def wait_signal(flag: Any, value: Number, group: Any, peer: Number) -> Value:
     return arrived
 
 
-def _late(words: Tile) -> Slice:
-    return buffers.element_of(words[_LATE], "the group's status")
+@macro
+def new_stopwatch() -> Tile:
+    """A thread's stopwatch: when `elapsed` was first called with it, and what that last gave."""
+    stopwatch = memory.alloc_local(2, INT64)
+    stopwatch[0], stopwatch[1] = -1, 0
+    return stopwatch
+
+
+@macro
+def elapsed(stopwatch: Tile) -> Value:
+    """Microseconds since the first call of this on a stopwatch."""
+    now = _read_clock()
+    if stopwatch[0] < 0:
+        stopwatch[0] = now
+    stopwatch[1] = now - stopwatch[0]
+    waited: Value = stopwatch[1]
+    return waited
+
+
+def _read_clock() -> Value:
+    tracer.emit(ir.Extern(ir.CLOCK, (), now := ir.Var("now", INT64)))
+    return Value(now)
+
+
+def _word(words: Tile, position: int) -> Slice:
+    return buffers.element_of(words[position], "the group's status")
 
 
 @macro
 def _poll(cell: Slice, value: Value, words: Tile, peer: Value, outcome: Tile) -> None:
-    """A patience of 0 never runs out, which lets the simulator see a deadlock as a state that does not change."""
+    """The flag is read last, so a signal that came before the peer's death or the timeout counts.
+
+    A timeout of 0 never passes and reads no clock, which lets the simulator see a deadlock as a state that stays.
+    """
     if _is_first_thread():
         outcome[0] = 0
         waiting: Any = memory.alloc_var("bool", init=is_active(words, peer))
-        patience: Any = memory.alloc_var("int64", init=words[_PATIENCE])
+        is_hopeless: Any = memory.alloc_var("bool", init=False)
+        stopwatch = new_stopwatch()
         while waiting:
             if _atomic("load", cell, 0, "acquire") - value >= 0:
                 outcome[0], waiting = 1, False
-            elif _has(_atomic("load", _late(words), 0, "relaxed"), peer) | (patience == 1):
-                _atomic("or", _late(words), scalars.cast(1, INT64) << peer, "relaxed")
+            elif is_hopeless:
+                _atomic("or", _word(words, _LATE), scalars.cast(1, INT64) << peer, "relaxed")
                 waiting = False
-            patience -= scalars.cast(patience > 0, INT64)
+            else:
+                gone = _atomic("load", _word(words, _RANK), 0, "relaxed") >> _GONE_SHIFT
+                late = _atomic("load", _word(words, _LATE), 0, "relaxed")
+                is_hopeless = _has(gone, peer % _GONE_SHIFT) | _has(late, peer)
+                if words[_TIMEOUT] > 0:
+                    is_hopeless |= elapsed(stopwatch) >= words[_TIMEOUT]

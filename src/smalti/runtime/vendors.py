@@ -80,6 +80,7 @@ VENDORS = {
             "get_function": "cuModuleGetFunction",
             "set_function_attribute": "cuFuncSetAttribute",
             "allocate": "cuMemAlloc_v2",
+            "peer_attribute": "cuDeviceGetP2PAttribute",
             "synchronize_context": "cuCtxSynchronize",
             "granularity": "cuMemGetAllocationGranularity",
             "create": "cuMemCreate",
@@ -116,6 +117,8 @@ VENDORS = {
             "relaxed_capture": 2,
             "pointer_device": 9,
             "multicast": 132,
+            "peer_access": 2,
+            "peer_atomics": 3,
         },
     ),
     "hip": Vendor(

@@ -1,5 +1,6 @@
 """From a kernel's statements to steps. Control flow is here; the instructions have their own modules."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,8 +79,12 @@ def _print(statement: ir.Print, expressions: Expressions) -> Iterator[Step]:
 
 
 def _extern(statement: ir.Extern, expressions: Expressions) -> Iterator[Step]:
-    problem = f"the simulator cannot run the C function {statement.function}"
-    raise CompileError(problem, statement.span, "Run this kernel on a GPU, or write the function in the language.")
+    if statement.function != ir.CLOCK or not (result := statement.result):
+        problem = f"the simulator cannot run the C function {statement.function}"
+        raise CompileError(problem, statement.span, "Run this kernel on a GPU, or write the function in the language.")
+    expressions.define(result, True)
+    readings = itertools.count()  # each takes a microsecond
+    yield lambda strand: strand.bind(result, strand.lanes.each(normal(next(readings), INT64)), None)
 
 
 def _nothing(statement: ir.Statement, expressions: Expressions) -> Iterator[Step]:

@@ -312,7 +312,9 @@ class CutePrinter(NvidiaPrinter):
                 self.do("sm_trap")
 
     def on_extern(self, extern: ir.Extern) -> None:
-        raise self.lacks("calls of C functions", 'Write this step in the tile language, or use the target "cuda".')
+        if extern.function != ir.CLOCK or not extern.result:
+            raise self.lacks("calls of C functions", 'Write this step in the tile language, or use the target "cuda".')
+        self.define(extern.result, call(ir.CLOCK))
 
     def on_pin(self, pin: ir.Pin) -> None:
         if ptx.has(self.arch, "sm_90a"):

@@ -55,7 +55,8 @@ _IEEE = {"ieee_add": "+", "ieee_sub": "-", "ieee_mul": "*", "ieee_div": "/"}
 def print_program(program: ir.Program) -> str:
     """A translation unit that needs only the C library."""
     everything = [statement for kernel in program.kernels for statement in kernel.body]
-    called = "\n".join(extern.function for extern in walk.find(everything, ir.Extern) if extern.function != PREFETCH)
+    functions = [extern.function for extern in walk.find(everything, ir.Extern)]
+    called = "\n".join(function for function in functions if function not in (PREFETCH, ir.CLOCK))
     preludes = "".join(f"{text}\n" for text in dict.fromkeys(kernel.prelude for kernel in program.kernels) if called)
     reserved = _RESERVED | names.identifiers(preludes + called)
     helpers = Helpers("portable.h", "cpu.h")
@@ -64,6 +65,8 @@ def print_program(program: ir.Program) -> str:
     for number in dict.fromkeys(map(_number_type, walk.find(everything, ir.Gemm))):
         code = f"#define SM_NUMBER {number}\n{gemm}#undef SM_NUMBER\n\n{code}"
     headers = _FOR_USERS_CODE if called else "#include <stdio.h>\n" * walk.contains(everything, ir.Print)
+    if ir.CLOCK in functions:
+        headers += "#include <time.h>\n"
     return f"{headers}{_PREAMBLE}{preludes}\n{helpers.needed_by(code)}\n{code}"
 
 

@@ -11,6 +11,12 @@ typedef const char* sm_pool(sm_task* task, void** arguments, const sm_i64 grid[3
 // The entry to the thread pool, which whoever loads this library fills in. A task runs the blocks first to stop - 1.
 sm_pool* sm_spread;
 
+static sm_i64 sm_microseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * (sm_i64)1000000 + now.tv_nsec / 1000;
+}
+
 SM_INLINE float sm_min_f32(float a, float b) { const float least = b < a ? b : a; return a != a ? b : least; }
 SM_INLINE float sm_max_f32(float a, float b) { const float most = b > a ? b : a; return a != a ? b : most; }
 SM_INLINE double sm_min_f64(double a, double b) { const double least = b < a ? b : a; return a != a ? b : least; }

@@ -42,6 +42,12 @@ SM_INLINE void sm_sync_grid() {
   __syncthreads();
 }
 
+SM_INLINE sm_i64 sm_microseconds() {
+  sm_u64 nanoseconds;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds) :: "memory");
+  return nanoseconds / 1000;
+}
+
 SM_INLINE void sm_fail(const char* message, const char* file, int line) {
 #ifdef __CUDACC_RTC__
   __assertfail(message, file, line, "kernel", 1);

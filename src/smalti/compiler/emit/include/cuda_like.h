@@ -56,6 +56,9 @@ SM_INLINE float sm_atomic_add_f32(float* at, float value) { return atomicAdd(at,
 SM_INLINE int sm_atomic_min_i32(int* at, int value) { return atomicMin(at, value); }
 SM_INLINE int sm_atomic_max_i32(int* at, int value) { return atomicMax(at, value); }
 
+// With no timer of a known rate, this counts cycles and takes the chip to run at 1.5 GHz.
+SM_INLINE sm_i64 sm_microseconds() { return clock64() / 1500; }
+
 SM_INLINE void sm_fail(const char* message, const char* file, int line) {
   SM_PRINT("%s:%d: assertion failed: %s\n", file, line, message);
   __builtin_trap();

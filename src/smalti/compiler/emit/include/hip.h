@@ -42,6 +42,9 @@ SM_INLINE int sm_atomic_min_i32(int* at, int x) { return __hip_atomic_fetch_min(
 SM_INLINE int sm_atomic_max_i32(int* at, int x) { return __hip_atomic_fetch_max(at, x, SM_RELAXED); }
 
 // Printing needs ROCm's device libraries, which only hiprtc is sure to have.
+// The real-time counter runs at 100 MHz.
+SM_INLINE sm_i64 sm_microseconds() { return __builtin_amdgcn_s_memrealtime() / 100; }
+
 SM_INLINE void sm_fail(const char* message, const char* file, int line) {
 #ifdef __HIPCC_RTC__
   printf("%s:%d: assertion failed: %s\n", file, line, message);
