@@ -8,6 +8,7 @@ from smalti import ir
 from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.liveness import Liveness
+from smalti.compiler.analysis.magnitudes import RowValues, is_finite
 from smalti.compiler.layout import FragmentLayout
 from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, values, walk
 from smalti.ir.tiles import Layout
@@ -87,8 +88,23 @@ class _Parts:
         ):
             if all(map(self._is_linear_update, users)):
                 self._layouts.update(dict.fromkeys(self._parts.values(), self._layout))
-                return ""
+                return (
+                    "" if self._has_finite_factors(body) else "a factor may be infinite, and meet a part that is zero"
+                )
         return "the loop needs the whole sum"
+
+    def _has_finite_factors(self, body: Body) -> bool:
+        known = RowValues()
+        for step in body:
+            if isinstance(step, ir.Parallel) and not effects.writes(step).isdisjoint(self._parts):
+                for node in walk.nodes(store.value for store in walk.find(step.body, ir.Store)):
+                    if isinstance(node, ir.Op) and node.name in ("mul", "div") and not self._is_factor(node):
+                        (factor,) = filter(self._is_factor, node.operands)
+                        is_divisor = isinstance(factor, ir.Const) and factor.value != 0
+                        if not (is_divisor if node.name == "div" else is_finite(known.of(factor, step.vars[0]))):
+                            return False
+            known.run(step)
+        return True
 
     def _is_linear_update(self, step: Statement) -> bool:
         if not isinstance(step, ir.Parallel) or step.layout != self._whole:
