@@ -234,3 +234,4 @@ class Barrier(Statement):
     name: Expr | None = None
     threads: int | None = None
     wait: bool = True
+    is_bare: bool = False  # whether the user wrote it as `T.sync_threads()`

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from smalti import ir
-from smalti.compiler.prepare.checks import check
+from smalti.compiler.prepare.meaning import settle_meaning
 from smalti.errors import CompileError
 from smalti.kernel.audit import chosen_target
 from smalti.kernel.backends import FOLLOWING, Build, Job, find_backend
@@ -37,9 +37,8 @@ class Kernel(Launcher):
 
     def __init__(self, program: ir.Program, options: Options | None = None) -> None:
         program = as_program(program)
-        check(program)
         self.options = options = (options or Options()).over(program.options)
-        self.program = options.with_outputs(program)
+        self.program = options.with_outputs(settle_meaning(program, options.settings))
         self.target = chosen_target(options.target)
         self._builds = builds = _Builds(self.program, signature_of(self.program, options.aliases), self.target, options)
         platform = find_backend(self.target.backend).platform if self.target else None

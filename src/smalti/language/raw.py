@@ -87,4 +87,4 @@ def _across(value: Value, dim: int, reducer: comm_reducer) -> Value:
 
 def tvm_storage_sync(scope: str = "shared") -> None:
     kinds = {"shared": "block", "shared.dyn": "block", "warp": "warp", "global": "grid"}
-    tracer.emit(ir.Barrier(tracer.choose("scope", scope, kinds)))
+    tracer.emit(ir.Barrier(tracer.choose("scope", scope, kinds), is_bare=True))

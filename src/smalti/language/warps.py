@@ -34,7 +34,7 @@ def sync_threads(barrier_id: Number = None, arrive_count: Number = None) -> None
     """Wait for the other threads of the block, or for `arrive_count` of them at a numbered barrier."""
     if barrier_id is None and arrive_count is None:
         if not tracer.current().parallel:  # the steps of a parallel loop are independent
-            tracer.emit(ir.Barrier())
+            tracer.emit(ir.Barrier(is_bare=True))
     else:
         _converged("a numbered barrier")
         _named_barrier(0 if barrier_id is None else barrier_id, arrive_count, wait=True)

@@ -1,0 +1,57 @@
+"""`T.sync_threads()` in branches on the thread index, where TileLang's setting makes it the whole block's.
+
+By default such a barrier is for the threads of its branch. With `TL_DISABLE_THREAD_STORAGE_SYNC` it is a plain
+`__syncthreads()`, at which the threads of different branches meet, and which does not wait for those that just end.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smalti import ir
+from smalti.compiler.analysis import tables
+from smalti.errors import CompileError
+from smalti.ir import Body, Var, index, values, walk
+
+_NAMES = 16
+
+
+def join_bare_barriers(kernel: ir.Kernel) -> ir.Kernel:
+    """Make them one numbered barrier, which counts every thread that has one."""
+    masks = list(_masks(kernel.body, kernel.thread, np.ones(kernel.threads, bool)))
+    if all((mask == masks[0]).all() for mask in masks):
+        return kernel
+    count = int(np.any(masks, axis=0).sum())
+    names = [each.name for each in walk.find(kernel.body, ir.Barrier) if each.name is not None]
+    free = [name for name in range(_NAMES) if not any(each.low <= name <= each.high for each in names)]
+    if count < kernel.threads and not any(free):
+        remedy = "Number the barrier: T.sync_threads(barrier_id, arrive_count)."
+        raise CompileError("no numbered barrier is left for the roles' T.sync_threads()", kernel.span, remedy)
+    name = index.lift(0 if count == kernel.threads else free[-1])
+
+    def rule(step: ir.Statement) -> Body | None:
+        return (replace(step, name=name, threads=count),) if _is_bare(step) and isinstance(step, ir.Barrier) else None
+
+    return replace(kernel, body=walk.transform(kernel.body, rule))
+
+
+def _is_bare(step: ir.Statement) -> bool:
+    return isinstance(step, ir.Barrier) and step.is_bare and step.among == "block"
+
+
+def _masks(body: Body, thread: Var, mask: NDArray[np.bool_]) -> Iterator[NDArray[np.bool_]]:
+    """For each bare barrier, the threads that may reach it."""
+    for step in body:
+        if _is_bare(step):
+            yield mask
+        elif isinstance(step, ir.If):
+            parts = values.conjuncts(step.condition)
+            fixed = [part for part in parts if part.vars == {thread} and tables.is_tabular(part)]
+            chosen = np.asarray(tables.evaluate(values.all_of(fixed), {thread: np.arange(len(mask))}), bool)
+            yield from _masks(step.body, thread, mask & chosen)
+            yield from _masks(step.otherwise, thread, mask & ~chosen if fixed == parts else mask)
+        else:
+            for inner in walk.bodies(step):
+                yield from _masks(inner, thread, mask)

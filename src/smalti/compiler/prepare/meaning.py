@@ -1,0 +1,17 @@
+"""What is settled about a traced program before any target sees it, so that all targets agree."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from smalti import ir
+from smalti.compiler.prepare.bare_barriers import join_bare_barriers
+from smalti.compiler.prepare.checks import check
+
+
+def settle_meaning(program: ir.Program, settings: Mapping[str, object]) -> ir.Program:
+    """Raises for a program that has no meaning. `settings` are the `pass_configs`."""
+    check(program)
+    kernels = program.kernels
+    if settings.get("tl.disable_thread_storage_sync"):
+        kernels = tuple(map(join_bare_barriers, kernels))
+    return program if kernels == program.kernels else replace(program, kernels=kernels)

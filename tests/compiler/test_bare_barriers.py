@@ -1,0 +1,32 @@
+"""`T.sync_threads()` in roles, under TL_DISABLE_THREAD_STORAGE_SYNC."""
+
+import numpy as np
+import pytest
+from conformance.targets import BY_NAME
+
+import smalti
+import smalti.language as T
+
+SETTING = {smalti.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
+TARGETS = ["interpret", "simulate/sm_90a", pytest.param("cuda/sm_90a", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("threads", [256, 384])
+def test_roles_meet_at_bare_barriers(name, threads):
+    """The reader comes first in the text, and a third group of threads has no barrier at all."""
+
+    @T.prim_func
+    def program(source: T.Tensor(128, "int32"), out: T.Tensor(128, "int32")):
+        with T.Kernel(1, threads=threads):
+            tile, thread = T.alloc_shared(128, "int32"), T.get_thread_binding()
+            if thread < 128:
+                T.sync_threads()
+                out[thread] = tile[127 - thread]
+            elif thread < 256:
+                tile[thread - 128] = source[thread - 128]
+                T.sync_threads()
+
+    target, source, out = BY_NAME[name], np.arange(128, dtype="int32"), np.full(128, -1, "int32")
+    target.call(target.compile(program, SETTING), source, out)
+    np.testing.assert_array_equal(out, source[::-1])
