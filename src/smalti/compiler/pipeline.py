@@ -19,6 +19,7 @@ from smalti.compiler.prepare.layouts import assign_layouts
 from smalti.compiler.prepare.operands import simplify_operations
 from smalti.compiler.prepare.ranges import split_live_ranges
 from smalti.compiler.prepare.roles import find_roles
+from smalti.compiler.prepare.tf32 import round_operands
 from smalti.compiler.prepare.variants import specialise
 from smalti.compiler.schedule.carrying import carry_in_registers
 from smalti.compiler.schedule.epilogue import slice_epilogues
@@ -50,6 +51,7 @@ PASSES: tuple[Pass, ...] = (
     remove_views,
     carry_in_registers,
     assign_layouts,
+    round_operands,
     reduce_late,
     split_steps,
     slice_epilogues,

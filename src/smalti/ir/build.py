@@ -65,6 +65,7 @@ def as_loop(copy: Copy) -> Parallel:
 
     def step(point: tuple[Var, ...]) -> Body:
         value = load(copy.source.buffer, *copy.source.element(point))
+        value = values.tf32(value) if copy.rounds else value
         moved = store(copy.target.buffer, copy.target.element(point), value, copy.via == "async")
         return (Store(moved.buffer, moved.indices, moved.value, moved.asynchronous, span=copy.span),)
 

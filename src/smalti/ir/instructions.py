@@ -86,6 +86,7 @@ class TensorMap:
     strides: tuple[Expr, ...]  # in bytes, for all dimensions but the innermost
     box: tuple[int, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
+    rounds: bool = False  # whether float32 is rounded to TF32 as it is loaded
 
 
 @statement

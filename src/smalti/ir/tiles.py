@@ -64,6 +64,7 @@ class Copy(TileOp):
     barrier: Region | None = None
     multicast: int = 1
     relay: Buffer | None = None
+    rounds: bool = False  # whether float32 is rounded to TF32 on the way
     layout: Layout | None = None
 
     def effects(self) -> Effects:
@@ -77,6 +78,7 @@ class Matrix:
 
     region: Region
     dims: tuple[int, int]
+    rounds: bool = False  # whether it must still be rounded to TF32 as it is read
 
     @property
     def buffer(self) -> Buffer:

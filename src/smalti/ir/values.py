@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from smalti.ir import index
-from smalti.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from smalti.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType
 from smalti.ir.expr import FALSE, TRUE, Const, Expr, Index, Op
 
 _MATH = (
@@ -70,6 +70,14 @@ def _is_lossless_cast(value: Expr) -> bool:
 def reinterpret(value: Expr, dtype: DType) -> Expr:
     assert value.dtype.bits == dtype.bits
     return value if value.dtype is dtype else Op("reinterpret", (value,), dtype)
+
+
+def tf32(value: Expr) -> Expr:
+    """The nearest float32 with 10 bits of fraction. Ties round away from zero."""
+    value = cast(value, FLOAT32)
+    raised = apply("add", (reinterpret(value, UINT32), const(0x1000, UINT32)), UINT32)
+    nearest = reinterpret(apply("and", (raised, const(0xFFFFE000, UINT32)), UINT32), FLOAT32)
+    return select(apply("isnan", (value,), FLOAT32), const(float("nan"), FLOAT32), nearest)
 
 
 def apply(name: str, operands: Sequence[Expr], dtype: DType) -> Expr:

@@ -237,10 +237,8 @@ def _launch(program: ir.Program, kernel: ir.Kernel) -> plan.Launch:
 
     def argument(given: signature.Argument) -> plan.Argument:
         if isinstance(given, ir.TensorMap):
-            name = given.tensor.root.name
-            return plan.TensorMap(
-                name, given.dtype.name, formulas(given.shape), formulas(given.strides), given.box, given.swizzle
-            )
+            name, dtype = given.tensor.root.name, "tfloat32" if given.rounds else given.dtype.name
+            return plan.TensorMap(name, dtype, formulas(given.shape), formulas(given.strides), given.box, given.swizzle)
         if isinstance(given, ir.Buffer) or given in program.parameters:
             return plan.Passed(given.name)
         return plan.Computed(given.name, given.dtype.name)

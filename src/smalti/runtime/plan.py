@@ -64,7 +64,7 @@ class TensorMap:
     """A TMA descriptor of a tensor parameter, passed by value. Dimensions are listed innermost first."""
 
     parameter: str
-    dtype: str
+    dtype: str  # "tfloat32" rounds float32 to TF32 as it loads
     shape: tuple[Formula, ...]
     strides: tuple[Formula, ...]  # in bytes, for all dimensions but the innermost
     box: tuple[int, ...]

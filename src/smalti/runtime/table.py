@@ -31,7 +31,7 @@ _MAX_MAPS = 128
 _MAX_MAP_RANK = 5
 _MAP_ALIGNMENT = 16
 _MAP_TYPES_BY_WIDTH = {1: 0, 2: 1, 4: 2, 8: 4}
-_MAP_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}  # for reductions
+_MAP_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9, "tfloat32": 11}
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _INT64_MAX = 2**63 - 1
@@ -268,7 +268,7 @@ class Table:
             message = f"{name!r} has a stride of {{}} bytes, and this kernel needs a multiple of {_MAP_ALIGNMENT}"
             self._require(("==", ("%", stride, _MAP_ALIGNMENT), 0), message, stride, needed)
         spare = (self._spare or 0) + SPARE_BYTES * (written + (read and written))
-        dtype = _MAP_TYPES.get(described.dtype, _MAP_TYPES_BY_WIDTH.get(dtypes.item_bytes(described.dtype), 0))
+        dtype = _MAP_TYPES.get(described.dtype) or _MAP_TYPES_BY_WIDTH.get(dtypes.item_bytes(described.dtype), 0)
         head = [index, self.slot(needed), self.slot(empty), spare, read, dtype, rank, _SWIZZLES[described.swizzle]]
         parts = (described.box, map(self.slot, shape), map(self.slot, strides))
         return head + [number for part in parts for number in _padded(part, _MAX_MAP_RANK)]

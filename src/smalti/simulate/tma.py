@@ -99,7 +99,7 @@ def load(statement: ir.TensorLoad, expressions: Expressions) -> Iterator[Step]:
         tensor, inside, offsets = box.in_global(strand)
         reader = Engine(strand, box.tensor.name, mbarriers[0].column, clock, 0)
         found, marks = tensor.memory.read(reader, offsets, box.size, GLOBAL_HOLDER)
-        raw, poison = _fill(found, inside), None
+        raw, poison = _fill(_to_tf32(found) if box.map.rounds else found, inside), None
         if marks is not None:
             poison = box.tensor.named(strand, _fill(marks, inside))
         pieces = box.in_shared(strand)
@@ -114,6 +114,13 @@ def load(statement: ir.TensorLoad, expressions: Expressions) -> Iterator[Step]:
             issue(one, clock)
 
     yield step
+
+
+def _to_tf32(elements: Array) -> Array:
+    """Rows of the four bytes of a float32, rounded to nearest with ties to even."""
+    bits = np.ascontiguousarray(elements).view(np.uint32)
+    nearest = (bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000
+    return np.where(np.isnan(bits.view(np.float32)), np.uint32(0x7FFFE000), nearest).view(np.uint8)
 
 
 def _fill(elements: Array, inside: Array) -> Array:

@@ -1,7 +1,7 @@
 """Cutting a copy between global and shared memory into boxes that TMA can move."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from smalti import ir
 from smalti.compiler.layout import SharedLayout
@@ -116,4 +116,5 @@ def of_copy(copy: ir.Copy, kernel: ir.Kernel, parts: int = 1) -> Boxes | str:
         return "it may start at a negative index"
     layout = kernel.layouts[tile.buffer]
     assert isinstance(layout, SharedLayout)
-    return cut(tensor, tile, layout, parts)
+    plan = cut(tensor, tile, layout, parts)
+    return replace(plan, map=replace(plan.map, rounds=True)) if copy.rounds and isinstance(plan, Boxes) else plan

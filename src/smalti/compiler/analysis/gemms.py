@@ -30,8 +30,28 @@ def plain_buffers(body: ir.Body) -> set[Buffer]:
     return walk.escaped(body) | {buffer.root for buffer in walk.buffers(body) if buffer.base}
 
 
+def is_tf32(step: ir.Statement) -> bool:
+    return isinstance(step, Gemm) and step.left.buffer.dtype is FLOAT32 and not step.ieee
+
+
+def exact_tiles(body: ir.Body) -> set[Buffer]:
+    """The shared float32 buffers that cannot be rounded to TF32 where they are written: others see them too."""
+    exact = plain_buffers(body)
+    for step in walk.statements(body):
+        if not is_tf32(step):
+            is_async = isinstance(step, ir.Copy) and step.via == "async"
+            read, written = walk.own_effects(step)
+            exact.update(
+                each.buffer for each in read + (written if is_async or getattr(step, "asynchronous", False) else ())
+            )
+    return {buffer for buffer in exact if buffer.scope == "shared" and buffer.root.dtype is FLOAT32}
+
+
 def choose_tiling(gemms: list[Gemm], threads: int, by_rows: bool, plain: set[Buffer], chip: Chip) -> list[Tiling]:
-    """Tilings with one layout, for the gemms on one accumulator. Warps keep whole rows if they can and `by_rows`."""
+    """Tilings with one layout, for the gemms on one accumulator. Warps keep whole rows if they can and `by_rows`.
+
+    wgmma cannot read the `plain` buffers.
+    """
     shape, warps = gemms[0].total.shape, threads // chip.warp
     kind = WaveTiling if chip.mfma else Tiling
     splits = [kind(shape, down, across) for down in range(1, warps + 1) for across in range(1, warps // down + 1)]

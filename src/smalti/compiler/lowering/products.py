@@ -110,4 +110,10 @@ def _fetch(
         inside = values.less(place[k], operand.shape[k])
         return (build.store(held, point, values.select(inside, value, values.const(0, held.dtype))),)
 
-    return held, lower_parallel(build.parallel(layout.shape, step, layout), team, memory)
+    registers = memory.flat(held)
+    moves = lower_parallel(build.parallel(layout.shape, step, layout), team, memory)
+    if operand.rounds:
+        moves += build.repeat(
+            "r", registers.count, lambda at: [build.store(registers, (at,), values.tf32(build.load(registers, at)))]
+        )
+    return held, moves

@@ -34,21 +34,21 @@ def assign_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             conflicts = list(dict.fromkeys(access.buffer for access in site.accesses))
         tiles = {buffer: replace(buffer, name=f"{buffer.name}_exchange", scope="shared") for buffer in conflicts}
         for buffer in [buffer for buffer in conflicts if buffer not in effects.overwritten(step)]:
-            yield _moved(buffer, tiles[buffer], fixed[buffer])
+            yield copy_by_holders(buffer, tiles[buffer], fixed[buffer])
         yield from walk.rename((replace(site.statement, layout=site.layout),), tiles)
         for buffer in conflicts:
             context.fallback("layout", step.span, f"{buffer.name} goes through shared memory: other threads hold it")
             if buffer in effects.writes(step):
-                yield _moved(tiles[buffer], buffer, fixed[buffer])
+                yield copy_by_holders(tiles[buffer], buffer, fixed[buffer])
 
     body = walk.transform(kernel.body, lambda step: tuple(annotate(step)) if step in inference.sites else None)
     return replace(kernel, body=body, layouts={**fixed, **gemms.shared_layouts(body)})
 
 
-def _moved(source: Buffer, target: Buffer, layout: FragmentLayout) -> ir.Copy:
-    """A copy between a fragment and a shared tile, by the threads that hold the fragment."""
+def copy_by_holders(source: Buffer, target: Buffer, layout: FragmentLayout) -> ir.Copy:
+    """A copy from or to a fragment of this layout, by the threads that hold the fragment."""
     copy = build.copy(source, target)
-    (access,) = Site.of(copy, layout.thread_count).accesses
+    access, *_ = Site.of(copy, layout.thread_count).accesses
     return replace(copy, layout=access.loop_layout(layout, 1))
 
 
@@ -63,7 +63,7 @@ def _tile_gemms(kernel: ir.Kernel, fixed: dict[Buffer, FragmentLayout], context:
     by_rows = walk.contains(kernel.body, ir.Reduce) or any(
         gemm.left.buffer.scope == "fragment" for chain in chains.values() for gemm in chain
     )
-    plain = gemms.plain_buffers(kernel.body)
+    plain = gemms.plain_buffers(kernel.body) | gemms.exact_tiles(kernel.body)
     tilings: dict[Statement, Tiling] = {}
     for total, chain in chains.items():
         chosen = gemms.choose_tiling(chain, threads[total], by_rows, plain, context.chip)

@@ -25,7 +25,7 @@ class InSlot(walk.Rewriter):
 
     def _any(self, node: Any) -> Any:
         if isinstance(node, ir.Matrix) and node.buffer in self._staged:
-            return ir.Matrix(self.region(node.region), (node.dims[0] + 1, node.dims[1] + 1))
+            return replace(node, region=self.region(node.region), dims=(node.dims[0] + 1, node.dims[1] + 1))
         return super()._any(node)
 
     def region(self, region: Region) -> Region:
