@@ -13,7 +13,7 @@ TILELANG_VERSION = "0.1.16"  # whose names these are
 
 _HELPERS = "smalti.compat.helpers"
 _HINTS = "smalti.compat.layouts"
-_SUPPLY = {"smalti.profiler": "TensorSupplyType", "smalti.testing": "torch_assert_close"}
+_SUPPLY = {"smalti.profiler": "TensorSupplyType", "smalti.compat.testing": "torch_assert_close"}
 _SWIZZLES = {_HINTS: "make_mma_swizzle_layout"}
 _CALLBACKS = {_HELPERS: "register_cuda_postproc register_cuda_postproc_callback"}
 
@@ -54,14 +54,14 @@ _MODULES: dict[str, dict[str, str]] = {
     "primitives.gemm.base": {"smalti.language": "GemmWarpPolicy"},
     "profiler": {"smalti.profiler": "*"},
     "profiler.bench": {"smalti.profiler": "do_bench"},
-    "testing": {"smalti.testing": "*"},
+    "testing": {"smalti.compat.testing": "*"},
     "tileop": {},
     "tileop.base": {"smalti.language": "GemmWarpPolicy"},
     "tools": {"smalti.compat.costs": "*"},
     "transform": {"smalti": "PassConfigKey", _HELPERS: "simplify_prim_func"},
     "transform.pass_config": {"smalti": "PassConfigKey"},
     "tvm": {"smalti": "DataType"},
-    "tvm.testing": {"smalti.testing": "*"},
+    "tvm.testing": {"smalti.compat.testing": "*"},
     "tvm.tir": {"smalti.compat.tir": "*"},
     "tvm.tirx": {"smalti.compat.tir": "*"},
     "utils": _SUPPLY,
