@@ -13,6 +13,7 @@ from smalti.toolchain import (
     Ptx,
     RelocatableModule,
     ToolchainError,
+    compile_cuda,
     compile_to_ptx,
     get_provider,
     link_in_parallel,
@@ -215,3 +216,24 @@ def test_the_driver_has_no_relocatables_but_can_defer():
         driver.compile_to_relocatable(gpu_arch(), CALLER)
     linked = link_in_parallel(DeferredRelocationProvider(driver), gpu_arch(), [CALLER, callee(4)])
     assert run_apply(linked.cubin, [1, 2]) == [4, 8]
+
+
+FOREIGN = '\ufeff// café\r\n/* 中文 " \udcff */\n'
+
+
+def test_byte_order_marks_and_foreign_comments_change_nothing(provider):
+    plain = provider.compile(ARCH, WHOLE).cubin
+    assert provider.compile(ARCH, f"{FOREIGN}{WHOLE.text}{FOREIGN}// ü").cubin == plain
+    named = Ptx(f'{FOREIGN}{callee().text}\n.file 1 "/josé//*.cu" // é\n')
+    assert b".text.scale" in provider.compile_and_link(ARCH, [CALLER, named]).cubin
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "latin-1"])
+def test_linked_files_may_have_any_usual_encoding(tmp_path, encoding):
+    (path := tmp_path / "scale.ptx").write_text(f"// café\n{callee().text}", encoding)
+    assert b".text.k" in compile_cuda('extern "C" __global__ void k() {}', ARCH, link=path).cubin
+
+
+def test_inline_ptx_may_have_foreign_comments():
+    source = 'extern "C" __global__ void k() { asm volatile("membar.gl; // é"); }'
+    assert b".text.k" in compile_cuda(source, ARCH).cubin

@@ -1,5 +1,6 @@
 """CUDA C++ to a cubin, by the shortest route that does what was asked."""
 
+import codecs
 import hashlib
 import os
 from collections.abc import Iterable
@@ -49,8 +50,13 @@ def compile_cuda(
     translated, modules = translate(flags, options), _read_all(link)
     chosen = _provider(provider, modules)
     if chosen is None:
-        cubin, log = _run_frontend(source, arch, translated, "cubin")
-        return Assembly(cubin, checked_log(log, options))
+        try:
+            cubin, log = _run_frontend(source, arch, translated, "cubin")
+            return Assembly(cubin, checked_log(log, options))
+        except ToolFailed as failure:
+            if "Unexpected non-ASCII character" not in failure.log:
+                raise
+        chosen = get_provider()  # inline PTX or a file's name has one, and only a provider can escape it
     logs: list[str] = []
 
     def lowered(module: CudaSource | LinkInput) -> LinkInput:
@@ -136,6 +142,6 @@ def _read(item: object) -> CudaSource | LinkInput:
         raise ToolchainError(f"cannot read {path} to link against it: {error.strerror}") from None
     if path.suffix == ".cubin":
         return RelocatableModule(data)
-    if path.suffix == ".ptx":
-        return _as_ptx(data)
-    return CudaSource(with_absolute_includes(data.decode("utf-8-sig", errors="surrogateescape"), path))
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
+    text = data.decode("utf-16", "replace") if is_utf16 else data.decode("utf-8-sig", "surrogateescape")
+    return Ptx(text.rstrip("\0")) if path.suffix == ".ptx" else CudaSource(with_absolute_includes(text, path))

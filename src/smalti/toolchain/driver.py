@@ -10,7 +10,7 @@ from smalti.libraries import load
 from smalti.toolchain.calls import describe
 from smalti.toolchain.programs import ToolFailed
 from smalti.toolchain.provider import ToolProvider
-from smalti.toolchain.values import LinkInput, Options, Ptx, ToolchainError, encoded
+from smalti.toolchain.values import LinkInput, Options, Ptx, ToolchainError
 
 # CUjit_option
 _INFO_LOG, _INFO_LOG_SIZE, _ERROR_LOG, _ERROR_LOG_SIZE, _OPTIMIZATION_LEVEL = 3, 4, 5, 6, 7
@@ -103,4 +103,4 @@ class DriverProvider(ToolProvider):
 
 def _uncached(ptx: Ptx) -> bytes:
     """The driver has a disk cache of its own, whose hits have no log and so would hide spills."""
-    return encoded(ptx.text, "PTX") + f"\n// {os.urandom(8).hex()}\n\0".encode()
+    return ptx.as_ascii() + f"\n// {os.urandom(8).hex()}\n\0".encode()

@@ -11,7 +11,7 @@ from smalti.libraries import load
 from smalti.toolchain.calls import describe, fetch_bytes, fetch_text, string_array
 from smalti.toolchain.programs import ToolFailed
 from smalti.toolchain.provider import ToolProvider
-from smalti.toolchain.values import LinkInput, Options, Ptx, encoded
+from smalti.toolchain.values import LinkInput, Options, Ptx
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
@@ -97,7 +97,7 @@ class NvJitLinkProvider(ToolProvider):
         try:
             self._check(library.nvJitLinkCreate(ctypes.byref(handle), len(flags), string_array(flags)), handle)
             for index, module in enumerate(inputs):
-                data = encoded(module.text, "PTX") + b"\0" if isinstance(module, Ptx) else module.cubin
+                data = module.as_ascii() + b"\0" if isinstance(module, Ptx) else module.cubin
                 kind, size = _INPUT_PTX if isinstance(module, Ptx) else _INPUT_CUBIN, ctypes.c_size_t(len(data))
                 status = library.nvJitLinkAddData(handle, kind, data, size, f"input {index}".encode())
                 self._check(status, handle, ToolFailed if isinstance(module, Ptx) else _CubinRefused)

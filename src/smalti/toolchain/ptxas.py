@@ -6,7 +6,7 @@ from smalti.libraries.versions import Version, dotted
 from smalti.toolchain.parallel import map_in_parallel
 from smalti.toolchain.programs import Program, installed
 from smalti.toolchain.provider import ToolProvider
-from smalti.toolchain.values import LinkInput, Options, Ptx, ToolchainError, encoded
+from smalti.toolchain.values import LinkInput, Options, Ptx, ToolchainError
 
 _FIRST_SOUND_RELEASE = (12, 6, 85)  # CUDA 12.6.3; see openxla/xla pull request 19927
 
@@ -56,7 +56,7 @@ class PtxasProvider(ToolProvider):
 
     def _assemble(self, arch: str, ptx: Ptx, options: Options, *mode: str) -> tuple[bytes, str]:
         flags = [f"-arch={arch}", *mode, *options.ptxas_flags()]
-        return self.ptxas.transform(flags, {"input.ptx": encoded(ptx.text, "PTX")}, options.timeout)
+        return self.ptxas.transform(flags, {"input.ptx": ptx.as_ascii()}, options.timeout)
 
     def _link(self, arch: str, inputs: Sequence[LinkInput], options: Options) -> tuple[bytes, str]:
         def assemble(module: LinkInput) -> tuple[bytes, str]:

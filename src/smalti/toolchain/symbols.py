@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 
 from smalti.libraries.versions import Version
-from smalti.toolchain.values import LinkInput, Ptx, RelocatableModule, ToolchainError
+from smalti.toolchain.values import COMMENT_OR_STRING, LinkInput, Ptx, RelocatableModule, ToolchainError
 
 _RELOCATABLE = 1
 _CUDA_MACHINE = 190
@@ -21,7 +21,6 @@ _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _RELEASE_NOTE = re.compile(rb"\xe8\x03\0\0NVIDIA Corp\0....(..)", re.DOTALL)  # .note.nv.cuinfo, from CUDA 13 on
 
-_COMMENT_OR_STRING = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _FUNCTION = re.compile(r"\.visible\s+\.(?:entry|func)\s*(?:\([^()]*\))?\s*([\w$%]+)\b[^;{]*\{")
 _VARIABLE = re.compile(r"\.visible\s+\.(?:global|const)\b[^;=\[]*?([\w$%]+)\s*[;=\[]")
 
@@ -42,7 +41,7 @@ def check_link_inputs(inputs: Sequence[LinkInput]) -> None:
 
 def _definitions(module: LinkInput, index: int) -> set[str]:
     if isinstance(module, Ptx):
-        code = _COMMENT_OR_STRING.sub(" ", module.text)
+        code = COMMENT_OR_STRING.sub(" ", module.text)
         return {*_FUNCTION.findall(code), *_VARIABLE.findall(code)}
     cubin = getattr(module, "cubin", None)
     if cubin is None:

@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 from smalti.errors import SmaltiError
 
+COMMENT_OR_STRING = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)  # in PTX
+
 
 class ToolchainError(SmaltiError):
     """A tool is missing, unfit, or refused its input. `log` is what the tool itself said."""
@@ -56,6 +58,15 @@ class CudaSource:
 @dataclass(frozen=True, slots=True)
 class Ptx:
     text: str
+
+    def as_ascii(self) -> bytes:
+        """ptxas refuses any other character, even in a comment. In a string, such as a file's name, it is escaped."""
+        data = encoded(self.text.replace("\ufeff", ""), "PTX")  # joined files have a byte order mark each
+        return data if data.isascii() else COMMENT_OR_STRING.sub(_escaped, data.decode("latin-1")).encode("latin-1")
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return re.sub(r"[\x80-\xff]", lambda byte: f"\\{ord(byte[0]):o}", match[0])
 
 
 @dataclass(frozen=True, slots=True)
