@@ -1,5 +1,6 @@
 """Lets a PyTorch script that asks for a GPU run where there is none: its "cuda" tensors are made on the CPU."""
 
+import functools
 import importlib.abc
 import importlib.util
 import os
@@ -11,15 +12,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from smalti.compiler.targets import Chip
+_CUDA_VERSION = "13.0"
 
 
-def stand_in(chip: Chip) -> None:
+def stand_in() -> None:
     """It takes effect when the script imports torch, if torch then finds no GPU."""
     if "torch" in sys.modules:
-        _patch(sys.modules["torch"], chip)
+        _patch(sys.modules["torch"])
     else:
-        sys.meta_path.insert(0, _AfterImport("torch", lambda torch: _patch(torch, chip)))
+        sys.meta_path.insert(0, _AfterImport("torch", _patch))
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -91,8 +92,33 @@ def _is_script(depth: int) -> bool:
     return str(sys._getframe(depth + 1).f_globals.get("__name__")).partition(".")[0] not in ("torch", "smalti")
 
 
-def _patch(torch: Any, chip: Chip) -> None:
-    if torch.cuda.is_available():
+def _answer_for(module: ModuleType, name: str, answer: object) -> None:
+    """Give the script this answer from a function. Everything else still gets the real one."""
+    real = getattr(module, name)
+
+    @functools.wraps(real)
+    def function(*arguments: object, **keywords: object) -> object:
+        return answer if _is_script(1) else real(*arguments, **keywords)
+
+    setattr(module, name, function)
+
+
+def _claim_cuda_build(version: ModuleType) -> None:
+    """In a build of PyTorch for the CPU, `torch.version.cuda` is None, which scripts take for having no GPU."""
+
+    class Version(ModuleType):
+        @property
+        def cuda(self) -> str | None:
+            return _CUDA_VERSION if _is_script(1) else None
+
+    if version.cuda is None:
+        version.__class__ = Version
+
+
+def _patch(torch: Any) -> None:
+    from smalti.compat.device import get_target_compute_version, parse_compute_version, simulated_chip
+
+    if not (chip := simulated_chip()) or torch.cuda.is_available():
         return
 
     def on_host(device: object) -> object:
@@ -112,15 +138,17 @@ def _patch(torch: Any, chip: Chip) -> None:
                 return True
             return function(*arguments, **keywords)
 
+    gpu = torch.device("cuda")
     OnHost().__enter__()
-    digits = chip.name.removeprefix("sm_").rstrip("af") if chip.name.startswith("sm_") else "90"
-    major, minor = divmod(int(digits), 10)
-    name = f"simulated {chip.name}"
+    major, minor = parse_compute_version(get_target_compute_version())
+    name, memory = f"simulated {chip.name}", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     answers = {
         **dict.fromkeys(("init", "set_device", "synchronize", "reset_peak_memory_stats")),
         **dict.fromkeys(("current_stream", "default_stream"), _Stream()),
         "stream": nullcontext(),
-        "is_available": True,
+        **dict.fromkeys(("is_available", "is_bf16_supported", "is_tf32_supported"), True),
+        "get_arch_list": [f"sm_{major}{minor}"],
+        "mem_get_info": (memory, memory),
         "current_device": 0,
         "device_count": 1,
         "get_device_name": name,
@@ -136,15 +164,16 @@ def _patch(torch: Any, chip: Chip) -> None:
             shared_memory_per_block=min(chip.shared_limit, 48 << 10),
             shared_memory_per_block_optin=chip.shared_limit,
             shared_memory_per_multiprocessor=chip.shared_per_processor,
-            total_memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+            total_memory=memory,
         ),
     }
-
-    def answering(real: Callable[..., object], answer: object) -> Callable[..., object]:
-        return lambda *arguments, **keywords: answer if _is_script(1) else real(*arguments, **keywords)
-
     for function, answer in answers.items():
-        setattr(torch.cuda, function, answering(getattr(torch.cuda, function), answer))
+        _answer_for(torch.cuda, function, answer)
+    _answer_for(torch.backends.cuda, "is_built", True)
+    accelerator = {"is_available": True, "device_count": 1, "current_accelerator": gpu, "synchronize": None}
+    for function, answer in accelerator.items():
+        _answer_for(torch.accelerator, function, answer)
+    _claim_cuda_build(torch.version)
     generator = torch.Generator
     _make_by(torch, "Generator", lambda device="cpu": generator(on_host(device)))
     _make_by(torch.cuda, "Stream", lambda *arguments, **keywords: _Stream())

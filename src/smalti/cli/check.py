@@ -19,18 +19,19 @@ def check(
     arch: Annotated[str, typer.Option(help="The chip, for kernels whose target names none.")] = "sm_90a",
 ) -> None:
     """Run a Python script with all its kernels simulated, and fail if any of them has a fault."""
-    from smalti.cli import absent_gpu
-    from smalti.compiler.targets import get_target
+    from smalti.cli import absent_gpu, startup
+    from smalti.compat.scripts import add_to_python_path
     from smalti.kernel import audit
     from smalti.simulate import ARCHES
 
     if arch not in ARCHES:
         raise typer.BadParameter(f"the simulator has {', '.join(ARCHES)}", param_hint="--arch")
-    absent_gpu.stand_in(get_target(arch))
     status: object = 0
     shown = ""
     with tempfile.NamedTemporaryFile(prefix="smalti-check-") as log:
         os.environ.update({audit.LOG: log.name, "SMALTI_TARGET": f"simulate/{arch}"})
+        add_to_python_path(os.path.dirname(startup.__file__))
+        absent_gpu.stand_in()
         try:
             run(script, arguments, module)
         except typer.Exit as failure:

@@ -1,8 +1,9 @@
-"""Facts about the GPU. Without one they are those of the chip that smalti compiles for by default."""
+"""Facts about the GPU. Under `smalti check` it is the simulated chip, and with no GPU the default target."""
 
 from typing import Any
 
 from smalti.compiler.targets import Chip, get_target
+from smalti.kernel import audit
 from smalti.runtime.devices import Device, current_device, devices
 
 __all__ = [
@@ -17,14 +18,29 @@ __all__ = [
 _DEFAULT_ARCH = "sm_90a"
 
 
+def simulated_chip() -> Chip | None:
+    """The chip that `smalti check` simulates, during a check."""
+    target = audit.chosen_target(None) if audit.is_checking() else None
+    return get_target(target.arch or _DEFAULT_ARCH) if target else None
+
+
 def _device(device_id: int) -> Device | None:
-    found = devices("cuda")
+    found = [] if simulated_chip() else devices("cuda")
     return found[device_id] if found else None
 
 
 def _chip(device_id: int) -> Chip:
     device = _device(device_id)
-    return get_target(device.arch if device else _DEFAULT_ARCH)
+    return simulated_chip() or get_target(device.arch if device else _DEFAULT_ARCH)
+
+
+def check_cuda_availability() -> bool:
+    return bool(simulated_chip() or devices("cuda"))
+
+
+def check_hip_availability() -> bool:
+    chip = simulated_chip()
+    return chip.name.startswith("gfx") if chip else bool(devices("hip"))
 
 
 def CUDA(target: Any = "cuda") -> Chip:
@@ -59,8 +75,9 @@ def get_registers_per_block(device_id: int = 0) -> int:
 
 
 def get_target_compute_version(target: Any = None) -> str:
-    """The compute capability, as in "9.0"."""
-    digits = _chip(0).name.removeprefix("sm_").rstrip("af")
+    """The compute capability, as in "9.0". Another vendor's simulated chip gives the default target's."""
+    name = device.arch if (device := _device(0)) else _chip(0).name
+    digits = (name if name.startswith("sm_") else _DEFAULT_ARCH).removeprefix("sm_").rstrip("af")
     return f"{digits[:-1]}.{digits[-1]}"
 
 

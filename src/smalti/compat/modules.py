@@ -15,6 +15,7 @@ _HELPERS = "smalti.compat.helpers"
 _HINTS = "smalti.compat.layouts"
 _SUPPLY = {"smalti.profiler": "TensorSupplyType", "smalti.compat.testing": "torch_assert_close"}
 _SWIZZLES = {_HINTS: "make_mma_swizzle_layout"}
+_TARGETS = {"smalti.compat.device": "determine_target check_cuda_availability check_hip_availability"}
 _CALLBACKS = {_HELPERS: "register_cuda_postproc register_cuda_postproc_callback"}
 
 # For each path: the modules that hold its names, with the names that it takes from each. "*" is all of them.
@@ -27,7 +28,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "carver.arch": {"smalti.compat.device": "CUDA"},
     "carver.arch.driver": {"smalti.compat.device": "*"},
     "backend": {},
-    "backend.target": {"smalti.compat.device": "determine_target"},
+    "backend.target": _TARGETS,
     "contrib": {},
     "contrib.nvcc": {"smalti.compat.device": "get_target_compute_version parse_compute_version"},
     "cuda": {},
@@ -35,6 +36,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "cuda.intrinsics.layout.mma_layout": _SWIZZLES,
     "cuda.intrinsics.sparse_layout": {"smalti.language.sparse": "get_e_factor GROUP_CONFIG"},
     "cuda.language": {"smalti.language": "*"},
+    "cuda.target": _TARGETS,
     "dtypes": {"smalti.language": "*"},
     "engine": {**_CALLBACKS, "smalti": "lower"},
     "engine.callback": _CALLBACKS,
@@ -54,6 +56,8 @@ _MODULES: dict[str, dict[str, str]] = {
     "primitives.gemm.base": {"smalti.language": "GemmWarpPolicy"},
     "profiler": {"smalti.profiler": "*"},
     "profiler.bench": {"smalti.profiler": "do_bench"},
+    "rocm": {},
+    "rocm.target": _TARGETS,
     "testing": {"smalti.compat.testing": "*"},
     "tileop": {},
     "tileop.base": {"smalti.language": "GemmWarpPolicy"},
@@ -66,7 +70,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "tvm.tirx": {"smalti.compat.tir": "*"},
     "utils": _SUPPLY,
     "utils.device": {"smalti.compat.device": "get_current_device"},
-    "utils.target": {"smalti.compat.device": "determine_target"},
+    "utils.target": _TARGETS,
     "utils.tensor": {**_SUPPLY, _HELPERS: "get_tensor_supply map_torch_type"},
 }
 _ALSO_FUNCTIONS = ("jit", "engine.lower")  # importing such a module must not hide the function of its name
@@ -128,6 +132,10 @@ class _Facade(ModuleType):
         if not (isinstance(value, _Facade) and value._path in _ALSO_FUNCTIONS):
             super().__setattr__(name, value)
 
+
+class _LeftOut(_Facade):
+    """A name of a part that smalti lacks. It may be imported, and fails when it is called."""
+
     def __call__(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise SmaltiError(f"smalti has no {self.__name__}. {_reason(self._path)}".strip())
 
@@ -162,7 +170,8 @@ class _Finder:
         return None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return _Facade(spec.name)
+        facade = _Facade(spec.name)
+        return facade if facade._path in _MODULES else _LeftOut(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         pass

@@ -7,16 +7,18 @@ import random
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 
+from smalti.compat import device
 from smalti.profiler.compare import mismatch
 from smalti.runtime.devices import devices
 
 __all__ = [
     "assert_close",
     "main",
+    "requires_cdna",
     "requires_cuda",
     "requires_cuda_compute_version",
     "requires_cuda_compute_version_eq",
@@ -24,13 +26,16 @@ __all__ = [
     "requires_cuda_compute_version_gt",
     "requires_cuda_compute_version_le",
     "requires_cuda_compute_version_lt",
+    "requires_cuda_or_cdna",
+    "requires_gfx950",
+    "requires_gpu",
+    "requires_llvm",
+    "requires_metal",
     "requires_package",
     "requires_rocm",
     "set_random_seed",
     "torch_assert_close",
 ]
-
-Test = TypeVar("Test")
 
 
 def assert_close(
@@ -87,31 +92,50 @@ def main() -> NoReturn:
     sys.exit(importlib.import_module("pytest").main([sys._getframe(1).f_code.co_filename, *sys.argv[1:]]))
 
 
-def _only_if(condition: bool, needs: str) -> Callable[[Test], Test]:
-    mark: Callable[[Test], Test] = importlib.import_module("pytest").mark.skipif(not condition, reason=f"needs {needs}")
-    return mark
+class _Requirement:
+    """A decorator that skips a test unless the condition holds."""
+
+    def __init__(self, holds: Callable[[], object], needs: str) -> None:
+        self._holds, self._needs = holds, needs
+
+    def marks(self) -> list[Any]:
+        """For `pytest.param` and `pytestmark`."""
+        return [importlib.import_module("pytest").mark.skipif(not self._holds(), reason=f"needs {self._needs}")]
+
+    def __call__(self, test: Any = None) -> Any:
+        return self if test is None else self.marks()[0](test)
 
 
-def requires_cuda(test: Test) -> Test:
-    marked: Callable[[Test], Test] = _only_if(bool(devices("cuda")), "an NVIDIA GPU")
-    return marked(test)
+def _is_amd(name: str) -> bool:
+    chip = device.simulated_chip()
+    return any(arch.startswith(name) for arch in ([chip.name] if chip else [gpu.arch for gpu in devices("hip")]))
 
 
-def requires_rocm(test: Test) -> Test:
-    marked: Callable[[Test], Test] = _only_if(bool(devices("hip")), "an AMD GPU")
-    return marked(test)
+requires_cuda = _Requirement(device.check_cuda_availability, "an NVIDIA GPU")
+requires_rocm = _Requirement(device.check_hip_availability, "an AMD GPU")
+requires_cdna = _Requirement(partial(_is_amd, "gfx9"), "an AMD Instinct GPU")
+requires_gfx950 = _Requirement(partial(_is_amd, "gfx950"), "a gfx950 GPU")
+requires_cuda_or_cdna = _Requirement(lambda: device.check_cuda_availability() or _is_amd("gfx9"), "a GPU")
+requires_gpu = _Requirement(lambda: device.check_cuda_availability() or device.check_hip_availability(), "a GPU")
+requires_llvm = _Requirement(bool, "TVM's LLVM back end")
+requires_metal = _Requirement(bool, "an Apple GPU")
 
 
-def requires_package(*names: str) -> Callable[[Test], Test]:
-    return _only_if(all(importlib.util.find_spec(name.partition(".")[0]) for name in names), " and ".join(names))
+def requires_package(*names: str) -> _Requirement:
+    roots = [name.partition(".")[0] for name in names]
+    return _Requirement(lambda: all(map(importlib.util.find_spec, roots)), " and ".join(names))
 
 
-def requires_cuda_compute_version(major: int, minor: int = 0, mode: str = "ge") -> Callable[[Test], Test]:
+def requires_cuda_compute_version(major_version: int, minor_version: int = 0, mode: str = "ge") -> _Requirement:
     """Skip unless the first GPU's compute capability compares so: "ge", "gt", "le", "lt" or "eq"."""
     if mode not in ("ge", "gt", "le", "lt", "eq"):
         raise ValueError(f"mode must be ge, gt, le, lt or eq, not {mode!r}")
-    fits = any(getattr(operator, mode)(device.capability, (major, minor)) for device in devices("cuda")[:1])
-    return _only_if(fits, f"an NVIDIA GPU of compute capability {mode} {major}.{minor}")
+
+    def holds() -> bool:
+        capability = device.parse_compute_version(device.get_target_compute_version())
+        return device.check_cuda_availability() and getattr(operator, mode)(capability, (major_version, minor_version))
+
+    return _Requirement(holds, f"an NVIDIA GPU of compute capability {mode} {major_version}.{minor_version}")
 
 
 requires_cuda_compute_version_eq = partial(requires_cuda_compute_version, mode="eq")
