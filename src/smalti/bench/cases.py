@@ -1,6 +1,5 @@
 """What a run measures: cases, suites of them, and the variants of smalti's own entry."""
 
-import ast
 import importlib
 import inspect
 import itertools
@@ -8,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from smalti.cli.values import read_value
 from smalti.errors import SmaltiError
 
 PROGRAMS = {
@@ -125,12 +125,12 @@ def parse_case(text: str, suite: str = "") -> Case:
     if len(sizes) != len(form.split("x")) or not all(size.isdecimal() and int(size) for size in sizes):
         raise BenchError(f"cannot read the case {text!r}: write {program}:{form}, with positive whole numbers")
     causal = program == "attention" and "causal" in extras
+    others = [extra for extra in extras if not (causal and extra == "causal")]
     tiles = {
-        name: _literal(value)
-        for extra in extras
-        if not (causal and extra == "causal")
-        for name, value in _settings(extra).items()
+        name: read_value(value, inspect.signature(example(program)).parameters.get(name))
+        for name, value in (_settings(",".join(others)) if others else {}).items()
     }
+    causal = bool(tiles.pop("causal", causal)) if program == "attention" else False
     if unknown := _unknown(program, tiles):
         raise BenchError(f"{program} takes no argument {unknown[0]}")
     return Case(program, tuple(map(int, sizes)), causal, tiles, suite)
@@ -143,8 +143,8 @@ def parse_variants(text: str) -> list[Variant]:
     for values in itertools.product(*(value.split("|") for value in settings.values())):
         chosen = dict(zip(settings, values, strict=True))
         label = ",".join(f"{name.removeprefix('smalti.')}={value}" for name, value in chosen.items())
-        tiles = {name: _literal(value) for name, value in chosen.items() if "." not in name}
-        configs = {name: _literal(value) for name, value in chosen.items() if "." in name}
+        tiles = {name: read_value(value, _parameter(name)) for name, value in chosen.items() if "." not in name}
+        configs = {name: read_value(value) for name, value in chosen.items() if "." in name}
         variants.append(Variant(f"smalti {label}", tiles, configs))
     return variants
 
@@ -153,11 +153,11 @@ def _settings(text: str) -> dict[str, str]:
     pairs = [[side.strip() for side in setting.split("=", 1)] for setting in text.split(",")]
     if not all(len(pair) == 2 and all(pair) for pair in pairs):
         raise BenchError(f"cannot read {text!r}: write NAME=VALUE, with commas between several")
-    return dict(pairs)
+    if len(settings := dict(pairs)) < len(pairs):
+        raise BenchError(f"{text!r} gives a name twice")
+    return settings
 
 
-def _literal(text: str) -> object:
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
-        return text
+def _parameter(name: str) -> inspect.Parameter | None:
+    """That of the first program that has one of this name."""
+    return next(filter(None, (inspect.signature(example(program)).parameters.get(name) for program in PROGRAMS)), None)

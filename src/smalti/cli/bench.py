@@ -85,8 +85,12 @@ def _refuse_dtype_or_no_torch(dtype: str | None) -> None:
 
 
 def _refuse_mistakes(cases: "list[Case]", settings: "Settings", plot: Path | None) -> None:
-    if plot and not (settings.rounds and plot.parent.is_dir()):
-        raise SmaltiError(f"there is no folder {plot.parent}" if settings.rounds else "--check leaves nothing to plot")
+    from smalti.cli.outputs import check_output
+
+    if plot and not settings.rounds:
+        raise SmaltiError("--check leaves nothing to plot")
+    if plot:
+        check_output(plot, (".svg",), b"<svg ")
     for variant in settings.variants:
         if not any(variant.suits(case) for case in cases):
             raise SmaltiError(f"none of the chosen programs takes the arguments {', '.join(variant.tiles)}")
@@ -95,6 +99,7 @@ def _refuse_mistakes(cases: "list[Case]", settings: "Settings", plot: Path | Non
 def _run(cases: "list[Case]", settings: "Settings", as_json: bool, plot: Path | None) -> bool:
     """Print each case as it ends, so that a run that is cut short still leaves its figures."""
     from smalti.bench import chart, report, session
+    from smalti.cli.outputs import write_text
 
     machine = session.prepare(cases, settings) | {"target": settings.target, "dtype": settings.dtype}
     typer.echo(report.heading(machine) + "\n", err=as_json)
@@ -107,5 +112,5 @@ def _run(cases: "list[Case]", settings: "Settings", as_json: bool, plot: Path | 
     if as_json:
         typer.echo(report.as_json(machine, outcomes))
     if plot:
-        plot.write_text(chart.draw(report.heading(machine), outcomes), encoding="utf-8")
+        write_text(plot, chart.draw(report.heading(machine), outcomes))
     return any(outcome.failed for outcome in outcomes)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from smalti.cli.cache import size_text
-from smalti.cli.loading import PLACE, load_kernel
+from smalti.cli.loading import PLACE, file_of, load_kernel
 from smalti.errors import SmaltiError
 
 
@@ -23,14 +23,18 @@ def build(
     smalti build matmul.py:matmul 4096 4096 k=4096 norm=rowwise.py:rms_norm 1024 8192
     """
     from smalti.bundles import read_targets, save
+    from smalti.cli.outputs import check_output
+    from smalti.runtime.bundle_file import MAGIC
 
     try:
+        groups = _group(kernels)
+        check_output(output, (".smalti",), MAGIC, [file_of(place) for place, _ in groups.values()])
         targets = read_targets(";".join(target) if target else None)
-        save(output, {name: load_kernel(place, words) for name, (place, words) in _group(kernels).items()}, targets)
+        save(output, {name: load_kernel(place, words) for name, (place, words) in groups.items()}, targets)
     except SmaltiError as error:
         typer.echo("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]), err=True)
         raise typer.Exit(1) from None
-    built = f"{', '.join(_group(kernels))} for {', '.join(map(str, targets))}"
+    built = f"{', '.join(groups)} for {', '.join(map(str, targets))}"
     print(f"Wrote {output} ({size_text(output.stat().st_size)}): {built}.")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from smalti.cli.loading import load_kernel
+from smalti.cli.loading import file_of, load_kernel
 from smalti.errors import SmaltiError
 
 SETTINGS = {"ignore_unknown_options": True}  # so that an argument may be a negative number
@@ -25,23 +25,17 @@ def explain(
     """
     from smalti import explain as explaining
     from smalti.bundles import read_target
+    from smalti.cli.outputs import check_output, write_text
 
     try:
+        if html:
+            check_output(html, (".html", ".htm"), b"<!DOCTYPE html>", [file_of(place)])
         explanation = explaining.explain(load_kernel(place, arguments or ()), target and read_target(target))
         if html is None:
             print(explanation)
             return
-        _write(html, explanation.html())
+        write_text(html, explanation.html())
     except SmaltiError as error:
         typer.echo(f"{type(error).__name__}: {error}", err=True)
         raise typer.Exit(1) from None
     print(f"Wrote {html}.")
-
-
-def _write(path: Path, page: str) -> None:
-    if path.suffix == ".py":
-        raise SmaltiError(f"--html takes the file to write, and {path} is Python source")
-    try:
-        path.write_text(page)
-    except OSError as error:
-        raise SmaltiError(f"cannot write {path}: {error.strerror}") from None

@@ -1,6 +1,5 @@
 """Kernels that the command line names as `file.py:function ARGUMENTS`."""
 
-import ast
 import functools
 import re
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from smalti.cli.values import read_arguments
 from smalti.errors import SmaltiError
 
 if TYPE_CHECKING:
@@ -20,15 +20,15 @@ PLACE = re.compile(r"(.+\.py):([\w.]+)")
 def load_kernel(place: str, words: Sequence[str] = ()) -> "Kernel":
     """The place names a kernel, a program, a @jit function or a plain function that returns one of those.
 
-    The words are its arguments: `4096`, `dtype=float16`, `tile=(64,64)`. What is not a Python literal is a string.
+    The words are its arguments: `4096`, `dtype=float16`, `tile=(64,64)`.
     """
     import inspect
 
     from smalti.kernel.kernel import Kernel, as_program
 
     found = _find(place)
-    positional = [_literal(word) for word in words if not re.match(r"\w+=", word)]
-    keywords = {name: _literal(value) for name, _, value in (w.partition("=") for w in words if re.match(r"\w+=", w))}
+    function = found if inspect.isfunction(found) else getattr(found, "__wrapped__", lambda: None)
+    positional, keywords = read_arguments(function, words)
     if inspect.isfunction(found):
         try:
             inspect.signature(found).bind(*positional, **keywords)
@@ -42,16 +42,21 @@ def load_kernel(place: str, words: Sequence[str] = ()) -> "Kernel":
     return found if isinstance(found, Kernel) else Kernel(as_program(found))
 
 
-def _find(place: str) -> Any:
+def file_of(place: str) -> Path:
     if not (named := PLACE.fullmatch(place)):
         raise SmaltiError(f"{place!r} does not name a kernel: write file.py:function")
-    if not Path(named[1]).is_file():
-        raise SmaltiError(f"there is no file {named[1]}")
-    module = _import(Path(named[1]).resolve())
+    return Path(named[1])
+
+
+def _find(place: str) -> Any:
+    file, name = file_of(place), place.rpartition(":")[2]
+    if not file.is_file():
+        raise SmaltiError(f"there is no file {file}")
+    module = _import(file.resolve())
     try:
-        return functools.reduce(getattr, named[2].split("."), module)
+        return functools.reduce(getattr, name.split("."), module)
     except AttributeError:
-        raise SmaltiError(f"{named[1]} defines no {named[2]}") from None
+        raise SmaltiError(f"{file} defines no {name}") from None
 
 
 @functools.cache
@@ -65,10 +70,3 @@ def _import(path: Path) -> ModuleType:
     sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def _literal(word: str) -> Any:
-    try:
-        return ast.literal_eval(word)
-    except (ValueError, SyntaxError):
-        return word
