@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-from smalti.bench import timing
+from smalti.cli.bench import timing
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 COMPILERS = ("smalti", "tilelang")

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import smalti
-from smalti.bench import timing
+from smalti.cli.bench import timing
 
 BACKENDS = ("cuda", "cutedsl")
 CASES = {

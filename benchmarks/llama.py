@@ -20,7 +20,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, LlamaConfig
 
 from smalti import ops
-from smalti.bench import timing
+from smalti.cli.bench import timing
 
 BATCH, LENGTH = 4, 2048
 CONFIG = LlamaConfig(

@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from smalti import ops
-from smalti.bench import timing
+from smalti.cli.bench import timing
 
 COPY = "device copy"
 TOLERANCE = 0.02

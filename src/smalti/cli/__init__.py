@@ -3,7 +3,7 @@
 import typer
 
 from smalti.cli import cache, doctor, explain, group, run
-from smalti.cli.bench import bench
+from smalti.cli.bench.command import bench as run_bench
 from smalti.cli.build import build
 from smalti.cli.check import check
 from smalti.cli.demo import demo
@@ -17,7 +17,7 @@ app.command(context_settings=explain.SETTINGS)(explain.explain)
 app.command()(demo)
 app.command(context_settings=run.SETTINGS)(run.run)
 app.command(context_settings=run.SETTINGS)(check)
-app.command()(bench)
+app.command("bench")(run_bench)
 
 
 @app.callback()

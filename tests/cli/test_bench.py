@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 import pytest
 from typer.testing import CliRunner
 
-from smalti.bench import cases
 from smalti.cli import app
+from smalti.cli.bench import cases
 
 # Workers import this too. It spoils the variants that ask for it, as a broken compiler would.
 SABOTAGE = """
 import os
-from smalti.bench.cases import Variant
+from smalti.cli.bench.cases import Variant
 
 def compile(self, *arguments, honest=Variant.compile):
     kernel = honest(Variant(), *arguments)
@@ -55,7 +55,7 @@ def test_every_program_is_checked_timed_and_drawn(tmp_path):
 
 def test_a_contender_that_fails_costs_only_its_own_figure(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
-    path = os.pathsep.join([str(tmp_path), str(Path(cases.__file__).parents[2])])
+    path = os.pathsep.join([str(tmp_path), str(Path(cases.__file__).parents[3])])
     options = "--target", "cpu", "--rounds", 1, "--variant", "threads=1|2|3", "--json"
     done = smalti("bench", "add:100", "add:200", "add:300", *options, PYTHONPATH=path)
     assert done.returncode == 1, done.stderr

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from smalti.bench.cases import Case, Variant
+from smalti.cli.bench.cases import Case, Variant
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from smalti.bench.records import Outcome
+from smalti.cli.bench.records import Outcome
 
 _LEFT, _BARS, _RIGHT, _TOP = 290, 420, 170, 60
 _BAR, _GAP = 17, 14

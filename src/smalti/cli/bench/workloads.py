@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from smalti.bench.cases import Case
+from smalti.cli.bench.cases import Case
 
 Shape: TypeAlias = tuple[int, ...]
 Entry: TypeAlias = Callable[..., object]

@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor, wait
 from multiprocessing.connection import Connection
 from typing import Any
 
-from smalti.bench.cases import Case, Variant
-from smalti.bench.records import Outcome, Settings
+from smalti.cli.bench.cases import Case, Variant
+from smalti.cli.bench.records import Outcome, Settings
 
 _LOADING_SECONDS = 300
 _STRIKES = 2  # a contender that has brought down this many workers sits out that program's other cases
@@ -18,7 +18,7 @@ _STRIKES = 2  # a contender that has brought down this many workers sits out tha
 # Workers are forked from a server that has imported torch and has not touched the GPU, so they start at once.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["smalti.bench.measure", "smalti.bench.session", "smalti.kernel.jit", "smalti.language"]
+    ["smalti.cli.bench.measure", "smalti.cli.bench.session", "smalti.kernel.jit", "smalti.language"]
 )
 
 
@@ -107,7 +107,7 @@ def _work(cases: Sequence[Case], settings: Settings, lost: Mapping[str, dict[str
 
 def _in_worker(function: str, *arguments: object) -> Any:
     """Only workers import torch."""
-    from smalti.bench import measure
+    from smalti.cli.bench import measure
 
     return getattr(measure, function)(*arguments)
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from smalti.bench.records import Outcome, Score
+from smalti.cli.bench.records import Outcome, Score
 
 FORMAT_VERSION = 1
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import smalti
-from smalti.bench.cases import example
+from smalti.cli.bench.cases import example
 from smalti.libraries import LibraryNotFound
 from smalti.runtime.devices import Device, devices
 from smalti.toolchain import ToolchainError

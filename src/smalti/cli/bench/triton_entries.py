@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from smalti.bench.cases import Case
-from smalti.bench.workloads import EPSILON, Entry
+from smalti.cli.bench.cases import Case
+from smalti.cli.bench.workloads import EPSILON, Entry
 
 
 def entry(case: Case) -> Entry | None:

@@ -13,10 +13,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from smalti.bench import timing, workloads
-from smalti.bench.cases import Case
-from smalti.bench.records import Outcome, Score, Settings
-from smalti.bench.workloads import Entry, Workload
+from smalti.cli.bench import timing, workloads
+from smalti.cli.bench.cases import Case
+from smalti.cli.bench.records import Outcome, Score, Settings
+from smalti.cli.bench.workloads import Entry, Workload
 from smalti.errors import SmaltiError
 
 ERROR_LIMIT = 2.0
@@ -98,7 +98,7 @@ def _contenders(case: Case, job: Workload, vendor: str, settings: Settings) -> d
 def _triton_entry(case: Case, settings: Settings) -> Entry | None:
     if not settings.triton or importlib.util.find_spec("triton") is None:
         return None
-    from smalti.bench import triton_entries
+    from smalti.cli.bench import triton_entries
 
     return triton_entries.entry(case)
 

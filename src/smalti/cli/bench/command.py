@@ -9,8 +9,8 @@ import typer
 from smalti.errors import SmaltiError
 
 if TYPE_CHECKING:
-    from smalti.bench.cases import Case
-    from smalti.bench.records import Settings
+    from smalti.cli.bench.cases import Case
+    from smalti.cli.bench.records import Settings
 
 _CASES = (
     "Suites (matmul, attention, rowwise, ragged; on a GPU also layers, widths) or single cases, such as "
@@ -37,13 +37,13 @@ def bench(
     plot: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw the results in this SVG file.")] = None,
 ) -> None:
     """Check the example programs against float64, and time them beside the vendor's library and Triton."""
-    from smalti.bench.cases import DEFAULT_SUITES, Variant, parse_variants, select
-    from smalti.bench.records import Settings
+    from smalti.cli.bench.cases import DEFAULT_SUITES, Variant, parse_variants, select
+    from smalti.cli.bench.records import Settings
 
     try:
         _refuse_dtype_or_no_torch(dtype)
         if cases == ["collectives"]:
-            from smalti.distributed.gpu.bench import run
+            from smalti.cli.bench.collectives import run
 
             return run(dtype or "bfloat16", rounds)
         device, target = _place(target)
@@ -98,7 +98,7 @@ def _refuse_mistakes(cases: "list[Case]", settings: "Settings", plot: Path | Non
 
 def _run(cases: "list[Case]", settings: "Settings", as_json: bool, plot: Path | None) -> bool:
     """Print each case as it ends, so that a run that is cut short still leaves its figures."""
-    from smalti.bench import chart, report, session
+    from smalti.cli.bench import chart, report, session
     from smalti.cli.outputs import write_text
 
     machine = session.prepare(cases, settings) | {"target": settings.target, "dtype": settings.dtype}
