@@ -20,8 +20,9 @@ from smalti.examples import matmul as matmul_module
 from smalti.examples.attention import attention
 from smalti.examples.matmul import matmul
 from smalti.examples.rowwise import add, rms_norm
-from smalti.explain import explain, pictures
+from smalti.explain import pictures
 from smalti.explain.occupancy import occupancy
+from smalti.kernel.explaining import explain
 from smalti.toolchain import ToolchainError, cuda
 
 MATMUL = f"{matmul_module.__file__}:matmul"

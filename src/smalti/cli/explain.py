@@ -23,14 +23,13 @@ def explain(
 
     smalti explain matmul.py:matmul 4096 4096 k=4096 --html matmul.html
     """
-    from smalti import explain as explaining
     from smalti.bundles import read_target
     from smalti.cli.outputs import check_output, write_text
 
     try:
         if html:
             check_output(html, (".html", ".htm"), b"<!DOCTYPE html>", [file_of(place)])
-        explanation = explaining.explain(load_kernel(place, arguments or ()), target and read_target(target))
+        explanation = load_kernel(place, arguments or ()).explain(target and read_target(target))
         if html is None:
             print(explanation)
             return

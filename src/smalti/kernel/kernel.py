@@ -84,7 +84,7 @@ class Kernel(Launcher):
 
     def explain(self, target: object = None) -> "Explanation":
         """What the compiler made of each line for a GPU, and why. Print it, or write its `html()` to a file."""
-        from smalti.explain import explain
+        from smalti.kernel.explaining import explain
 
         return explain(self, target)
 

@@ -1,0 +1,34 @@
+"""Choosing the GPU that a kernel is explained for, and building it there for the assembler's figures."""
+
+import warnings
+from dataclasses import replace
+
+from smalti.errors import CompileError, PerformanceWarning
+from smalti.explain import Explanation, explain_program
+from smalti.kernel.kernel import Kernel, settled
+from smalti.kernel.target import Target, parse_target
+from smalti.toolchain import ToolchainError
+
+
+def explain(kernel: Kernel, target: object = None) -> Explanation:
+    """For a GPU target: by default the kernel's own, or else CUDA. It needs no GPU."""
+    chosen = _gpu_target(kernel, parse_target(target))
+    log = problem = ""
+    with warnings.catch_warnings(action="ignore", category=PerformanceWarning):  # the report has them all
+        try:
+            log = kernel.build(chosen).log
+        except ToolchainError as error:
+            problem = str(error)
+    reports = explain_program(kernel.program, chosen.arch, kernel.options.settings, log)
+    return Explanation(kernel.program.name, str(chosen), reports, problem)
+
+
+def _gpu_target(kernel: Kernel, asked: Target | None) -> Target:
+    target = settled(asked or kernel.target or Target("cuda"))
+    if target.backend == "simulate" and target.arch.startswith("sm_"):
+        return replace(target, backend="cuda")
+    if target.arch:
+        return target
+    if asked:
+        raise CompileError(f"{asked} has no schedule or layouts to explain", remedy='Name a GPU, as in "cuda/sm_90a".')
+    return settled(Target("cuda"))
