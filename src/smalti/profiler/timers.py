@@ -5,7 +5,7 @@ import ctypes
 import importlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from smalti.errors import SmaltiError
@@ -108,6 +108,13 @@ def event_times(work: Work, count: int, setup: Work | None, flush: Work) -> list
             load("cuda").cuEventDestroy_v2(event)
 
 
+def gpu_time(work: Work) -> float:
+    """The milliseconds of one run that starts on an idle GPU, with L2 left as it is."""
+    with on_device(None):
+        synchronize()
+        return event_times(work, 1, None, lambda: None)[0]
+
+
 def _elapsed(start: ctypes.c_void_p, end: ctypes.c_void_p) -> float:
     milliseconds = ctypes.c_float()
     _driver("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
@@ -118,10 +125,17 @@ def graph_times(work: Work, count: int, setup: Work | None, flush: Work) -> list
     """The mean run in each of a few replays of a CUDA graph. L2 is flushed before a replay, not inside it."""
     if not _torch_in_use():  # only its own capture lets torch allocate
         raise ProfilerError('the "cudagraph" backend times PyTorch code on a GPU; use "event" or "cupti" otherwise')
-    cuda = importlib.import_module("torch.cuda")
-    graph = cuda.CUDAGraph()
     count, replays = (1, count) if setup else (count, _GRAPH_REPLAYS)  # inside the graph, `setup` would be timed
-    with cuda.graph(graph):
-        for _ in range(count):
-            work()
-    return [total / count for total in event_times(graph.replay, 1 + replays, setup, flush)[1:]]
+    replay = captured([work] * count)
+    return [total / count for total in event_times(replay, 1 + replays, setup, flush)[1:]]
+
+
+def captured(steps: Iterable[Work]) -> Work:
+    """A function that replays these steps as one CUDA graph. It needs PyTorch."""
+    cuda = importlib.import_module("torch.cuda")
+    graph, stream = cuda.CUDAGraph(), cuda.current_stream()  # a backward pass stays on its forward pass's stream
+    with cuda.graph(graph, stream=None if stream == cuda.default_stream() else stream):
+        for step in steps:
+            step()
+    replay: Work = graph.replay
+    return replay

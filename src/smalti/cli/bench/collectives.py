@@ -3,7 +3,6 @@
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,29 +13,26 @@ import torch.distributed as dist
 from smalti.distributed import Options, check
 from smalti.distributed.errors import DistributedError
 from smalti.distributed.gpu import kernels, layout
+from smalti.profiler.timers import gpu_time, wall_times
 
 _SIZES = {"8 KiB": 8 << 10, "1 MiB": 1 << 20, "32 MiB": 32 << 20, "256 MiB": 256 << 20}
 _CALLS = 20
 _BUFFERS, _BUFFER_BYTES = 8, 64 << 20
 
 
+def _one_round(function: Callable[[], object]) -> tuple[float, float]:
+    on_host: list[float] = []
+    on_device = gpu_time(lambda: on_host.extend(wall_times(function, _CALLS)))
+    return on_device * 1e3 / _CALLS, sum(on_host) * 1e3 / _CALLS
+
+
 def _microseconds(functions: list[Callable[[], object]], rounds: int) -> list[tuple[float, float]]:
     """What a call of each function takes on the device, and on the host. They take turns."""
     times: list[list[tuple[float, float]]] = [[] for _ in functions]
-    events: Any = torch.cuda.Event
     for _ in range(rounds):
         for function, own in zip(functions, times, strict=True):
-            start, end = events(enable_timing=True), events(enable_timing=True)
             function()
-            torch.cuda.synchronize()
-            start.record()
-            began = time.perf_counter()
-            for _ in range(_CALLS):
-                function()
-            spent = time.perf_counter() - began
-            end.record()
-            end.synchronize()
-            own.append((start.elapsed_time(end) * 1e3 / _CALLS, spent * 1e6 / _CALLS))
+            own.append(_one_round(function))
     return [(statistics.median(each[0] for each in own), statistics.median(each[1] for each in own)) for own in times]
 
 

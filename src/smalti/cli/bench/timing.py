@@ -3,9 +3,10 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeAlias
 
-import torch
+from smalti.profiler.timers import Work, captured, gpu_time, wall_times
 
 Call: TypeAlias = Callable[[int], object]
 """Runs a contender once, on the input set with that index."""
@@ -35,24 +36,21 @@ def race(laps: Mapping[str, Lap], rounds: int, announce: Callable[[str], object]
 
 def gpu_lap(call: Call) -> Lap:
     """Record about 10 ms of calls, which rotate through the input sets, in a CUDA graph."""
-    calls = _warm_up(call, _gpu_seconds, _GPU_LAP_SECONDS)
-    graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.current_stream()  # a backward pass stays on its forward pass's stream
-    with torch.cuda.graph(graph, stream=None if stream == torch.cuda.default_stream() else stream):
-        _repeat(call, calls)
-    _gpu_seconds(graph.replay)
-    return lambda: _gpu_seconds(graph.replay) / calls
+    calls = _warm_up(call, gpu_time, _GPU_LAP_SECONDS)
+    replay = captured(partial(call, index % INPUT_SETS) for index in range(calls))
+    gpu_time(replay)  # the first replay uploads the graph
+    return lambda: gpu_time(replay) / 1e3 / calls
 
 
 def cpu_lap(call: Call) -> Lap:
-    calls = _warm_up(call, _cpu_seconds, _CPU_LAP_SECONDS)
-    return lambda: _cpu_seconds(lambda: _repeat(call, calls)) / calls
+    calls = _warm_up(call, _cpu_time, _CPU_LAP_SECONDS)
+    return lambda: _cpu_time(partial(_repeat, call, calls)) / 1e3 / calls
 
 
-def _warm_up(call: Call, clock: Callable[[Callable[[], object]], float], seconds: float) -> int:
-    """The number of calls that take about that long."""
+def _warm_up(call: Call, milliseconds: Callable[[Work], float], seconds: float) -> int:
+    """The number of calls that take about that many seconds."""
     _repeat(call, INPUT_SETS)
-    return max(INPUT_SETS, min(_MOST_CALLS, int(seconds / clock(lambda: call(0)))))
+    return max(INPUT_SETS, min(_MOST_CALLS, int(seconds * 1e3 / milliseconds(partial(call, 0)))))
 
 
 def _repeat(call: Call, calls: int) -> None:
@@ -60,17 +58,5 @@ def _repeat(call: Call, calls: int) -> None:
         call(index % INPUT_SETS)
 
 
-def _gpu_seconds(work: Callable[[], object]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
-    torch.cuda.synchronize()
-    start.record()
-    work()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3
-
-
-def _cpu_seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def _cpu_time(work: Work) -> float:
+    return wall_times(work, 1)[0]
