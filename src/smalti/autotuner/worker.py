@@ -1,10 +1,11 @@
-"""A child process that runs compiled candidates.
+"""A child process that runs compiled kernels, for the tuner and for `smalti bench`.
 
 A fault on a GPU ruins the whole context, one on the CPU ends the process, and nothing else stops a kernel that
 hangs. The child is a fresh interpreter that never imports the user's script.
 """
 
 import contextlib
+import functools
 import json
 import os
 import pickle
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from smalti.errors import SmaltiError
 
@@ -24,12 +25,21 @@ _CHILD = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from smalti.a
 _SECONDS_TO_START = 600
 
 
+class _Announcement(NamedTuple):
+    step: str
+    timeout: float
+
+
 class TrialFailed(SmaltiError):
-    """The call raised, crashed or hung. The worker can be used again."""
+    """The call raised, crashed or hung. The worker can be used again. `step` is the last that it announced."""
+
+    def __init__(self, problem: str, step: str = "", has_hung: bool = False) -> None:
+        super().__init__(problem)
+        self.step, self.has_hung = step, has_hung
 
 
 class WorkerUnusable(SmaltiError):
-    """The child cannot even start, which is no candidate's fault."""
+    """The child cannot even start, which is no kernel's fault."""
 
 
 class Worker:
@@ -54,17 +64,23 @@ class Worker:
             try:
                 self._receive(process, _SECONDS_TO_START)
             except TrialFailed as failure:
-                raise WorkerUnusable(f"the process that runs candidates did not start: {failure}") from None
+                raise WorkerUnusable(f"the process that runs kernels did not start: {failure}") from None
             self._ready = True
         self._send(process, work)
         result: Result = self._receive(process, timeout)
         return result
 
-    def close(self) -> None:
+    def close(self, grace: float = 0) -> None:
+        """The child has `grace` seconds to end by itself, which is when a sanitizer or a profiler reports."""
         if process := self._process:
             self._process = None
-            with contextlib.suppress(OSError), process:
-                process.kill()
+            assert process.stdin
+            with contextlib.suppress(OSError), process, contextlib.ExitStack() as stack:
+                stack.callback(process.kill)
+                if grace:
+                    process.stdin.close()
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        process.wait(grace)
 
     def _send(self, process: "subprocess.Popen[bytes]", work: Callable[[], object]) -> None:
         assert process.stdin
@@ -74,6 +90,12 @@ class Worker:
             process.stdin.flush()
 
     def _receive(self, process: "subprocess.Popen[bytes]", timeout: float) -> Any:
+        message = _Announcement("", timeout)
+        while isinstance(message, _Announcement):
+            message = self._next_message(process, *message)
+        return message
+
+    def _next_message(self, process: "subprocess.Popen[bytes]", step: str, timeout: float) -> Any:
         assert process.stdout
         late = threading.Event()
 
@@ -91,12 +113,27 @@ class Worker:
             alarm.join()
         if problem or late.is_set():
             self.close()
-            raise TrialFailed(f"it did not finish in {timeout:g} s" if late.is_set() else problem)
+            raise TrialFailed(f"it did not finish in {timeout:g} s" if late.is_set() else problem, step, late.is_set())
         return result
 
 
+def announce(step: str, timeout: float) -> None:
+    """In the child: name the step to blame if the call fails from here on, and give it a time limit of its own."""
+    _answer(pickle.dumps(("", _Announcement(step, timeout))))
+
+
+@functools.cache
+def _answers() -> BinaryIO:
+    return os.fdopen(os.dup(1), "wb")
+
+
+def _answer(message: bytes) -> None:
+    _answers().write(message)
+    _answers().flush()
+
+
 def serve() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
+    _answers()
     os.dup2(2, 1)  # kernels may print
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles it
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
@@ -115,8 +152,7 @@ def serve() -> None:
             answer = pickle.dumps(("", pickle.loads(requests.get())()))
         except Exception as error:
             answer = pickle.dumps((describe(error), None))
-        answers.write(answer)
-        answers.flush()
+        _answer(answer)
 
 
 def describe(error: BaseException) -> str:

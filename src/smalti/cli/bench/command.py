@@ -98,16 +98,18 @@ def _refuse_mistakes(cases: "list[Case]", settings: "Settings", plot: Path | Non
 
 def _run(cases: "list[Case]", settings: "Settings", as_json: bool, plot: Path | None) -> bool:
     """Print each case as it ends, so that a run that is cut short still leaves its figures."""
-    from smalti.cli.bench import chart, report, session
+    from smalti.cli.bench import chart, report
+    from smalti.cli.bench.session import Session
     from smalti.cli.outputs import write_text
 
-    machine = session.prepare(cases, settings) | {"target": settings.target, "dtype": settings.dtype}
-    typer.echo(report.heading(machine) + "\n", err=as_json)
     width = max(len(name) for name in (*map(str, cases), *(variant.name for variant in settings.variants)))
     outcomes = []
-    for outcome in session.run(cases, settings):
-        typer.echo(report.table(outcome, width) + "\n", err=as_json)
-        outcomes.append(outcome)
+    with Session(cases, settings) as session:
+        machine = session.prepare() | {"target": settings.target, "dtype": settings.dtype}
+        typer.echo(report.heading(machine) + "\n", err=as_json)
+        for outcome in session.run():
+            typer.echo(report.table(outcome, width) + "\n", err=as_json)
+            outcomes.append(outcome)
     typer.echo(report.summary(outcomes), err=as_json)
     if as_json:
         typer.echo(report.as_json(machine, outcomes))
