@@ -1,7 +1,13 @@
 """Pick a kernel's compile-time arguments and schedule switches by measuring. See docs/tuning.md."""
 
-from smalti.autotuner.interface import AutoTuner, AutotuneResult, autotune, get_autotune_inputs, set_autotune_inputs
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from smalti.autotuner.interface import AutotuneResult, autotune, get_autotune_inputs, set_autotune_inputs
 from smalti.autotuner.settings import AutotuneError, AutotuneWarning
+
+if TYPE_CHECKING:
+    from smalti.compat.autotuner import AutoTuner
 
 __all__ = [
     "AutoTuner",
@@ -12,3 +18,9 @@ __all__ = [
     "get_autotune_inputs",
     "set_autotune_inputs",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "AutoTuner":
+        return importlib.import_module("smalti.compat.autotuner").AutoTuner
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,8 +1,7 @@
-"""`@autotune` and `AutoTuner`, as TileLang has them."""
+"""`@autotune`, and the tuned function that it makes."""
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import inspect
 import itertools
@@ -10,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 from smalti.autotuner.candidates import Candidate, Config
 from smalti.autotuner.inputs import digest
@@ -40,13 +39,6 @@ class _Captured(list[Any]):
 
 
 _captured: contextvars.ContextVar[_Captured | None] = contextvars.ContextVar("autotune inputs", default=None)
-_SCHEDULING_KEYWORDS = (
-    "use_pipeline",
-    "enable_grouped_compile",
-    "group_compile_size",
-    "benchmark_devices",
-    "benchmark_multi_gpu",
-)
 
 
 @contextlib.contextmanager
@@ -113,7 +105,7 @@ class TunedFunction:
     def __init__(self, function: Any, configs: Configs, settings: Settings, ignored: Iterable[str] = ()) -> None:
         self.function = function if isinstance(function, JitFunction) else JitFunction(function, Options())
         functools.update_wrapper(self, self.function.function)
-        self._configs = configs if callable(configs) else _listed(configs)
+        self._configs = configs if callable(configs) else list_configs(configs)
         self._settings = settings
         self._ignored = frozenset([ignored] if isinstance(ignored, str) else ignored)
         self._names = positional_names(self.function)
@@ -161,7 +153,7 @@ class TunedFunction:
         return choice
 
     def _search(self, arguments: tuple[Any, ...], keywords: dict[str, Any], passed: set[str]) -> _Choice:
-        configs = _listed(_call(self._configs, arguments, keywords)) if callable(self._configs) else self._configs
+        configs = list_configs(_call(self._configs, arguments, keywords)) if callable(self._configs) else self._configs
         tuned = {name for config in configs for name in arguments_of(config)}
         parameters = self.function.signature.parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -194,7 +186,7 @@ def _call(configs: Callable[..., Space], arguments: Sequence[Any], keywords: Map
     return configs(*arguments, **keywords) if inspect.signature(configs).parameters else configs()
 
 
-def _listed(space: Space) -> list[Config]:
+def list_configs(space: Space) -> list[Config]:
     items: Iterable[Any] = space
     if isinstance(space, Mapping):
         choices = [values if isinstance(values, list | tuple | range) else [values] for values in space.values()]
@@ -229,35 +221,3 @@ def autotune(
         TunedFunction, configs=configs, settings=Settings(**settings), ignored=do_not_specialize or ()
     )
     return decorate if func is None else decorate(func)
-
-
-class AutoTuner:
-    """The long form: `AutoTuner.from_kernel(function, configs).set_compile_args(...).set_profile_args(...).run()`."""
-
-    def __init__(self, kernel: Any, configs: Configs) -> None:
-        self._function = kernel if isinstance(kernel, JitFunction) else JitFunction(kernel, Options())
-        self._configs = configs if callable(configs) else _listed(configs)
-        self._settings = Settings()
-
-    @classmethod
-    def from_kernel(cls, kernel: Any, configs: Configs) -> Self:
-        return cls(kernel, configs)
-
-    def set_compile_args(self, out_idx: int | Sequence[int] | None = None, **keywords: Any) -> Self:
-        """The keywords of `smalti.jit`."""
-        self._function = self._function.with_options(**keywords, **({} if out_idx is None else {"out_idx": out_idx}))
-        return self
-
-    def set_profile_args(self, **settings: Any) -> Self:
-        """The keywords of `autotune`."""
-        self._settings = dataclasses.replace(self._settings, **settings)
-        return self
-
-    def run(
-        self, warmup: float | None = None, rep: float | None = None, timeout: float | None = None, **settings: Any
-    ) -> AutotuneResult:
-        """TileLang's keywords for how to spread the work are accepted, and do nothing."""
-        settings |= {"warmup": warmup, "rep": rep, "timeout": timeout}
-        given = {name: value for name, value in settings.items() if value is not None}
-        changes = {name: value for name, value in given.items() if name not in _SCHEDULING_KEYWORDS}
-        return TunedFunction(self._function, self._configs, dataclasses.replace(self._settings, **changes)).tune()
