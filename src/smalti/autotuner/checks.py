@@ -16,7 +16,7 @@ from smalti.autotuner.worker import TrialFailed
 from smalti.kernel.kernel import Kernel
 from smalti.profiler.compare import widened
 from smalti.profiler.results import Reference, Results, manual_mismatch, perturbed, written_inputs
-from smalti.runtime.plan import TensorParameter
+from smalti.runtime.dtypes import POINTER
 
 Run: TypeAlias = Callable[..., Any]
 """Takes a function of trials.py, a candidate, and the function's other arguments. Raises TrialFailed."""
@@ -83,7 +83,7 @@ class _Check:
     def _cast(self, candidate: Candidate, results: Results, case: _Case) -> None:
         kernel = candidate.kernel
         assert kernel
-        tensors = {one.name: one for one in kernel.plan.parameters if isinstance(one, TensorParameter)}
+        read = {one.name for one in kernel.plan.parameters if getattr(one, "read", True)}
         read_only = tuple(signature_of(one) for one in kernel.plan.given if one.name not in self._written)
 
         @functools.cache
@@ -97,7 +97,7 @@ class _Check:
         if not self._settings.manual_check_prog:
             for name in sorted(results.tensors.keys() - (case.reference.covers(results) if case.reference else set())):
                 value, other = results.tensors[name], functools.partial(_item, perturbed_results, name)
-                may_be_workspace = tensors[name].read and len(kernel.program.kernels) > 1
+                may_be_workspace = name in read and len(kernel.program.kernels) > 1
                 answer = Answer(value, other, results.unwritten.get(name, 0), may_be_workspace)
                 answers[name, (tuple(value.shape), read_only)] = answer
         elif not case.reference:
@@ -123,7 +123,10 @@ class Checker:
 
     def expect(self, kernels: Iterable[Kernel]) -> None:
         """An input that any candidate writes is a result of them all, also of one that forgets to."""
-        self._written.update(name for kernel in kernels for name in written_inputs(kernel.plan))
+        for kernel in kernels:
+            self._written |= written_inputs(kernel.plan)
+            if not self._settings.ref_prog:  # nothing says whether it writes through a pointer
+                self._written |= {one.name for one in kernel.plan.given if one.dtype == POINTER}
 
     def inputs(self, candidate: Candidate) -> Held[list[Any]]:
         return self._case(candidate).inputs

@@ -18,6 +18,7 @@ from smalti.profiler.places import torch_module
 from smalti.profiler.results import with_values
 from smalti.profiler.supply import owned_copy, supply
 from smalti.runtime.devices import Device
+from smalti.runtime.dtypes import POINTER
 from smalti.runtime.plan import ScalarParameter, TensorParameter
 
 
@@ -69,6 +70,8 @@ class Inputs:
                 # Positive floats suit a logarithm or a divisor, and integers below 2 an index.
                 values = generator.uniform(0.125, 1, shape) if is_float else generator.integers(0, 2, shape)
                 varied[index] = with_values(value, np.asarray(values))
+            elif not is_chosen and isinstance(value, int | float) and value == 0 and parameter.dtype != POINTER:
+                varied[index] = type(value)(1)
         return varied if any(new is not old for new, old in zip(varied, inputs, strict=True)) else None
 
 

@@ -29,7 +29,9 @@ from smalti.kernel.pass_configs import OWN_PREFIX
 from smalti.kernel.target import parse_target
 from smalti.profiler.places import device_of
 from smalti.runtime.devices import CPU, Device, current_device, devices
+from smalti.runtime.plan import TensorParameter
 
+_MISSING = object()
 _VARIED_IGNORED = "varied inputs ignored"  # a part of the cache's entry, present if no candidate passed on those
 
 
@@ -201,8 +203,12 @@ class Tuning:
         known = {name: value for name, value in self.keywords.items() if name in signature.parameters}
         bound = signature.bind_partial(*self.arguments, **known)
         bound.apply_defaults()
-        names = [given.name for given in kernel.inputs]
-        return [bound.arguments[name] for name in names] if bound.arguments.keys() >= set(names) else None
+        values = [bound.arguments.get(given.name, _MISSING) for given in kernel.inputs]
+        stands_in = (
+            isinstance(given, TensorParameter) and value is not None and not hasattr(value, "__dlpack__")
+            for given, value in zip(kernel.plan.given, values, strict=True)
+        )
+        return None if any(stands_in) or any(value is _MISSING for value in values) else values
 
 
 def _model(device: Device) -> str:

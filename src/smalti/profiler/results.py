@@ -90,7 +90,7 @@ def written_inputs(plan: Plan) -> set[str]:
 
 def _named(plan: Plan, inputs: Sequence[Any], names: Set[str]) -> dict[str, Any]:
     pairs = zip(plan.given, inputs, strict=False)
-    return {one.name: value for one, value in pairs if one.name in names and value is not None}
+    return {one.name: value for one, value in pairs if one.name in names and hasattr(value, "shape")}
 
 
 def perturbed(value: Any) -> Any:

@@ -74,7 +74,11 @@ def owned_copy(value: Any, device: Device) -> Any:
     if is_torch(value) or not hasattr(value, "__dlpack__"):
         return clone(value)
     if device.platform == "cpu":
-        return clone(value) if isinstance(value, np.ndarray) else np.array(value)
+        return (
+            clone(value)
+            if isinstance(value, np.ndarray) and (value.flags.writeable or 0 in value.strides)
+            else np.array(value)
+        )
     return clone(importlib.import_module("torch").from_dlpack(value))
 
 
