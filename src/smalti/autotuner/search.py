@@ -59,12 +59,12 @@ class Search:
         self._first_error: Exception | None = None
         self._built: list[Candidate] = []
         self._by_code: dict[Code | None, Candidate] = {}
-        self._twins: dict[Candidate, Candidate] = {}  # a candidate, and an earlier one with the very same code
+        self._duplicates: dict[Candidate, Candidate] = {}  # a candidate, and an earlier one with identical code
 
     def run(self, candidates: list[Candidate], neighbours: Neighbours) -> tuple[Candidate, float | None]:
         """The winner, and the reference's latency. Every candidate is left with its latency or its problem.
 
-        The `neighbours` of the best config are added to the list and tried, for as long as that pays.
+        The `neighbours` of the best config are added to the list and tried, while the best time improves.
         """
         if self._device.platform != "cpu" and not importlib.util.find_spec("torch"):
             raise AutotuneError("tuning on a GPU needs PyTorch, to copy and compare tensors")
@@ -88,8 +88,8 @@ class Search:
                 candidate.latency, candidate.problem = None, problem
             winner = self._final()
             ref_latency = self._time_reference(winner) if winner else None
-        for twin, first in self._twins.items():
-            twin.latency, twin.problem = first.latency, first.problem
+        for duplicate, first in self._duplicates.items():
+            duplicate.latency, duplicate.problem = first.latency, first.problem
         if winner is None:
             raise AutotuneError(f"no config of {self._name} works:{_reasons(candidates)}") from self._first_error
         if wrong := [candidate for candidate in self._built if candidate.problem]:
@@ -98,7 +98,7 @@ class Search:
         return winner, ref_latency
 
     def _round(self, candidates: Sequence[Candidate], progress: Progress) -> Candidate | None:
-        """Build, check and time these. Return the best so far of those that most agree with."""
+        """Build, check and time these. Return the fastest so far that is not ruled out."""
         self._build_all(candidates, progress)
         self.checker.expect(one.kernel for one in candidates if one.kernel and not one.problem)
         start = len(self._built)
@@ -106,7 +106,7 @@ class Search:
             if (first := self._by_code.setdefault(candidate.code, candidate)) is candidate:
                 self._built.append(candidate)
             else:
-                self._twins[candidate] = first
+                self._duplicates[candidate] = first
         for candidate in progress.track(self._built[start:], description=f"Timing {self._name}"):
             best = self._ranked(self._built) if self._settings.early_stop else []
             self._try(candidate, best[0].latency if best else None)
@@ -163,7 +163,7 @@ class Search:
         return self._worker.call(partial(trial, candidate.code, *arguments), self._settings.timeout)
 
     def _final(self) -> Candidate | None:
-        """Time the best few again, back to back: the first of a long run met a cooler chip."""
+        """Time the best few again, back to back: the GPU was cooler for the first candidates."""
         finalists = self._ranked(self._built)[:_FINALISTS]
         for candidate in finalists if len(finalists) > 1 else ():
             try:

@@ -74,7 +74,7 @@ class Timing:
     warmup: float
     rep: float
     backend: Backend
-    place: str  # as do_bench's `device`
+    device: str
     give_up_above: float | None = None
 
     def measure(self, work: Callable[[], object], setup: Callable[[], object] | None = None) -> float:
@@ -84,7 +84,7 @@ class Timing:
             self.rep,
             backend=self.backend,
             return_mode="median",
-            device=self.place,
+            device=self.device,
             early_stop_baseline=self.give_up_above,
             setup=setup,
         )

@@ -1,6 +1,6 @@
 """A child process that runs compiled kernels, for the tuner and for `smalti bench`.
 
-A fault on a GPU ruins the whole context, one on the CPU ends the process, and nothing else stops a kernel that
+A fault on a GPU corrupts the whole context, one on the CPU ends the process, and nothing else stops a kernel that
 hangs. The child is a fresh interpreter that never imports the user's script.
 """
 

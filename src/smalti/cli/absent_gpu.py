@@ -88,7 +88,7 @@ def _make_by(module: ModuleType, name: str, make: Callable[..., object]) -> None
 
 
 def _is_script(depth: int) -> bool:
-    """Whether the caller is the user's code. PyTorch and smalti themselves are told the truth."""
+    """Whether the caller is the user's code. PyTorch and smalti themselves get the real answers."""
     return str(sys._getframe(depth + 1).f_globals.get("__name__")).partition(".")[0] not in ("torch", "smalti")
 
 

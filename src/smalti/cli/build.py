@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from smalti.cli.cache import size_text
-from smalti.cli.loading import PLACE, file_of, load_kernel
+from smalti.cli.loading import KERNEL_PATH, file_of, load_kernel
 from smalti.errors import SmaltiError
 
 
@@ -28,9 +28,9 @@ def build(
 
     try:
         groups = _group(kernels)
-        check_output(output, (".smalti",), MAGIC, [file_of(place) for place, _ in groups.values()])
+        check_output(output, (".smalti",), MAGIC, [file_of(path) for path, _ in groups.values()])
         targets = read_targets(";".join(target) if target else None)
-        save(output, {name: load_kernel(place, words) for name, (place, words) in groups.items()}, targets)
+        save(output, {name: load_kernel(path, words) for name, (path, words) in groups.items()}, targets)
     except SmaltiError as error:
         typer.echo("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())]), err=True)
         raise typer.Exit(1) from None
@@ -39,10 +39,10 @@ def build(
 
 
 def _group(words: list[str]) -> dict[str, tuple[str, list[str]]]:
-    """Each kernel's place and arguments, by its name."""
+    """Each kernel's `file.py:function` and arguments, by its name."""
     groups: dict[str, tuple[str, list[str]]] = {}
     for word in words:
-        if starts := re.fullmatch(rf"(?:([\w.-]+)=)?({PLACE.pattern})", word):
+        if starts := re.fullmatch(rf"(?:([\w.-]+)=)?({KERNEL_PATH.pattern})", word):
             if (name := starts[1] or starts[4]) in groups:
                 raise SmaltiError(f"two kernels are named {name}: give one another name, as in other={starts[2]}")
             groups[name] = starts[2], []

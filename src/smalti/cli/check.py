@@ -38,7 +38,7 @@ def check(
             status, shown = failure.exit_code, str(failure.__context__)
         except SystemExit as ending:
             status = ending.code
-        except KeyboardInterrupt:  # what was found until then is still told
+        except KeyboardInterrupt:  # the faults found so far are still reported
             status = 128 + signal.SIGINT
         calls = [json.loads(line) for line in log]
     faults = [fault for _, _, fault in calls if fault]

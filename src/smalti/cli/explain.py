@@ -12,7 +12,7 @@ SETTINGS = {"ignore_unknown_options": True}  # so that an argument may be a nega
 
 
 def explain(
-    place: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="A kernel, or a function that gives one.")],
+    kernel: Annotated[str, typer.Argument(metavar="FILE.py:FUNCTION", help="A kernel, or a function that gives one.")],
     arguments: Annotated[list[str] | None, typer.Argument(help="Such as 4096 or dtype=float16.")] = None,
     target: Annotated[str | None, typer.Option("--target", "-t", help="Such as sm_80 or cuda/sm_90a.")] = None,
     html: Annotated[
@@ -28,8 +28,8 @@ def explain(
 
     try:
         if html:
-            check_output(html, (".html", ".htm"), b"<!DOCTYPE html>", [file_of(place)])
-        explanation = load_kernel(place, arguments or ()).explain(target and read_target(target))
+            check_output(html, (".html", ".htm"), b"<!DOCTYPE html>", [file_of(kernel)])
+        explanation = load_kernel(kernel, arguments or ()).explain(target and read_target(target))
         if html is None:
             print(explanation)
             return

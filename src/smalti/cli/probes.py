@@ -1,4 +1,4 @@
-"""What `smalti doctor` asks of the machine. The questions run in a child process, since vendor code may crash."""
+"""The probes of `smalti doctor`. They run in a child process, since vendor code may crash."""
 
 import contextlib
 import json

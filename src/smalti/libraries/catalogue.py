@@ -19,7 +19,7 @@ class Entry:
 
     vendor: Vendor
     symbol: str  # a function that the real library exports
-    version: Reader | None  # how to call `symbol` for the version; without it, the file's name tells
+    version: Reader | None  # how to call `symbol` for the version; without it, the version comes from the file's name
     install: str
     linux: str
     windows: str = ""
@@ -54,7 +54,7 @@ def _names(pattern: str, *versions: object) -> str:
 
 
 def _cuda_math(name: str, package: str, *majors: int, needs: tuple[str, ...] = ()) -> Entry:
-    """A toolkit library that is named, and tells its version, in the usual way."""
+    """A toolkit library that is named, and reports its version, in the usual way."""
     return Entry(
         NVIDIA,
         f"{name}GetProperty",
@@ -95,7 +95,7 @@ CATALOGUE: dict[str, Entry] = {
         linux="libcuda.so.1",
         windows="nvcuda.dll",
     ),
-    # Its wheel is listed because importing cuda-pathfinder would add to every first call.
+    # Its wheel is listed because importing cuda-pathfinder would slow every first call.
     "nvrtc": Entry(
         NVIDIA,
         "nvrtcVersion",

@@ -185,7 +185,7 @@ class _Search:
             _close(handle)  # or whatever asks for the library by name would get the stub
             raise OSError(f"{path} is a stub, which only serves to link against")
         for companion in Path(path).parent.glob(self.entry.companions) if self.entry.companions else ():
-            with contextlib.suppress(OSError):  # the library itself reports it, if it turns out to matter
+            with contextlib.suppress(OSError):  # the library reports a missing file itself, if it needs it
                 ctypes.CDLL(str(companion))
         return Library(self.name, path, handle)
 

@@ -1,4 +1,4 @@
-"""The few ways in which vendor libraries tell their version.
+"""The few ways in which vendor libraries report their version.
 
 Every result is read from a zeroed 64-bit cell, which suits an int and a size_t alike on little-endian machines.
 """

@@ -33,14 +33,14 @@ _lock = threading.Lock()
 
 
 @ctypes.CFUNCTYPE(None, *[ctypes.POINTER(ctypes.c_size_t)] * 3)  # type: ignore[untyped-decorator]
-def _lend_buffer(address: Any, size: Any, most_records: Any) -> None:
+def _buffer_requested(address: Any, size: Any, most_records: Any) -> None:
     buffer = (ctypes.c_uint64 * (_BUFFER_BYTES // 8))()
     _buffers[ctypes.addressof(buffer)] = buffer
     address[0], size[0], most_records[0] = ctypes.addressof(buffer), _BUFFER_BYTES, 0
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_uint32, *[ctypes.c_size_t] * 3)  # type: ignore[untyped-decorator]
-def _take_buffer(context: int, stream: int, address: int, size: int, used: int) -> None:
+def _buffer_completed(context: int, stream: int, address: int, size: int, used: int) -> None:
     record, next_record = ctypes.c_void_p(), load("cupti").cuptiActivityGetNextRecord
     while not next_record(ctypes.c_void_p(address), ctypes.c_size_t(used), ctypes.byref(record)):
         if ctypes.c_uint32.from_address(record.value or 0).value in (MEMCPY, MEMSET, CONCURRENT_KERNEL):
@@ -64,11 +64,11 @@ def _clocks() -> tuple[int, int]:
 
 
 def cupti_times(work: Work, count: int, setup: Work | None, flush: Work) -> list[float]:
-    """The summed durations of what each run put on the GPU. A flush starts a run, so `setup` gets one of its own."""
+    """The summed durations of what each run put on the GPU. Runs are delimited by flushes, so `setup` gets its own."""
     steps = [setup, work] if setup else [work]
     with _lock:
         synchronize()
-        _cupti("cuptiActivityRegisterCallbacks", _lend_buffer, _take_buffer)
+        _cupti("cuptiActivityRegisterCallbacks", _buffer_requested, _buffer_completed)
         _activities.clear()
         with contextlib.ExitStack() as stack:
             stack.callback(load("cupti").cuptiActivityFlushAll, _FORCED)

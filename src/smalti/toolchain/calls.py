@@ -1,4 +1,4 @@
-"""Habits that the vendors' compiler libraries share."""
+"""Calling conventions that the vendors' compiler libraries share."""
 
 import ctypes
 import hashlib
@@ -29,7 +29,7 @@ def fetch_text(library: Library, getter: str, handle: Any) -> str:
 
 
 def describe(title: str, library: Library) -> str:
-    """The version and a mark of the very build, since these libraries do not tell their patch level."""
+    """The version and a hash of the build, since these libraries do not tell their patch level."""
     try:
         with open(library.path, "rb") as file:
             start = file.read(1 << 16) + str(os.fstat(file.fileno()).st_size).encode()

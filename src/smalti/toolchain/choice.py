@@ -76,7 +76,7 @@ def _compose() -> Provider:
     if not chosen and faulty:  # PTX that users bring may well be old enough for it
         chosen.append(max(faulty, key=lambda provider: provider.version))
         notes.append(f"{chosen[0].name}: used all the same, since nothing better is installed")
-        if miscompiles((*chosen[0].version, 99)):  # a library does not tell its patch level
+        if miscompiles((*chosen[0].version, 99)):  # a library does not report its patch level
             warnings.warn(f"{chosen[0].identity} may miscompile for Hopper: {chosen[0].upgrade}", stacklevel=3)
     if not chosen:
         raise ToolchainError(

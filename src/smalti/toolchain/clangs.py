@@ -17,7 +17,7 @@ from smalti.toolchain.headers import header_digest
 from smalti.toolchain.programs import Program, run
 from smalti.toolchain.values import Options, ToolchainError, encoded
 
-_COMMON = ("-std=c++17", "-O3", "-fno-strict-aliasing")  # views and vector moves reach memory as other types
+_COMMON = ("-std=c++17", "-O3", "-fno-strict-aliasing")  # views and vector moves access memory through other types
 _ONLY_NVCC = ("--ftz=", "--fmad=", "--prec-", "--diag-suppress=", "--use_fast_math", "-use_fast_math")
 
 
@@ -31,7 +31,7 @@ def clang_flags(request: Request) -> list[str]:
 
 @dataclass(frozen=True, slots=True)
 class Clang:
-    """`flags(arch)` ask it for device code alone, from a file that ends in `suffix`."""
+    """`flags(arch)` select device-only compilation. The source file ends in `suffix`."""
 
     program: Program
     suffix: str

@@ -1,4 +1,4 @@
-"""What a GPU back end asks of its compiler, and CUDA's answer."""
+"""The interface of a GPU back end's compiler, and its implementation for CUDA."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

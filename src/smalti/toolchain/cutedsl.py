@@ -61,7 +61,7 @@ class CuteCompiler:
 
 
 def _options(request: Request) -> list[str]:
-    """Of nvcc's flags, those for ptxas and line information mean something here. The printer does fast maths."""
+    """Of nvcc's flags, those for ptxas and line information apply. The code generator handles fast math."""
     if request.link:
         raise ToolchainError("the target cutedsl cannot link device code", remedy='Use the target "cuda".')
     options = translate(request.flags, Options()).options
@@ -84,5 +84,5 @@ def _symbol(function: str, symbols: list[str]) -> str:
     """The DSL wraps a kernel's name in a prefix, its parameters' types and a number."""
     found = [symbol for symbol in symbols if re.match(rf"kernel_cutlass_{function}_(?!kernel_)", symbol)]
     if len(found) != 1:
-        raise ToolchainError(f"{function} is not once among the compiled kernels: {', '.join(symbols)}")
+        raise ToolchainError(f"{function} does not match exactly one of the compiled kernels: {', '.join(symbols)}")
     return found[0]

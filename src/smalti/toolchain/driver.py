@@ -75,7 +75,7 @@ class DriverProvider(ToolProvider):
 
     @contextlib.contextmanager
     def _context(self) -> Iterator[None]:
-        """The thread's own context if it has one, else the first device's for the time being."""
+        """The thread's own context if it has one, else temporarily the first device's."""
         current = ctypes.c_void_p()
         self.library.cuCtxGetCurrent(ctypes.byref(current))
         if current:

@@ -1,4 +1,4 @@
-"""nvcc's command line, sorted into what the C++ compiler needs, what ptxas needs, and what means nothing here."""
+"""nvcc's command line, split into flags for the C++ compiler, flags for ptxas, and flags that are ignored."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from smalti.toolchain.values import Options, ToolchainError
 
-# Flags with a value, by their meaning here. Those under "" concern host code, or are the target's to decide.
+# Flags with a value, by their meaning here. Those under "" concern host code, or are set by the target.
 _WITH_VALUE = {
     "-D": "-D --define-macro",
     "-U": "-U --undefine-macro",

@@ -18,37 +18,37 @@ if TYPE_CHECKING:
 
 _INPUT_CUBIN, _INPUT_PTX = 1, 2
 _ELF_RELOCATABLE = b"\x01\x00"
-_SEATS = 64
+_MOST_CONCURRENT = 64
 
 
-class _Gate:
+class _LinkGuard:
     """When nvJitLink (13.0 at least) refuses a cubin, it keeps a recursive mutex, and every other thread hangs in it.
 
     So a link that has cubins runs alone, on a thread of its own. If it is refused, that thread does all later work.
     """
 
     def __init__(self) -> None:
-        self._seats = threading.Semaphore(_SEATS)
-        self._alone = threading.Lock()
-        self._holder: ThreadPoolExecutor | None = None
+        self._slots = threading.Semaphore(_MOST_CONCURRENT)
+        self._exclusive = threading.Lock()
+        self._mutex_owner: ThreadPoolExecutor | None = None
 
     def run(self, work: Callable[[], tuple[bytes, str]], has_cubins: bool) -> tuple[bytes, str]:
         from concurrent.futures import ThreadPoolExecutor  # late, to keep cache hits light
 
-        with self._seats:
-            if not (has_cubins or self._holder):
+        with self._slots:
+            if not (has_cubins or self._mutex_owner):
                 return work()
-        with self._alone, contextlib.ExitStack() as stack:
-            for _ in range(_SEATS):
-                stack.enter_context(self._seats)
-            thread = self._holder or ThreadPoolExecutor(1, "smalti-nvjitlink")
+        with self._exclusive, contextlib.ExitStack() as stack:
+            for _ in range(_MOST_CONCURRENT):
+                stack.enter_context(self._slots)
+            thread = self._mutex_owner or ThreadPoolExecutor(1, "smalti-nvjitlink")
             try:
                 return thread.submit(work).result()
             except _CubinRefused:
-                self._holder = thread
+                self._mutex_owner = thread
                 raise
             finally:
-                if thread is not self._holder:
+                if thread is not self._mutex_owner:
                     thread.shutdown()
 
 
@@ -56,7 +56,7 @@ class _CubinRefused(ToolFailed):
     pass
 
 
-_gate = _Gate()
+_guard = _LinkGuard()
 
 
 class NvJitLinkProvider(ToolProvider):
@@ -75,7 +75,7 @@ class NvJitLinkProvider(ToolProvider):
         return describe("nvJitLink", self.library)
 
     def _makes_relocatables(self) -> bool:
-        """The option is missing from the header, so try it."""
+        """The -r option is undocumented, so probe for it."""
         try:
             cubin, _ = self._relocatable("sm_80", Ptx(".version 7.0\n.target sm_80\n.address_size 64\n"), Options())
         except ToolFailed:
@@ -88,11 +88,13 @@ class NvJitLinkProvider(ToolProvider):
     def _link(self, arch: str, inputs: Sequence[LinkInput], options: Options, *mode: str) -> tuple[bytes, str]:
         self._check_origins(arch, inputs, 'nvJitLink would only say "bad input".')
         has_cubins = any(not isinstance(module, Ptx) for module in inputs)
-        return _gate.run(lambda: self._run(arch, inputs, options, mode), has_cubins)
+        return _guard.run(lambda: self._run(arch, inputs, options, mode), has_cubins)
 
     def _run(self, arch: str, inputs: Sequence[LinkInput], options: Options, mode: Sequence[str]) -> tuple[bytes, str]:
         flags = [f"-arch={arch}", "-verbose", *mode, *(f"-Xptxas={flag}" for flag in options.ptxas_flags())]
-        flags += ["-g"] * options.debug_info + ["-no-cache"] * (self.version >= (12, 6))  # a hit would have no log
+        flags += ["-g"] * options.debug_info + ["-no-cache"] * (
+            self.version >= (12, 6)
+        )  # a hit in its own cache would have no log
         library, handle = self.library, ctypes.c_void_p()
         try:
             self._check(library.nvJitLinkCreate(ctypes.byref(handle), len(flags), string_array(flags)), handle)

@@ -1,6 +1,6 @@
 """The toolkit's programs: every copy that is installed, and running one under a time limit.
 
-A cache hit runs no program, and importing subprocess and tempfile would be a third of its cost, so that waits.
+A cache hit runs no program, so subprocess and tempfile, which are slow to import, are imported late.
 """
 
 import contextlib
@@ -51,7 +51,7 @@ class Program:
 
 
 class ToolFailed(ToolchainError):
-    """A tool ran to its end and refused its input, as it would again."""
+    """A tool finished and rejected its input, so a retry would fail too."""
 
 
 def run(command: Sequence[str], timeout: float, folder: str | None = None) -> str:
@@ -144,5 +144,5 @@ def program_folders() -> list[Path]:
 def _examine(name: str, path: str) -> Program:
     said = run([path, "--version"], _SECONDS_TO_TELL_VERSION)
     if not (release := re.search(r"release [\d.]+, V([\d.]+)", said)):
-        raise ToolchainError(f"{path} does not tell a CUDA version", said)
+        raise ToolchainError(f"{path} does not report a CUDA version", said)
     return Program(name, path, first_version_in(release[1]))

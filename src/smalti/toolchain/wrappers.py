@@ -60,7 +60,7 @@ class _Wrapper(Provider):
 
 
 class DeferredRelocationProvider(_Wrapper):
-    """Gives a linker the look of separate compilation: its modules hold PTX, assembled with the link's options."""
+    """Emulates separate compilation on a linker: its modules hold PTX, assembled with the link's options."""
 
     def __init__(self, delegate: Provider) -> None:
         if not delegate.supports_link:

@@ -29,7 +29,7 @@ def bench(
     target: Annotated[str | None, typer.Option(show_default="the GPU if there is one, else cpu")] = None,
     dtype: Annotated[str | None, typer.Option(show_default="bfloat16 on a GPU, else float32")] = None,
     variant: Annotated[list[str] | None, typer.Option(help=_VARIANT)] = None,
-    triton: Annotated[bool, typer.Option(help="Race Triton too, on a GPU.")] = True,
+    triton: Annotated[bool, typer.Option(help="Time Triton too, on a GPU.")] = True,
     check: Annotated[bool, typer.Option("--check", help="Only check results, by default the ragged too.")] = False,
     rounds: Annotated[int, typer.Option(min=1, help="Each figure is the median of this many.")] = 9,
     patience: Annotated[float, typer.Option(min=0.1, help="Seconds after which a GPU kernel counts as hung.")] = 10,
@@ -46,7 +46,7 @@ def bench(
             from smalti.cli.bench.collectives import run
 
             return run(dtype or "bfloat16", rounds)
-        device, target = _place(target)
+        device, target = _device_and_target(target)
         on_gpu = device == "cuda"
         chosen = select(cases or [*DEFAULT_SUITES, *["ragged"] * check], on_gpu)
         variants = (Variant(), *(each for text in variant or () for each in parse_variants(text)))
@@ -61,7 +61,7 @@ def bench(
     raise typer.Exit(int(failed))
 
 
-def _place(target: str | None) -> tuple[str, str]:
+def _device_and_target(target: str | None) -> tuple[str, str]:
     """Where the tensors live, and the target with its architecture, so that building needs no device."""
     from smalti.runtime.devices import devices
 

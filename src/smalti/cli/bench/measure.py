@@ -1,4 +1,4 @@
-"""Checks and times the contenders of one case. This runs in a worker process, which a bad kernel may bring down."""
+"""Checks and times the contenders of one case. This runs in a worker process, which a bad kernel may crash."""
 
 import importlib.util
 import math
@@ -25,7 +25,7 @@ TRITON = "Triton"
 
 class Announce(Protocol):
     def __call__(self, name: str, timed: bool = False) -> None:
-        """Say who runs next, to be blamed if this process dies. `timed` is a step with nothing to load or compile."""
+        """Name the contender to blame if this process dies. A `timed` step has nothing to load or compile."""
 
 
 def describe_machine(device: str) -> dict[str, str]:
@@ -47,17 +47,17 @@ def warm_triton(cases: Sequence[Case], settings: Settings) -> None:
 
 
 def measure(case: Case, settings: Settings, lost: Mapping[str, str], announce: Announce) -> Outcome:
-    """`lost` has the contenders that have brought a worker down, and how."""
+    """`lost` has the contenders that have crashed or hung a worker, with the reason."""
     job = workloads.workload(case)
     vendor = job.library if settings.device == "cuda" else "torch"
     torch.manual_seed(0)
     sets = [[_empty(shape, settings).normal_() for shape in job.inputs] for _ in range(timing.INPUT_SETS)]
     out = _empty(job.output, settings)
     exact = job.exact(*(tensor.double() for tensor in sets[0]))
-    bar = _errors(job.vendor, sets[0], out, exact)
+    vendor_errors = _errors(job.vendor, sets[0], out, exact)
 
     scores: dict[str, Score] = {}
-    laps = {}
+    measurements = {}
     for name, make in _contenders(case, job, vendor, settings).items():
         score = scores[name] = Score(name, lost.get(name, ""))
         if score.problem:
@@ -67,12 +67,12 @@ def measure(case: Case, settings: Settings, lost: Mapping[str, str], announce: A
             entry = make()
             announce(name, timed=score.ours and settings.device == "cuda")
             if entry is not workloads.copy:
-                _judge(score, _errors(entry, sets[0], out, exact), bar)
+                _judge(score, _errors(entry, sets[0], out, exact), vendor_errors)
             if settings.rounds and not score.problem:
-                lap = timing.gpu_lap if settings.device == "cuda" else timing.cpu_lap
-                laps[name] = lap(partial(_call, entry, sets, out))
+                prepare = timing.gpu_lap if settings.device == "cuda" else timing.cpu_lap
+                measurements[name] = prepare(partial(_call, entry, sets, out))
 
-    times = timing.race(laps, settings.rounds, partial(announce, timed=settings.device == "cuda"))
+    times = timing.race(measurements, settings.rounds, partial(announce, timed=settings.device == "cuda"))
     amount = job.operations / 1e12 or sum(tensor.nbytes for tensor in (*sets[0], out)) / 1e9
     baseline = times.get(next(iter(scores)))
     for name, seconds in times.items():
@@ -114,21 +114,21 @@ def _errors(entry: Entry, inputs: Sequence[Tensor], out: Tensor, exact: Tensor) 
     return float(difference.norm()), float(difference.abs_().max())
 
 
-def _judge(score: Score, errors: Sequence[float], bar: Sequence[float]) -> None:
+def _judge(score: Score, errors: Sequence[float], vendor_errors: Sequence[float]) -> None:
     if not all(map(math.isfinite, errors)):
         score.problem = "wrong: the result has NaN or infinity, or was not all written"
         return
-    if any(error and not limit for error, limit in zip(errors, bar, strict=True)):
+    if any(error and not limit for error, limit in zip(errors, vendor_errors, strict=True)):
         score.problem = f"wrong: off by {errors[1]:.3g} where torch is exact"
         return
-    score.error = max(error and error / limit for error, limit in zip(errors, bar, strict=True))
+    score.error = max(error and error / limit for error, limit in zip(errors, vendor_errors, strict=True))
     if score.error > ERROR_LIMIT:
         score.problem = f"wrong: {score.error:.3g} times torch's error (the largest is {errors[1]:.3g})"
 
 
 @contextmanager
 def _blamed(score: Score, settings: Settings) -> Iterator[None]:
-    """A failure counts against one contender. One that has ruined the GPU's context ends the worker."""
+    """A failure counts against one contender. One that has corrupted the GPU's context ends the worker."""
     try:
         yield
     except SmaltiError as error:

@@ -22,7 +22,7 @@ _SCORES_AT_ONCE = 1 << 26
 
 @dataclass(frozen=True)
 class Workload:
-    """`vendor` sets the bar for the error. It sets the bar for speed too, unless `copy_bound`."""
+    """`vendor` is the baseline for the error, and for speed too, unless `copy_bound`."""
 
     inputs: tuple[Shape, ...]
     output: Shape
