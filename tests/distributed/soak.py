@@ -58,6 +58,8 @@ def _step(step, counts, device, calls):
         return _pass_on(trial, draw) if trial.name == "ring" else {"ranks": trial.start().finish()}
     except elastic.RankFailure as failure:
         trial.assert_untouched()
+        if dist.group.WORLD.sequencer.raises:
+            elastic.deactivate_ranks(None, failure.ranks)
         return {"lost": list(failure.ranks)}
     finally:
         vars(trial).clear()  # it refers to itself, and its tensors would look like a leak

@@ -1,4 +1,4 @@
-"""What a wire needs of NCCL, over Unix sockets and with CPU tensors. Like NCCL, it waits until it is aborted."""
+"""What the transport needs of NCCL, over Unix sockets and with CPU tensors. Like NCCL, it waits until it is aborted."""
 
 import os
 import select

@@ -22,6 +22,10 @@ def total(_, seed=0):
     return Trial("all_reduce", 100_000, seed).start().finish()
 
 
+def accept(failure):
+    assert elastic.deactivate_ranks(failure.group, failure.ranks)
+
+
 def join(_):
     elastic.join_group()
 
@@ -50,6 +54,11 @@ def test_all_survivors_raise_on_the_same_call_and_can_retry(hosts, victim):
             except elastic.RankFailure as failure:
                 trial.assert_untouched()
                 assert f"lost rank {victim}" in str(failure)
+                with pytest.raises(
+                    elastic.RankFailure, match=rf"deactivate_ranks\(group, \[{victim}\]\).*average_hook"
+                ):
+                    total(_)
+                accept(failure)
                 return seed, failure.ranks, total(_), elastic.get_active_ranks().tolist(), elastic.get_current_epoch()
         return None
 
@@ -82,6 +91,22 @@ def test_every_collective_goes_on_without_a_dead_rank(hosts):
         cluster.run(total)
         cluster.kill(1)
         cluster.run(run)
+
+
+def test_a_replacement_makes_good_its_own_rank_s_loss_and_no_other():
+    def lost(_):
+        with pytest.raises(elastic.RankFailure) as failure:
+            total(_)
+        return failure.value.ranks
+
+    with Cluster("aaaa") as cluster:
+        cluster.kill(1, 2)
+        while cluster.run(lost) != [(1, 2)] * 2:  # the deaths may be found one by one
+            cluster.run(lambda _: dist.group.WORLD.sequencer.settle(b"", lambda attempt: attempt.barrier(), 60))
+        readmit(cluster, cluster.joiner(1))
+        assert cluster.run(lost) == [(2,)] * 3
+        readmit(cluster, cluster.joiner(2))
+        assert cluster.run(total) == [[0, 1, 2, 3]] * 4
 
 
 @on_one_host_and_several
@@ -225,6 +250,7 @@ def test_a_peer_exits_before_the_first_call_of_a_sub_group(hosts):
     def call(_):
         with pytest.raises(elastic.RankFailure) as failure:
             Trial("all_reduce", 4, group=pair).start().finish()
+        accept(failure.value)
         return failure.value.ranks, Trial("all_reduce", 4, group=pair).start().finish()
 
     with Cluster(hosts) as cluster:

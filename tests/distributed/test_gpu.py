@@ -14,7 +14,7 @@ import torch.distributed as dist
 from distributed.cluster import Cluster
 from distributed.soak import soak
 from distributed.stand_in_nccl import prepare
-from distributed.test_failures import readmit
+from distributed.test_failures import accept, readmit
 from distributed.test_torch import train_beside_one_process
 from distributed.trials import NAMES, POISON, REDUCTIONS, Trial
 
@@ -23,7 +23,7 @@ from smalti.distributed.gpu import graphs
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
-on_board_and_wire = pytest.mark.parametrize("hosts", ["aaa", "abc"])
+on_each_transport = pytest.mark.parametrize("hosts", ["aaa", "abc"])
 STAGING = 1 << 20
 
 
@@ -173,7 +173,7 @@ def test_training_matches_one_process(hosts, wrapper):
 
 
 @on_each_device
-@on_board_and_wire
+@on_each_transport
 def test_survivors_fail_on_the_same_call_and_can_retry(hosts, device):
     def run(rank):
         for seed in range(10**6):
@@ -184,6 +184,7 @@ def test_survivors_fail_on_the_same_call_and_can_retry(hosts, device):
                 except elastic.RankFailure as failure:
                     for failed in trials[place:]:
                         failed.assert_untouched()
+                    accept(failure)
                     return seed, place, failure.ranks, total(rank, device), elastic.get_active_ranks().tolist()
         return None
 
@@ -197,7 +198,7 @@ def test_survivors_fail_on_the_same_call_and_can_retry(hosts, device):
 
 
 @on_each_device
-@on_board_and_wire
+@on_each_transport
 def test_a_wait_for_a_live_rank_is_bounded(hosts, device):
     def call(_):
         global trial
@@ -220,7 +221,7 @@ def test_a_wait_for_a_live_rank_is_bounded(hosts, device):
 
 
 @on_each_device
-def test_a_board_goes_on_without_a_dead_rank_and_takes_its_replacement(device):
+def test_the_peer_transport_goes_on_without_a_dead_rank_and_takes_its_replacement(device):
     def run(rank):
         cases = [uneven(rank, device, seed, 300_000 >> seed, far=2 * seed) for seed in range(2)]
         for operands, _ in cases:
@@ -245,7 +246,7 @@ def test_a_board_goes_on_without_a_dead_rank_and_takes_its_replacement(device):
 
 
 @on_each_device
-def test_a_wire_fails_the_calls_in_flight_and_then_goes_on(device):
+def test_the_nccl_transport_fails_the_calls_in_flight_and_then_goes_on(device):
     def run(rank):
         with pytest.raises(elastic.RankFailure, match="lost rank 1"):
             (trial := Trial("all_reduce", 9, device=device).start()).finish()
@@ -298,16 +299,16 @@ def test_a_warm_up_fills_its_outputs_and_leaves_no_failure_behind(is_queued):
         assert cluster.run(total, "cpu") == [[0, 1, 2]] * 3
 
 
-def die_before_gate(_, number):
+def die_before_barrier(_, number):
     kernels, passed = dist.group.WORLD.job.devices._kernels, []
 
-    def counted(*operands, gate=kernels["gate"]):
+    def counted(*operands, barrier=kernels["barrier"]):
         if len(passed) == number:
             operands[1].cpu()
             os.kill(os.getpid(), signal.SIGKILL)
-        passed.append(gate(*operands))
+        passed.append(barrier(*operands))
 
-    kernels["gate"] = counted
+    kernels["barrier"] = counted
 
 
 @on_each_device
@@ -342,8 +343,8 @@ def test_a_rank_that_is_lost_between_two_rounds(device, on_failure):
 
     cases = [(plain, "all_reduce", 2), (plain, "all_to_all_single", 1), (odd, "coalesced", 1), (odd, "uneven", 1)]
     with started("aaa", device, on_failure=on_failure) as cluster:
-        for function, name, gate in cases:
-            cluster[1].run(die_before_gate, gate)
+        for function, name, barrier in cases:
+            cluster[1].run(die_before_barrier, barrier)
             cluster.start(function, name)
             victim = cluster.ranks.pop(1)
             assert cluster.results() == [[0, 2] if on_failure == "continue" else (1,)] * 2, name
@@ -398,7 +399,7 @@ def test_a_graph_across_hosts_reports_its_stale_epoch():
 
 
 @pytest.mark.gpu
-@on_board_and_wire
+@on_each_transport
 def test_a_replay_waits_for_a_call_on_another_stream(hosts):
     def run(rank):
         for scale in range(1, 4):
@@ -418,7 +419,7 @@ def test_a_replay_waits_for_a_call_on_another_stream(hosts):
 
 
 @pytest.mark.gpu
-@on_board_and_wire
+@on_each_transport
 def test_an_uneven_all_to_all_in_a_graph(hosts):
     def run(rank):
         (output, tensor, *splits), answer = uneven(rank, "cuda", 0)
@@ -436,7 +437,7 @@ def test_an_uneven_all_to_all_in_a_graph(hosts):
 
 
 @pytest.mark.gpu
-@on_board_and_wire
+@on_each_transport
 def test_a_call_does_not_wait_for_the_other_ranks(hosts):
     def call(_):
         global operand
@@ -454,7 +455,7 @@ def test_a_call_does_not_wait_for_the_other_ranks(hosts):
         assert cluster.run(lambda _: operand.tolist()) == [[3] * 9] * 3
 
 
-@on_board_and_wire
+@on_each_transport
 def test_random_kills(hosts):
     kinds = ["kill", "kill_rank_0", "kill_during_join"]
     run = soak(hosts, kinds, 3, 1, "continue", heartbeat_timeout=30, device="stand-in")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from distributed.cluster import Cluster
 from distributed.stand_in_nccl import prepare
 from distributed.test_failures import readmit
-from distributed.test_gpu import STAGING, die_before_gate, on_board_and_wire, on_each_device, place, started, total  # noqa: F401
+from distributed.test_gpu import STAGING, die_before_barrier, on_each_device, on_each_transport, place, started, total  # noqa: F401
 from distributed.trials import POISON
 
 import smalti.distributed as elastic
@@ -183,13 +183,13 @@ def test_a_sender_that_dies_between_two_rounds(device):
         return tensor.unique().tolist()
 
     with started("aa", device) as cluster:
-        cluster[1].run(die_before_gate, 1)
+        cluster[1].run(die_before_barrier, 1)
         cluster.start(run)
         assert cluster[0].result() == [POISON]
 
 
 @on_each_device
-@on_board_and_wire
+@on_each_transport
 @pytest.mark.parametrize("is_connected", [False, True])
 def test_a_pipeline_passes_on_nothing_that_it_did_not_get(hosts, device, is_connected):
     def run(rank):
@@ -244,7 +244,7 @@ def test_a_transfer_that_times_out_fails_at_both_ends(hosts, device):
 
 
 @on_each_device
-@on_board_and_wire
+@on_each_transport
 @pytest.mark.parametrize("is_connected", [False, True])
 def test_a_receive_that_is_posted_early_does_not_hold_up_new_connections(hosts, device, is_connected):
     def run(rank):
@@ -277,7 +277,7 @@ def test_a_rank_that_was_deactivated_comes_back(device):
 
 
 @pytest.mark.gpu
-@on_board_and_wire
+@on_each_transport
 def test_single_transfers_wait_only_on_the_stream(hosts):
     def call(rank, seed):
         global inbox
@@ -299,7 +299,7 @@ def test_single_transfers_wait_only_on_the_stream(hosts):
 
 
 @pytest.mark.gpu
-@on_board_and_wire
+@on_each_transport
 def test_batches_with_one_hardware_queue(hosts):
     with Cluster(hosts, gpu_staging_bytes=STAGING) as cluster:
         cluster.run(lambda _: os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="1"))
@@ -331,7 +331,7 @@ def replay_ring(rank, seed):
 
 
 @pytest.mark.gpu
-@on_board_and_wire
+@on_each_transport
 def test_captured_transfers_when_a_rank_leaves_and_joins(hosts):
     def too_early(rank):
         with pytest.raises(elastic.UsageError, match="outside the capture"):

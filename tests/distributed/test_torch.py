@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from distributed.cluster import SECRET, Cluster
 from distributed.test_failures import readmit, total
 from torch import nn
 from torch.distributed import _functional_collectives as functional
+from torch.distributed import checkpoint
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -81,6 +83,52 @@ def test_ddp_reports_a_lost_rank():
         cluster.run(wrap)
         cluster.kill(1)
         cluster.run(step)
+
+
+def test_objects_and_checkpoints_after_a_loss(tmp_path):
+    def run(rank):
+        for call in lambda: dist.all_gather_object([0] * 3, rank), lambda: checkpoint.save({}, checkpoint_id=tmp_path):
+            with pytest.raises(elastic.RankFailure, match=r"rank 1 is not active.*new_group"):
+                call()
+        left, objects, state = dist.new_group([0, 2]), [None, None], {"w": torch.zeros(3)}
+        dist.all_gather_object(objects, {"rank": rank}, left)
+        checkpoint.save({"w": torch.arange(3.0)}, checkpoint_id=tmp_path, process_group=left)
+        checkpoint.load(state, checkpoint_id=tmp_path, process_group=left)
+        return objects, state["w"].tolist()
+
+    with Cluster("aaa", on_failure="continue") as cluster:
+        cluster.kill(1)
+        assert cluster.run(run) == [([{"rank": 0}, {"rank": 2}], [0, 1, 2])] * 2
+
+
+def test_the_group_s_own_overloads(four):
+    def run(rank):
+        world, patience = dist.group.WORLD, timedelta(seconds=60)
+        own, rows = torch.tensor([rank + 1.0]), [torch.zeros(1) for _ in range(4)]
+        results = [own.clone() for _ in range(5)]
+        world.allreduce(results[0], dist.ReduceOp.MAX).wait()
+        world.broadcast(tensor=results[1], root=2, timeout=patience).wait()
+        world.reduce(results[2], 0, op=dist.ReduceOp.SUM).wait()
+        world.allgather(rows, own).wait()
+        world.scatter(results[3], [10 * row for row in rows] if rank == 1 else [], 1).wait()
+        world.reduce_scatter(results[4], rows).wait()
+        world.barrier(patience).wait()
+        world._get_backend(torch.device("cpu")).allreduce([own]).wait()
+        with pytest.raises(TypeError, match="AllreduceOptions or else"):
+            world.allreduce(own, root=1)
+        return torch.cat([*results, own]).tolist()
+
+    assert four.run(run) == [[4, 3, rank + 1 if rank else 10, 10 * rank + 10, 4 * rank + 4, 10] for rank in range(4)]
+
+
+def test_a_monitored_barrier_and_a_checkpoint_in_the_background(four, tmp_path):
+    def run(rank):
+        dist.monitored_barrier(timeout=timedelta(seconds=60))
+        checkpoint.async_save({f"w{rank}": torch.full((3,), rank)}, checkpoint_id=tmp_path).result()
+        checkpoint.load(state := {"w3": torch.zeros(3, dtype=torch.int64)}, checkpoint_id=tmp_path)
+        return state["w3"].tolist()
+
+    assert four.run(run) == [[3] * 3] * 4
 
 
 def test_the_example_replaces_every_rank_and_ends_with_equal_weights():

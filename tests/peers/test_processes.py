@@ -3,6 +3,7 @@
 import gc
 import os
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -68,14 +69,14 @@ def test_peers_see_each_others_copies_and_views(device):
 @on_each_device
 def test_the_fused_matmul_outlives_a_killed_rank(device):
     def give_up(rank):
-        group_state(device=device, timeout=0.05)
-        multiply(rank, device, 3, 9, [0, 2])  # so short a wait may give up on the other survivor too
-        with pytest.raises(smd.CollectiveTimeout, match=r"gave up waiting for ranks? (0, )?1\b"):
+        multiply(rank, device, 3, 9, [0, 2])  # the death ends the wait, long before its timeout
+        with pytest.raises(smd.CollectiveTimeout, match=r"gave up waiting for rank 1\b"):
             check_waits()
 
     def go_on(rank):
         with pytest.raises(smd.RankFailure):
             dist.barrier()
+        smd.deactivate_ranks(None, [1])
         group_state(device=device, timeout=60)
         return multiply(rank, device, 3, 10, [0, 2]), check_waits()
 
@@ -156,7 +157,7 @@ def test_memory_and_files_are_given_back(device):
 
     with Cluster("aa") as cluster:
         for _, before, after in cluster.run(churn):
-            assert after[:2] == (before[0], 0)
+            assert after[:2] == (before[0], 3)  # the group's words: its own, and both ranks' side by side
 
 
 def test_bad_requests_fail_on_all_ranks_and_leave_the_group_usable():
@@ -361,6 +362,24 @@ def test_what_was_not_requested_or_is_asked_at_the_wrong_stage():
         others(np.ones(6, "float32"))
 
 
+@on_each_device
+def test_a_late_rank_and_its_peers_get_one_verdict(device):
+    def attempt(rank, seed, timeout):
+        group_state(device=device, timeout=timeout)
+        is_right = multiply(rank, device, 3, seed, [0, 1, 2])
+        try:
+            check_waits()
+        except smd.CollectiveTimeout as error:
+            return str(error)
+        return is_right
+
+    with Cluster("aaa") as cluster:
+        assert cluster.run(attempt, 0, 60) == [True] * 3
+        verdicts = [cluster[rank].run(attempt, 1, 0.05) for rank in range(3)]  # the last finds all its signals there
+        assert all("gave up waiting for ranks 1, 2" in verdict for verdict in verdicts)
+        assert cluster.run(attempt, 2, 60) == [True] * 3
+
+
 def test_a_wait_that_gave_up_in_a_sub_group_is_reported_by_the_worlds_rank():
     def wait_alone(rank):
         pair = dist.new_group([1, 2])
@@ -370,7 +389,9 @@ def test_a_wait_that_gave_up_in_a_sub_group_is_reported_by_the_worlds_rank():
             product(2)(*(each[0] for each in operands(1, 0, "cpu")), inbox, flags, group_state(pair, timeout=0.001))
             with pytest.raises(smd.CollectiveTimeout, match="waiting for rank 2,"):
                 check_waits()
-        check_waits()
+        dist.barrier()
+        with pytest.raises(smd.CollectiveTimeout) if rank == 2 else nullcontext():
+            check_waits()
 
     with Cluster("aaa") as cluster:
         cluster.run(wait_alone)

@@ -2,6 +2,7 @@
 
 import torch.distributed as _dist
 
+from smalti.distributed import patches as _patches
 from smalti.distributed.ddp import average_hook
 from smalti.distributed.devices import save_kernels
 from smalti.distributed.elastic import (
@@ -67,4 +68,5 @@ __all__ = [
     "symmetric_empty",
 ]
 
+_patches.install()
 _dist.Backend.register_backend(_BACKEND, _create_group, extended_api=True, devices=["cpu", "cuda"])

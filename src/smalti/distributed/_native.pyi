@@ -11,6 +11,15 @@ RUN_GUARDED: int
 def combine(target: int, sources: list[int], size: int, kernel: int, divisor: int, /) -> None:
     """Reduce the sources in order, divide, and write the target, which may be one of them."""
 
+def load_word(address: int, /) -> int:
+    """Read an int64 that a device shares. No later access comes before it."""
+
+def store_word(address: int, value: int, /) -> None:
+    """Write an int64 that a device shares, after all earlier accesses and before all later ones."""
+
+def fail_at_exit() -> None:
+    """Make the process's exit status 1, once Python has shut down in its usual way."""
+
 def segment_bytes(ranks: int, /) -> int:
     """The size of the file that a `Segment` of that many ranks maps."""
 
@@ -19,7 +28,7 @@ def await_end(life: int, seconds: int, /) -> bool:
 
 @final
 class Segment:
-    """Calls return 0 when done, 1 at a closed gate, 2 if the ranks' sequences or labels differ, 3 past the deadline.
+    """Calls return 0 when done, 1 at a closed barrier, 2 if the ranks' sequences or labels differ, 3 past the deadline.
 
     `scratch` must hold as many bytes as all targets. If it is 0, a call that fails may have written to its targets.
     """
@@ -56,7 +65,7 @@ class Segment:
         """A rank's sequence and label, after a call that found them to differ."""
 
     def close(self) -> None:
-        """Close the gate for all ranks, for good."""
+        """Close the barrier for all ranks, for good."""
 
 @final
 class Outbox:

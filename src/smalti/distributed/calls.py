@@ -1,4 +1,4 @@
-"""Each collective, as steps on a plane.
+"""Each collective, as steps on a transport.
 
 A call is checked when it is made, and reads its tensors only when its turn comes. It may be attempted in several views,
 so only its last step writes anything that the caller can see. Ranks are numbered within the group.
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smalti.distributed.control.node import Lease
-from smalti.distributed.data.plane import Plane, Reduction
+from smalti.distributed.data.transport import Reduction, Transport
 from smalti.distributed.errors import CollectiveMismatch, UsageError
 from smalti.distributed.operands import (
     Pieces,
@@ -39,12 +39,20 @@ def unfit_sizes(sender: int, receiver: int, sent: int, expected: int) -> str:
 
 
 class Attempt:
-    """One try at a call, among `ranks`, the ranks of the plane. It is also the stamp of the call's steps."""
+    """One try at a call, among `ranks`, the ranks of the transport. It is also the tag of its steps."""
 
-    __slots__ = ("_later", "alone", "deadline", "label", "lease", "plane", "ranks", "sequence", "staged")
+    __slots__ = ("_later", "alone", "deadline", "label", "lease", "ranks", "sequence", "staged", "transport")
 
-    def __init__(self, plane: Plane, ranks: tuple[int, ...], sequence: int, label: bytes, deadline: float) -> None:
-        self.plane, self.ranks, self.sequence, self.label, self.deadline = plane, ranks, sequence, label, deadline
+    def __init__(
+        self, transport: Transport, ranks: tuple[int, ...], sequence: int, label: bytes, deadline: float
+    ) -> None:
+        self.transport, self.ranks, self.sequence, self.label, self.deadline = (
+            transport,
+            ranks,
+            sequence,
+            label,
+            deadline,
+        )
         self.lease: Lease | None = None
         self.alone = False  # a joiner's warm-up
         self.staged = False  # more steps follow those that produce results
@@ -76,12 +84,12 @@ class Attempt:
         return [tensor if each == rank else NOTHING for each in self.ranks]
 
     def barrier(self) -> None:
-        self.plane.gather(self, NOTHING, [NOTHING] * len(self.ranks))
+        self.transport.gather(self, NOTHING, [NOTHING] * len(self.ranks))
 
     def share(self, numbers: Sequence[int]) -> dict[int, list[int]]:
         """Every rank's numbers. All must bring equally many."""
         table = torch.empty(len(self.ranks), len(numbers), dtype=torch.int64, device="cpu")
-        self.plane.gather(self, torch.tensor(numbers, dtype=torch.int64, device="cpu"), table.unbind())
+        self.transport.gather(self, torch.tensor(numbers, dtype=torch.int64, device="cpu"), table.unbind())
         return dict(zip(self.ranks, table.tolist(), strict=True))
 
     def compare_sizes(self, sends: Sequence[int], receives: Sequence[int], even: bool) -> None:
@@ -107,6 +115,7 @@ class Call:
     outputs: list[Tensor]
     needs: Sequence[int] = ()  # the ranks without which there is no result
     why: str = ""  # it needs them
+    adapts: bool = False  # it means the same among fewer ranks, so it need not wait for a loss to be accepted
     tolerant: bool = False  # leave it to a later call to report lost ranks
     drops: bool = False  # take lost ranks off the roster, and leave it to the caller to report them
     without: tuple[int, ...] = ()  # the ranks that are not to take part
@@ -152,7 +161,7 @@ def all_reduce(tensor: Tensor, op: ReduceOp) -> Call:
     def run(attempt: Attempt) -> None:
         target = attempt.target(tensor)
         source = _term(attempt, tensor, op) if scaled or target is not tensor else tensor
-        attempt.plane.all_reduce(attempt, source, target, how)
+        attempt.transport.all_reduce(attempt, source, target, how)
 
     return Call(text, run, [tensor])
 
@@ -165,7 +174,7 @@ def reduce(tensor: Tensor, op: ReduceOp, root: int, rank: int, size: int) -> Cal
     def run(attempt: Attempt) -> None:
         source = _term(attempt, tensor, op)
         target = attempt.target(tensor) if rank == root else torch.empty_like(source)
-        attempt.plane.all_reduce(attempt, source, target, how)
+        attempt.transport.all_reduce(attempt, source, target, how)
 
     return Call(text, run, [tensor], [root], "it is the root")
 
@@ -176,11 +185,21 @@ def broadcast(tensor: Tensor, root: int, rank: int, size: int) -> Call:
 
     def run(attempt: Attempt) -> None:
         if rank == root or attempt.alone:
-            attempt.plane.gather(attempt, attempt.source(tensor), attempt.only(root, NOTHING))
+            attempt.transport.gather(attempt, attempt.source(tensor), attempt.only(root, NOTHING))
         else:
-            attempt.plane.gather(attempt, NOTHING, attempt.only(root, attempt.target(tensor)))
+            attempt.transport.gather(attempt, NOTHING, attempt.only(root, attempt.target(tensor)))
 
     return Call(label(f"broadcast from rank {root} ({describe(tensor)})"), run, [tensor], [root], "it is the root")
+
+
+def broadcast_from_any(tensor: Tensor, rank: int) -> Call:
+    """From the lowest rank that takes part. It is for the host alone, since a device would choose too late."""
+    check(tensor, written=True)
+
+    def run(attempt: Attempt) -> None:
+        broadcast(tensor, attempt.ranks[0], rank, attempt.ranks[-1] + 1).run(attempt)
+
+    return Call(label(f"broadcast from the lowest rank ({describe(tensor)})"), run, [tensor], adapts=True)
 
 
 def all_gather(outputs: list[Tensor], tensor: Tensor, rank: int, size: int) -> Call:
@@ -190,16 +209,16 @@ def all_gather(outputs: list[Tensor], tensor: Tensor, rank: int, size: int) -> C
     _check_same_size([outputs[rank]], tensor)
 
     def run(attempt: Attempt) -> None:
-        attempt.plane.gather(attempt, attempt.source(tensor), attempt.targets(outputs, tensor))
+        attempt.transport.gather(attempt, attempt.source(tensor), attempt.targets(outputs, tensor))
 
     return Call(label(f"all_gather({describe_all(outputs)})"), run, outputs)
 
 
-def all_gather_single(output: Tensor, tensor: Tensor, size: int, active: Sequence[int]) -> Call:
+def all_gather_single(output: Tensor, tensor: Tensor, size: int, active: Callable[[], Sequence[int]]) -> Call:
     """One flat tensor cannot show a gap, and FSDP would take zeros for a shard. So every part needs its rank."""
     check(tensor)
     check_all([output], tensor, written=True)
-    ranks = range(size) if output.numel() == size * tensor.numel() else active
+    ranks = range(size) if output.numel() == size * tensor.numel() else active()
     if output.numel() != len(ranks) * tensor.numel():
         raise UsageError(f"the output, {describe(output)}, must hold the input, {describe(tensor)}, {size} times")
 
@@ -210,10 +229,10 @@ def all_gather_single(output: Tensor, tensor: Tensor, size: int, active: Sequenc
         elif attempt.ranks != tuple(ranks):
             parts = dict(zip(ranks, targets, strict=True))
             targets = [parts.get(each, NOTHING) for each in attempt.ranks]
-        attempt.plane.gather(attempt, attempt.source(tensor), targets)
+        attempt.transport.gather(attempt, attempt.source(tensor), targets)
 
     text = label(f"all_gather_into_tensor({len(ranks)} x {describe(tensor)})")
-    return Call(text, run, [output], ranks if output.numel() else active, "the output has a part for it")
+    return Call(text, run, [output], ranks if output.numel() else active(), "the output has a part for it")
 
 
 def reduce_scatter(output: Tensor, tensors: list[Tensor], op: ReduceOp, rank: int, size: int) -> Call:
@@ -225,7 +244,7 @@ def reduce_scatter(output: Tensor, tensors: list[Tensor], op: ReduceOp, rank: in
 
     def run(attempt: Attempt) -> None:
         terms = [_term(attempt, tensors[each], op) for each in attempt.ranks]
-        attempt.plane.reduce_scatter(attempt, terms, attempt.target(output), how)
+        attempt.transport.reduce_scatter(attempt, terms, attempt.target(output), how)
 
     return Call(label(f"reduce_scatter({describe_all(tensors)}, {op.op.name})"), run, [output])
 
@@ -240,7 +259,7 @@ def reduce_scatter_single(output: Tensor, tensor: Tensor, op: ReduceOp, size: in
     def run(attempt: Attempt) -> None:
         rows = Pieces(_term(attempt, tensor, op), size)
         terms = rows if len(attempt.ranks) == size else attempt.sources(rows)
-        attempt.plane.reduce_scatter(attempt, terms, attempt.target(output), how)
+        attempt.transport.reduce_scatter(attempt, terms, attempt.target(output), how)
 
     return Call(text, run, [output])
 
@@ -255,7 +274,7 @@ def gather(outputs: list[Tensor], tensor: Tensor, root: int, rank: int, size: in
 
     def run(attempt: Attempt) -> None:
         targets = attempt.targets(outputs, tensor) if rank == root else attempt.only(root, NOTHING)
-        attempt.plane.exchange(attempt, attempt.only(root, attempt.source(tensor)), targets)
+        attempt.transport.exchange(attempt, attempt.only(root, attempt.source(tensor)), targets)
 
     return Call(
         label(f"gather to rank {root} ({describe(tensor)})"), run, outputs or [tensor], [root], "it is the root"
@@ -273,14 +292,14 @@ def scatter(output: Tensor, tensors: list[Tensor], root: int, rank: int, size: i
     def run(attempt: Attempt) -> None:
         sources = attempt.sources(tensors) if rank == root else attempt.only(root, NOTHING)
         target = attempt.target(output) if root in attempt.ranks else NOTHING
-        attempt.plane.exchange(attempt, sources, attempt.only(root, target))
+        attempt.transport.exchange(attempt, sources, attempt.only(root, target))
 
     return Call(label(f"scatter from rank {root} ({describe(output)})"), run, [output], [root], "it is the root")
 
 
 def _exchange(attempt: Attempt, outputs: Sequence[Tensor], tensors: Sequence[Tensor], even: bool = False) -> None:
     attempt.compare_sizes([tensor.numel() for tensor in tensors], [output.numel() for output in outputs], even)
-    attempt.plane.exchange(attempt, attempt.sources(tensors), attempt.targets(outputs))
+    attempt.transport.exchange(attempt, attempt.sources(tensors), attempt.targets(outputs))
 
 
 def all_to_all(outputs: list[Tensor], tensors: list[Tensor], size: int) -> Call:
@@ -310,7 +329,9 @@ def all_to_all_single(output: Tensor, tensor: Tensor, receives: list[int], sends
         if even and len(attempt.ranks) == size:
             counts = [tensor.numel() // size] * size
             attempt.compare_sizes(counts, counts, even)
-            attempt.plane.exchange(attempt, Pieces(attempt.source(tensor), size), Pieces(attempt.target(output), size))
+            attempt.transport.exchange(
+                attempt, Pieces(attempt.source(tensor), size), Pieces(attempt.target(output), size)
+            )
             return
         outputs = output.detach().view(output.shape or 1).split_with_sizes(receives)
         _exchange(attempt, outputs, tensor.detach().view(tensor.shape or 1).split_with_sizes(sends), even)

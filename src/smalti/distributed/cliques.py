@@ -9,17 +9,25 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 from torch.utils.dlpack import from_dlpack
 
 from smalti.distributed.errors import UsageError, name_ranks
 from smalti.distributed.group import Group, find_group
-from smalti.distributed.symmetric import Symmetric, read_shape
+from smalti.distributed.symmetric import Symmetric, allocate, read_shape
 from smalti.distributed.words import group_state
 from smalti.runtime import _native
 from smalti.runtime.devices import Device
 from smalti.runtime.views import View
 
 __all__ = ["Clique", "Symmetric", "World", "clique_of", "read_shape", "world"]
+
+_OPTIONS: dict[str, Any] = {
+    "all_reduce": c10d.AllreduceOptions,
+    "reduce_scatter": c10d.ReduceScatterOptions,
+    "all_gather": c10d.AllgatherOptions,
+    "broadcast": c10d.BroadcastOptions,
+}
 
 
 class World(NamedTuple):
@@ -39,8 +47,8 @@ def world() -> World:
 class Clique:
     """The default group or a part of it, for as long as the default group's ranks stay the same."""
 
-    def __init__(self, group: Group, stamp: object) -> None:
-        self.group, self.stamp = group, stamp
+    def __init__(self, group: Group, version: object) -> None:
+        self.group, self.version = group, version
         self._memory: weakref.WeakKeyDictionary[Any, dict[Any, Symmetric]] = weakref.WeakKeyDictionary()
         self._epoch = group.sequencer.roster.epoch
 
@@ -50,7 +58,7 @@ class Clique:
         """A handler's memory, acquired on its first use in each epoch. Each shape has its own."""
         key = name, device, shape, dtype, multicast
         if self._epoch != self.group.sequencer.roster.epoch or key not in self._memory.get(owner, ()):
-            made = Symmetric(self.group, device, shape, dtype, multicast, name)
+            made = allocate(self.group, device, shape, dtype, multicast, name)
             if self._epoch != self.group.sequencer.roster.epoch:
                 self._epoch = self.group.sequencer.roster.epoch
                 self._memory.clear()
@@ -68,13 +76,12 @@ class Clique:
         """One of the process group's collectives, in place on a handler's buffers."""
         if op.upper() not in dist.ReduceOp.RedOpType.__members__ or op.lower() in ("premul_sum", "unused"):
             raise UsageError(f"op must name a ReduceOp, such as 'sum' or 'max', not {op!r}")
-        kind = {"all_reduce": dist.AllreduceOptions, "reduce_scatter": dist.ReduceScatterOptions}.get(name)
-        options: Any = kind() if kind else dist.BroadcastOptions()
+        options = _OPTIONS[name]()
         options.asyncOp = False
-        if kind:
-            options.reduceOp = getattr(dist.ReduceOp, op.upper())
-        else:
+        if name == "broadcast":
             options.rootRank = root
+        elif name != "all_gather":
+            options.reduceOp = getattr(dist.ReduceOp, op.upper())
         with _on_stream(device, stream):
             tensors = [from_dlpack(buffer) for buffer in buffers]
             if name in ("all_reduce", "broadcast"):
@@ -96,11 +103,11 @@ def clique_of(ranks: tuple[int, ...] | None) -> Clique:
     """None is the default group. A part of it is made anew when the default group's epoch changes."""
     whole = find_group(None)
     sequencer = whole.sequencer
-    stamp = sequencer.roster.generation, sequencer.roster.epoch
+    version = sequencer.roster.generation, sequencer.roster.epoch
     with _lock:
         known = _cliques_in(whole)
         clique = known.get(ranks)
-        if clique and clique.stamp == stamp:
+        if clique and clique.version == version:
             return clique
         group = whole
         if ranks is not None:
@@ -112,7 +119,7 @@ def clique_of(ranks: tuple[int, ...] | None) -> Clique:
                 clique.group.shutdown()
             on_failure = "raise" if sequencer.raises else "continue"
             group = Group(whole.job, whole.job.new_sequencer(ranks, on_failure), whole.seconds)
-        known[ranks] = clique = Clique(group, stamp)
+        known[ranks] = clique = Clique(group, version)
         return clique
 
 

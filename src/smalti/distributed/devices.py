@@ -12,8 +12,8 @@ from smalti.distributed.options import Options
 from smalti.distributed.sequencer import Sequencer
 
 if TYPE_CHECKING:
+    from smalti.distributed.gpu.context import DeviceContext
     from smalti.distributed.gpu.kernels import Kernels
-    from smalti.distributed.gpu.port import Port
 
 
 class Devices:
@@ -29,20 +29,39 @@ class Devices:
     def current(self) -> torch.device:
         return torch.device("cpu") if self.cpu_stands_in else torch.device("cuda", torch.cuda.current_device())
 
-    def new_port(self, sequencer: Sequencer, device: torch.device, seconds: float) -> "Port":
+    def new_context(self, sequencer: Sequencer, device: torch.device, seconds: float) -> "DeviceContext":
+        from smalti.distributed.gpu import unchecked
+        from smalti.distributed.gpu.context import DeviceContext
         from smalti.distributed.gpu.kernels import Kernels
-        from smalti.distributed.gpu.port import Port
 
         if self._kernels is None:
             self._kernels = Kernels(self._options.bundle)
         self._used.add(device)
-        return Port(sequencer, device, self._kernels, self._options.gpu_staging_bytes, seconds)
+        unchecked.install()
+        size = self._options.gpu_staging_bytes
+        return DeviceContext(sequencer, device, self._kernels, size, seconds, unchecked.check_after_backward)
 
     def synchronize(self) -> None:
         """A rank that left with calls still queued would fail them for the others."""
         for device in list(self._used):
             with suppress(RuntimeError):
                 torch.get_device_module(device).synchronize(device)
+
+    def check_all(self, first: "DeviceContext | None") -> None:
+        """Check one group, and with it all that have a failure."""
+        if self._used:
+            from smalti.distributed.gpu import context, unchecked
+
+            unchecked.synchronize_all()
+            for each in context.contexts:
+                each.is_checked_by_program = True
+            context.check_together([*filter(None, [first]), *context.failed_contexts()])
+
+    def report_at_exit(self) -> None:
+        if self._used:
+            from smalti.distributed.gpu import unchecked
+
+            unchecked.report_at_exit()
 
 
 def save_kernels(

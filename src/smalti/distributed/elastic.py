@@ -55,8 +55,14 @@ def get_addresses(group: AnyGroup = None) -> list[str]:
 
 
 def check(group: AnyGroup = None) -> None:
-    """Wait for the group's calls on the GPU, and raise if one has failed. All active ranks call this."""
-    find_group(group).check()
+    """Wait for the group's calls on the GPU, and raise if one has failed. All active ranks call this.
+
+    The default group answers for all groups.
+    """
+    found = find_group(group)
+    if found.context:
+        found.context.is_checked_by_program = True
+    found.job.devices.check_all(found.context) if found is dist.group.WORLD else found.check()
 
 
 def register_state(save: Callable[[], Any], load: Callable[[Any], object], group: AnyGroup = None) -> None:
@@ -108,13 +114,14 @@ def activate_ranks(group: AnyGroup, ranks: Iterable[int]) -> Change:
     if absent:
         return Change("rejected", sequencer.roster.epoch, reject_reason=f"not in join_group: {name_ranks(absent)}")
     if admitted:
+        _share_losses(found)
         _connect_gpus(found, admitted)
         hand_over(found, admitted)
     return Change("applied", sequencer.roster.epoch)
 
 
 def deactivate_ranks(group: AnyGroup, ranks: Iterable[int]) -> Change:
-    """Go on without these ranks, dead or alive. All other active ranks call this, and these may."""
+    """Go on without these ranks, dead or alive, and accept their loss. All other ranks call this, and these may."""
     found = find_group(group)
     sequencer, node, wanted = found.sequencer, found.job.node, sorted(set(_checked(found, ranks)))
     _require_active(found)
@@ -136,10 +143,10 @@ def deactivate_ranks(group: AnyGroup, ranks: Iterable[int]) -> Change:
             node.mesh.send(leaving, Dismissed(sequencer.name, roster.generation))
 
     _perform(found, Call(label(f"deactivate_ranks({wanted})"), run, [], tolerant=True, without=dropped))
-    if leaving and found.port:
-        found.port.follow()
-        if found.port.has_collectives:
-            found.port.renew(found.seconds)
+    accepted = sequencer.unaccepted & set(wanted)
+    sequencer.unaccepted -= accepted
+    if (leaving or accepted) and found.context:
+        found.context.resume()
     return Change("applied", sequencer.roster.epoch, dropped)
 
 
@@ -157,8 +164,10 @@ def join_group(group: AnyGroup = None) -> None:
             raise CollectiveTimeout(f"nobody called activate_ranks for rank {found.own_rank} in {found.seconds:g} s")
         job.announce(sequencer.name, 0)
         welcome = job.welcomes.pop(key)
+        sequencer.unaccepted = frozenset()
         _adopt(found, welcome.roster, welcome.sequence)
         newcomers = sorted(map(sequencer.rank_of, welcome.newcomers))
+        _share_losses(found)
         _connect_gpus(found, newcomers)
         hand_over(found, newcomers)
     except BaseException as error:
@@ -188,16 +197,25 @@ def _perform(group: Group, call: Call) -> None:
     group.sequencer.submit(call, group.seconds, asynchronous=False).wait()
 
 
+def _share_losses(group: Group) -> None:
+    """After an activation, the newcomers learn which losses are neither accepted nor made good."""
+    sequencer, rows = group.sequencer, {}
+    own = [rank in sequencer.unaccepted for rank in range(len(sequencer.ranks))]
+    _perform(group, Call(b"sharing the losses", lambda attempt: rows.update(attempt.share(own)), [], tolerant=True))
+    lost = {rank for row in rows.values() for rank, is_lost in enumerate(row) if is_lost}
+    sequencer.unaccepted = frozenset(lost - set(sequencer.active_ranks()))
+
+
 def _connect_gpus(group: Group, newcomers: list[int]) -> None:
     """At once if the old ranks use GPUs, since the next thing that they do may be to replay a graph."""
-    rank, port, sequencer = group.own_rank, group.port, group.sequencer
+    rank, context, sequencer = group.own_rank, group.context, group.sequencer
     sequencer.admissions.update(dict.fromkeys(newcomers, sequencer.roster.generation))
 
     def channels_of(other: int) -> list[tuple[int, int]]:
         return [ends for each in newcomers for ends in ((other, each), (each, other))]
 
-    lasting = port.channels.lasting() if port and rank not in newcomers else []
-    uses_gpu = bool(port and port.has_collectives and rank not in newcomers)
+    lasting = context.channels.lasting() if context and rank not in newcomers else []
+    uses_gpu = bool(context and context.has_collectives and rank not in newcomers)
     own = [uses_gpu, *(ends in lasting for ends in channels_of(rank))]
     rows: dict[int, list[int]] = {}
     call = Call(b"asking who uses a GPU", lambda attempt: rows.update(attempt.share(own)), [], tolerant=True)
@@ -209,12 +227,12 @@ def _connect_gpus(group: Group, newcomers: list[int]) -> None:
         if lasts and rank in ends
     ]
     has_collectives = any(row[0] for row in rows.values())
-    if port or wanted or has_collectives:
-        port = port or group.port_on(group.job.devices.current())
-        port.follow(newcomers)
-        port.channels.admit(newcomers, wanted, group.seconds)
+    if context or wanted or has_collectives:
+        context = context or group.context_on(group.job.devices.current())
+        context.follow(newcomers)
+        context.channels.admit(newcomers, wanted, group.seconds)
         if has_collectives:
-            port.renew(group.seconds, afresh=rank in newcomers)
+            context.renew(group.seconds, afresh=rank in newcomers)
 
 
 def _agree_on_waiting(group: Group, attempt: Attempt, ranks: list[int]) -> dict[int, tuple[Member, int]]:

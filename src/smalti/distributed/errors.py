@@ -1,6 +1,7 @@
 """What a process group raises."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from smalti.errors import SmaltiError
 
@@ -20,14 +21,21 @@ class UsageError(DistributedError, ValueError):
 
 
 class RankFailure(DistributedError):
-    """The call failed on every survivor and changed no buffer, because `ranks`, numbered within the group, are gone."""
+    """The call failed on every survivor and changed no buffer, because `ranks`, numbered within `group`, are gone."""
 
-    def __init__(self, ranks: Iterable[int], message: str) -> None:
-        self.ranks = tuple(sorted(ranks))
+    def __init__(self, ranks: Iterable[int], message: str, group: Any = None) -> None:
+        self.ranks, self.group = tuple(sorted(ranks)), group
         super().__init__(self.ranks, message)
 
     def __str__(self) -> str:
         return str(self.args[1])
+
+    def __copy__(self) -> "RankFailure":
+        return RankFailure(self.ranks, str(self), self.group)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A group cannot be pickled."""
+        return RankFailure, self.args
 
 
 class CollectiveMismatch(DistributedError):

@@ -1,30 +1,50 @@
 """The process group that torch.distributed sees. It only turns torch's arguments into calls."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
 from smalti.distributed import calls
-from smalti.distributed.errors import Evicted, UsageError
+from smalti.distributed.backend import DEVICES, Backend
+from smalti.distributed.errors import DistributedError, Evicted, UsageError
 from smalti.distributed.job import Job
 from smalti.distributed.operands import check
 from smalti.distributed.options import Options
+from smalti.distributed.overloads import overloaded
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.transfers import Transfer, lost
-from smalti.distributed.work import Batch, Work
+from smalti.distributed.work import Batch, Work, failed_work
 
 if TYPE_CHECKING:
-    from smalti.distributed.gpu.port import Port
+    from smalti.distributed.gpu.context import DeviceContext
 
 BACKEND = "smalti"
+HOLDS_OBJECT = "_smalti_holds_object"  # an attribute of the tensors into which torch has pickled an object
 T = TypeVar("T")
 AnyGroup = dist.ProcessGroup | None  # None is the default group
 _ZERO = timedelta(0)
+_AVERAGE = dist.ReduceOp(dist.ReduceOp.AVG)
 _Base: Any = dist.ProcessGroup  # its overloads in torch's stubs describe the C++ bindings, not what torch calls
+_LISTS = "output_tensors|output_tensor|output input_tensors|input_tensor|input"
+_SINGLES = "output|outputs input|inputs"
+
+
+class _DdpState(threading.local):
+    is_ordering_buckets = False
+
+
+class _OpenBatch(threading.local):
+    works: list[Work] | None = None  # between torch's coalescing calls
+    expected = 0  # or else, how many transfers of an announced batch are still to come
+
+
+ddp_state = _DdpState()
 
 
 def _one(items: list[T]) -> T:
@@ -33,28 +53,28 @@ def _one(items: list[T]) -> T:
     return items[0]
 
 
-def _op(opts: Any) -> dist.ReduceOp:
-    op: dist.ReduceOp = opts.reduceOp if opts else dist.ReduceOp(dist.ReduceOp.SUM)
-    return op
-
-
 class Group(_Base):  # type: ignore[misc]
-    def __init__(self, job: Job, sequencer: Sequencer, seconds: float) -> None:
+    backend_name = BACKEND
+    merges_batches = True  # `batch_isend_irecv` may return one work for all its transfers
+
+    def __init__(self, job: Job, sequencer: Sequencer, seconds: float, store: c10d.Store | None = None) -> None:
         self.job, self.sequencer, self.seconds = job, sequencer, seconds
         self.own_rank = sequencer.rank_of(job.node.me)
         self.state: tuple[Callable[[], Any], Callable[[Any], object]] | None = None
-        self.port: Port | None = None  # from the first call on a GPU
+        self.context: DeviceContext | None = None  # from the first call on a GPU
         self._name = self._description = ""
-        self._batch: list[Work] | None = None
+        self._store, self._batch = store, _OpenBatch()
         super().__init__(self.own_rank, self.getSize())
+        self._backend = Backend(self, self.merges_batches)
+        sequencer.group = self
 
-    # What C++ asks
+    # What torch asks
 
     def getSize(self) -> int:
         return self.sequencer.roster.size
 
     def getBackendName(self) -> str:
-        return BACKEND
+        return self.backend_name
 
     def getGroupName(self) -> str:
         return self._name
@@ -68,22 +88,43 @@ class Group(_Base):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    def get_group_store(self) -> c10d.Store | None:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return list(DEVICES)
+
+    def _get_backend(self, device: torch.device) -> Backend:
+        if torch.device(torch.device(device).type) not in DEVICES:
+            raise UsageError(f'the "{self.backend_name}" backend is for CPU and CUDA tensors, not for {device}')
+        return self._backend
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self.sequencer.sequence
+
+    def _set_sequence_number_for_group(self) -> None:
+        """The ranks count their calls from the start."""
+
     # Its life
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.seconds = timeout.total_seconds()
-        if self.port:
-            self.port.seconds = self.seconds
+        if self.context:
+            self.context.seconds = self.seconds
 
     def shutdown(self) -> None:
-        if self.port:
-            self.port.close()
-            self.port = None
+        """It ends by raising a failure on the GPU that nothing has raised. Calling it again is harmless."""
+        context, self.context = self.context, None
+        error = context.close() if context else None
         self.sequencer.close(wait=True)
+        self.sequencer.group = None
         self.job.sequencers.pop(self.sequencer.name, None)
         if self.sequencer is self.job.world:
             self.job.devices.synchronize()
             self.job.close("this process group was destroyed")
+        if error:
+            raise error
 
     def abort(self) -> None:
         """A call in flight cannot be taken back, so this leaves the whole job."""
@@ -92,27 +133,34 @@ class Group(_Base):  # type: ignore[misc]
     # Collectives
 
     def _submit(self, call: calls.Call, opts: Any) -> Work:
-        seconds = opts.timeout.total_seconds() if opts and opts.timeout > _ZERO else self.seconds
+        seconds = timeout.total_seconds() if (timeout := opts.timeout) > _ZERO else self.seconds
         on_gpu = call.outputs and self.job.devices.is_queued(call.outputs[0])
-        runner = self.port_on(call.outputs[0].device) if on_gpu else self.sequencer
-        work = runner.submit(call, seconds, not opts or opts.asyncOp)
-        if self._batch is not None:
-            self._batch.append(work)
+        runner = self.context_on(call.outputs[0].device) if on_gpu else self.sequencer
+        work = runner.submit(call, seconds, opts.asyncOp)
+        if self._batch.works is not None:
+            self._batch.works.append(work)
         return work
 
-    def port_on(self, device: torch.device) -> "Port":
-        self.port = self.port or self.job.devices.new_port(self.sequencer, device, self.seconds)
-        if self.port.device != device:
-            raise UsageError(f"this rank uses {self.port.device} in this group, and cannot use {device} as well")
-        return self.port
+    def context_on(self, device: torch.device) -> "DeviceContext":
+        self.context = self.context or self.job.devices.new_context(self.sequencer, device, self.seconds)
+        if self.context.device != device:
+            raise UsageError(f"this rank uses {self.context.device} in this group, and cannot use {device} as well")
+        return self.context
 
     def check(self, agreed_only: bool = False) -> bool:
-        return self.port.check(agreed_only) if self.port else False
+        return self.context.check(agreed_only) if self.context else False
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_size(self) -> tuple[int, int]:
         return self.own_rank, self.getSize()
 
-    def barrier(self, opts: Any = None) -> Work:
+    def _gathering(self, call: calls.Call, tensor: Tensor) -> calls.Call:
+        if hasattr(tensor, HOLDS_OBJECT) and self.sequencer.roster.generation >= 0:
+            call.needs = range(self.getSize())
+            call.why = "the list has a place for its object (dist.new_group can make a group of the active ranks)"
+        return call
+
+    @overloaded(c10d.BarrierOptions, "", "timeout")
+    def barrier(self, opts: Any) -> Work:
         """An error that only this rank may have is raised afterwards, so that the others are not left waiting."""
         if not self.check(agreed_only=True):
             return self._submit(calls.barrier(), opts)
@@ -122,60 +170,97 @@ class Group(_Base):  # type: ignore[misc]
             self.check()
         return work
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        return self._submit(calls.all_reduce(_one(tensors), _op(opts)), opts)
+    def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        """Every barrier is monitored: all ranks raise if one does not come in time."""
+        self.barrier(timeout=timeout).wait()  # type: ignore[call-arg]
 
-    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        return self._submit(calls.coalesced([calls.all_reduce(tensor, _op(opts)) for tensor in tensors]), opts)
+    @overloaded(c10d.AllreduceOptions, "tensors|tensor", "op timeout")
+    def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:
+        return self._submit(calls.all_reduce(_one(tensors), opts.reduceOp), opts)
 
+    def average(self, tensor: Tensor) -> Work:
+        """An asynchronous all_reduce whose caller does not count on any number of ranks."""
+        call = calls.all_reduce(tensor, _AVERAGE)
+        call.adapts = True
+        return self._submit(call, c10d.AllreduceOptions())
+
+    @overloaded(c10d.AllreduceCoalescedOptions, "tensors")
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any) -> Work:
+        return self._submit(calls.coalesced([calls.all_reduce(tensor, opts.reduceOp) for tensor in tensors]), opts)
+
+    @overloaded(c10d.ReduceOptions, "tensors|tensor", "root op timeout")
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        return self._submit(calls.reduce(_one(tensors), _op(opts), opts.rootRank, *self._place()), opts)
+        return self._submit(calls.reduce(_one(tensors), opts.reduceOp, opts.rootRank, *self._rank_and_size()), opts)
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        return self._submit(calls.broadcast(_one(tensors), opts.rootRank if opts else 0, *self._place()), opts)
+    @overloaded(c10d.BroadcastOptions, "tensors|tensor", "root timeout")
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Work:
+        if ddp_state.is_ordering_buckets:
+            return self._broadcast_from_any(_one(tensors))
+        return self._submit(calls.broadcast(_one(tensors), opts.rootRank, *self._rank_and_size()), opts)
 
-    def allgather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> Work:
-        return self._submit(calls.all_gather(_one(outputs), _one(tensors), *self._place()), opts)
+    def _broadcast_from_any(self, tensor: Tensor) -> Work:
+        """Through the host, where DDP reads the result at once."""
+        on_host = tensor.cpu()
+        work = self.sequencer.submit(calls.broadcast_from_any(on_host, self.own_rank), self.seconds, asynchronous=False)
+        work.wait()
+        tensor.copy_(on_host)
+        return work
 
-    def allgather_coalesced(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any = None) -> Work:
+    @overloaded(c10d.AllgatherOptions, _LISTS, "timeout")
+    def allgather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
+        call = calls.all_gather(_one(outputs), _one(tensors), *self._rank_and_size())
+        return self._submit(self._gathering(call, tensors[0]), opts)
+
+    @overloaded(c10d.AllgatherOptions, "output_lists input_list")
+    def allgather_coalesced(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
         if any(len(row) != len(tensors) for row in outputs):
             raise UsageError(f"the list of outputs for each rank must have {len(tensors)} tensors, as the input has")
         columns = [[row[index] for row in outputs] for index in range(len(tensors))]
-        each = [calls.all_gather(*pair, *self._place()) for pair in zip(columns, tensors, strict=True)]
+        each = [calls.all_gather(*pair, *self._rank_and_size()) for pair in zip(columns, tensors, strict=True)]
         return self._submit(calls.coalesced(each), opts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
+    @overloaded(c10d.AllgatherOptions, _SINGLES, takes_lists=False)
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+        return self._submit(calls.all_gather_single(output, tensor, self.getSize(), self.sequencer.active_ranks), opts)
 
-    def all_gather_single_coalesced(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
-        size, active = self.getSize(), self.sequencer.active_ranks()
+    @overloaded(c10d.AllgatherOptions, _SINGLES)
+    def all_gather_single_coalesced(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
+        size, active = self.getSize(), self.sequencer.active_ranks
         each = [calls.all_gather_single(*pair, size, active) for pair in zip(outputs, tensors, strict=True)]
         return self._submit(calls.coalesced(each), opts)
 
-    def reduce_scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any = None) -> Work:
-        return self._submit(calls.reduce_scatter(_one(outputs), _one(tensors), _op(opts), *self._place()), opts)
+    @overloaded(c10d.ReduceScatterOptions, _LISTS, "op timeout")
+    def reduce_scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
+        call = calls.reduce_scatter(_one(outputs), _one(tensors), opts.reduceOp, *self._rank_and_size())
+        return self._submit(call, opts)
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+    @overloaded(c10d.ReduceScatterOptions, "output|outputTensor input|inputTensor", takes_lists=False)
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+        return self._submit(calls.reduce_scatter_single(output, tensor, opts.reduceOp, self.getSize()), opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
-        op, size = _op(opts), self.getSize()
+    @overloaded(c10d.ReduceScatterOptions, _SINGLES)
+    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
+        op, size = opts.reduceOp, self.getSize()
         each = [calls.reduce_scatter_single(*pair, op, size) for pair in zip(outputs, tensors, strict=True)]
         return self._submit(calls.coalesced(each), opts)
 
+    @overloaded(c10d.GatherOptions, _LISTS, "root timeout")
     def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
-        rows = _one(outputs) if outputs else []
-        return self._submit(calls.gather(rows, _one(tensors), opts.rootRank, *self._place()), opts)
+        call = calls.gather(_one(outputs) if outputs else [], _one(tensors), opts.rootRank, *self._rank_and_size())
+        return self._submit(self._gathering(call, tensors[0]), opts)
 
+    @overloaded(c10d.ScatterOptions, _LISTS, "root timeout")
     def scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
         rows = _one(tensors) if tensors else []
-        return self._submit(calls.scatter(_one(outputs), rows, opts.rootRank, *self._place()), opts)
+        return self._submit(calls.scatter(_one(outputs), rows, opts.rootRank, *self._rank_and_size()), opts)
 
-    def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any = None) -> Work:
+    @overloaded(c10d.AllToAllOptions, _LISTS)
+    def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
         return self._submit(calls.all_to_all(outputs, tensors, self.getSize()), opts)
 
+    @overloaded(c10d.AllToAllOptions, "output input output_split_sizes input_split_sizes", "timeout", takes_lists=False)
     def all_to_all_single(
-        self, output: Tensor, tensor: Tensor, receives: list[int], sends: list[int], opts: Any = None
+        self, output: Tensor, tensor: Tensor, receives: list[int], sends: list[int], opts: Any
     ) -> Work:
         return self._submit(calls.all_to_all_single(output, tensor, receives, sends, self.getSize()), opts)
 
@@ -186,16 +271,29 @@ class Group(_Base):  # type: ignore[misc]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _start_coalescing(self, _: object) -> None:
-        self._batch = []
-        if self.port:
-            self.port.channels.drop_batch()
+    # Batches
 
-    def _end_coalescing(self, _: object) -> Work:
-        works, self._batch = self._batch or [], None
-        if self.port:
-            self.port.channels.release()
+    def start_coalescing(self, device: object = None) -> None:
+        self._batch.works, self._batch.expected = [], 0
+        if self.context:
+            self.context.channels.drop_batch()
+
+    def end_coalescing(self, device: object = None) -> Work:
+        works, self._batch.works = self._batch.works or [], None
+        if self.context:
+            self.context.channels.release()
         return Batch(works)
+
+    _start_coalescing, _end_coalescing = start_coalescing, end_coalescing
+
+    def expect_batch(self, transfers: Sequence[tuple[Tensor, int, bool]]) -> None:
+        """These come next, each with its peer and whether it is a send. If one cannot be right, none is made."""
+        for transfer in transfers:
+            self._check_transfer(*transfer)
+        if self._batch.works is None:
+            self._batch.expected = len(transfers)
+            if self.context:
+                self.context.channels.drop_batch()
 
     # Send and receive
 
@@ -208,31 +306,47 @@ class Group(_Base):  # type: ignore[misc]
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Work:
         return self.recv(tensors, None, tag)
 
-    def _transfer(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
+    def _check_transfer(self, tensor: Tensor, peer: int | None, sends: bool) -> None:
         check(tensor, written=not sends)
-        if peer is not None and not 0 <= peer < self.getSize():
+        if peer is not None and not 0 <= peer < self.sequencer.roster.size:
             raise UsageError(f"there is no rank {peer} in a group of {self.getSize()}")
         if self.sequencer.dismissed or self.sequencer.roster.generation < 0:
             raise Evicted(f"rank {self.own_rank} is not active: call join_group before it sends or receives")
-        if not self.job.devices.is_queued(tensor):
-            work = self._transfer_on_host(tensor, peer, tag, sends)
-        elif peer is None:
-            raise UsageError("a receive on a GPU must name its source, since it is queued before any send is known")
+        if self.job.devices.is_queued(tensor):
+            if peer is None:
+                raise UsageError("a receive on a GPU must name its source, since it is queued before any send is known")
+            self.context_on(tensor.device).check_transfers()
+
+    def _transfer(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
+        """In a batch, an error comes from the work: raising it here would leave torch coalescing for good."""
+        batch = self._batch
+        if batch.works is None and not batch.expected:
+            self._check_transfer(tensor, peer, sends)
+            return self._start_transfer(tensor, peer, tag, sends, is_held=False)
+        try:
+            if not batch.expected:
+                self._check_transfer(tensor, peer, sends)
+            work = self._start_transfer(tensor, peer, tag, sends, is_held=True)
+        except DistributedError as error:
+            work = failed_work([tensor], error)
+        if batch.works is not None:
+            batch.works.append(work)
         else:
-            channels = self.port_on(tensor.device).channels
-            work = channels.add(tensor, peer, sends, tag, self.seconds, is_held=self._batch is not None)
-        if self._batch is not None:
-            self._batch.append(work)
+            batch.expected -= 1
+            if not batch.expected and self.context:
+                self.context.channels.release()
         return work
 
-    def _transfer_on_host(self, tensor: Tensor, peer: int | None, tag: int, sends: bool) -> Work:
+    def _start_transfer(self, tensor: Tensor, peer: int | None, tag: int, sends: bool, is_held: bool) -> Work:
+        if self.job.devices.is_queued(tensor) and peer is not None:
+            return self.context_on(tensor.device).transfer(tensor, peer, sends, tag, is_held)
         sequencer, mailbox = self.sequencer, self.job.mailbox
         wanted = set(range(self.getSize())) - {self.own_rank} if peer is None else {peer}
         peers = {member: rank for rank, member in sequencer.members_by_rank().items() if rank in wanted}
         if not peers:
-            raise lost(sorted(wanted))
+            raise lost(sorted(wanted), self)
         transfer = Transfer(mailbox, tensor, peers, self.seconds)
-        transfer.strict, transfer.sender = sequencer.raises, self.own_rank if sends else -1
+        transfer.group, transfer.strict, transfer.sender = self, sequencer.raises, self.own_rank if sends else -1
         (mailbox.send if sends else mailbox.receive)(sequencer.name, tag, transfer)
         return transfer
 
@@ -246,10 +360,10 @@ def create_group(given: Any, options: object) -> Group:
     if isinstance(world, Group):
         on_failure = options.on_failure if options else world.job.node.rules.on_failure
         ranks = tuple(given.global_ranks_in_group)
-        return Group(world.job, world.job.new_sequencer(ranks, on_failure), seconds)
+        return Group(world.job, world.job.new_sequencer(ranks, on_failure), seconds, given.store)
     # Under another backend's world, each group is a job of its own.
     job = Job(given.store, given.group_rank, given.group_size, options or Options(), seconds)
-    return Group(job, job.world, seconds)
+    return Group(job, job.world, seconds, given.store)
 
 
 def find_group(group: AnyGroup) -> Group:

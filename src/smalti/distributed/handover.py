@@ -40,13 +40,13 @@ class _Handover:
             self.problem = (
                 f"rank {donor} has no state to give" if rank in takers else "it has not called register_state"
             )
-            attempt.plane.exchange(attempt, *[[NOTHING] * len(attempt.ranks)] * 2)
+            attempt.transport.exchange(attempt, *[[NOTHING] * len(attempt.ranks)] * 2)
         elif rank == donor and self.data is not None:
             sources = [self.data if each in takers else NOTHING for each in attempt.ranks]
-            attempt.plane.exchange(attempt, sources, attempt.only(donor, NOTHING))
+            attempt.transport.exchange(attempt, sources, attempt.only(donor, NOTHING))
         else:
             received = new_bytes(size)
-            attempt.plane.exchange(attempt, attempt.only(donor, NOTHING), attempt.only(donor, received))
+            attempt.transport.exchange(attempt, attempt.only(donor, NOTHING), attempt.only(donor, received))
             self.data = received
             self.problem = "" if zlib.crc32(received.numpy().data) == checksum else "the state arrived damaged"
 

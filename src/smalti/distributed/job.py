@@ -37,10 +37,10 @@ class Job:
         self._groups_made: Counter[tuple[object, ...]] = Counter()
         self.devices = Devices(options)
         if options.is_extension or options.seeds:
-            rendezvous.join(store, rank, options, seconds, self._wire)
+            rendezvous.join(store, rank, options, seconds, self._attach)
             roster = Roster((self.node.me,), max(size, rank + 1), generation=-1)
         else:
-            rendezvous.found(store, rank, size, options, seconds, self._wire)
+            rendezvous.found(store, rank, size, options, seconds, self._attach)
             roster = Roster(self.node.founders, size)
         self.seats = roster  # the world's roster at the start of its current generation
         self.world = self._add(WORLD, range(self.node.rules.max_ranks), roster, self.node.rules.on_failure)
@@ -86,7 +86,7 @@ class Job:
             self.tickets[group] = ticket
             self.node.mesh.send(list(self.node.mesh.links), Waiting(group, ticket))
 
-    def _wire(self, node: Node) -> None:
+    def _attach(self, node: Node) -> None:
         self.node = node
         self.mailbox = Mailbox(node)
         node.handlers.update({Waiting: self._on_waiting, Welcome: self._on_welcome, Dismissed: self._on_dismissal})
@@ -126,6 +126,7 @@ def _leave_all() -> None:
     """A thread that comes back from torch's C++ while Python shuts down would abort the process."""
     for job in list(_jobs):
         job.devices.synchronize()
+        job.devices.report_at_exit()
         job.close("the process is exiting")
         job.node.join_threads(CONNECT_SECONDS + 1)
 

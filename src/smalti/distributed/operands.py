@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smalti.distributed._native import KERNELS
-from smalti.distributed.data.plane import LABEL_BYTES, Reduction
+from smalti.distributed.data.transport import LABEL_BYTES, Reduction
 from smalti.distributed.errors import UsageError
 
 _ON_BOOLEANS = {"sum": "max", "product": "min"}

@@ -3,12 +3,13 @@
 A call is attempted among those of the group's roster who are in the current view. An interrupted attempt has failed for
 all of them, so all try again in the next view. A lost rank leaves the roster only through a call that all survivors
 finish, which is why they agree on which call lost it. If that call is to raise, it is finished as a mere barrier.
+Under "raise", later calls are then refused until the loss is accepted, since their callers still count on that rank.
 """
 
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import SimpleQueue
@@ -16,9 +17,9 @@ from queue import SimpleQueue
 from smalti.distributed.calls import Attempt, Call
 from smalti.distributed.control.messages import Member, Roster
 from smalti.distributed.control.node import Interrupted, Lease, Node
-from smalti.distributed.data.opening import open_plane
-from smalti.distributed.data.plane import Differ, Plane
-from smalti.distributed.data.shared import SharedPlane, private_segment
+from smalti.distributed.data.opening import open_transport
+from smalti.distributed.data.shared import SharedTransport, private_segment
+from smalti.distributed.data.transport import Differ, Transport
 from smalti.distributed.errors import (
     CollectiveMismatch,
     CollectiveTimeout,
@@ -37,7 +38,7 @@ Task = Callable[[], tuple[int, ...]]  # it returns the contributors
 class _Session:
     lease: Lease
     ranks: tuple[int, ...]
-    plane: Plane
+    transport: Transport
 
 
 class Sequencer:
@@ -49,6 +50,8 @@ class Sequencer:
         self.dismissed = False
         self.admissions: dict[int, int] = {}  # the generation in which a rank last joined, if this rank saw it
         self.raises = on_failure == "raise"
+        self.unaccepted: frozenset[int] = frozenset()  # lost ranks that were neither deactivated nor replaced since
+        self.group: object = None  # torch's, for errors to name
         self._sessions: dict[tuple[int, ...], _Session] = {}  # by the ranks that they leave out
         self._leases: list[Lease] = []
         self._spent_view = -1
@@ -66,6 +69,27 @@ class Sequencer:
 
     def active_ranks(self) -> list[int]:
         return sorted(map(self.rank_of, self.roster.members))
+
+    def failure(self, ranks: Iterable[int], problem: str) -> RankFailure:
+        """The error for a loss, with the way on from it."""
+        if not self.unaccepted:
+            return RankFailure(
+                ranks, f"{problem}. The group goes on with {name_ranks(self.active_ranks())}", self.group
+            )
+        remedy = (
+            "Collectives keep failing until all survivors accept the loss with "
+            f"smalti.distributed.deactivate_ranks(group, {sorted(self.unaccepted)}), or activate a replacement. "
+            "To divide by the ranks that are left, DDP needs register_comm_hook(None, smalti.distributed.average_hook)"
+        )
+        return RankFailure({*ranks, *self.unaccepted}, f"{problem}. {remedy}", self.group)
+
+    def refuses(self, call: Call) -> bool:
+        return bool(self.unaccepted) and not (
+            call.adapts or call.tolerant or call.drops or self.dismissed or self.node.error
+        )
+
+    def refusal(self, call: Call) -> RankFailure:
+        return self.failure((), f"{call.label.decode()} failed and changed nothing: lost {name_ranks(self.unaccepted)}")
 
     def submit(self, call: Call, seconds: float, asynchronous: bool) -> Work:
         if asynchronous or self._backlog or self._closed:
@@ -154,6 +178,8 @@ class Sequencer:
     def _run(self, call: Call, seconds: float) -> tuple[int, ...]:
         """Returns the contributors."""
         with self._turn:
+            if self.unaccepted and self.refuses(call):
+                raise self.refusal(call)
             self.sequence += 1
             try:
                 return self._persist(call, seconds) if self.roster.generation >= 0 else self._warm_up(call)
@@ -167,7 +193,7 @@ class Sequencer:
 
     def _warm_up(self, call: Call) -> tuple[int, ...]:
         self.node.check()
-        attempt = Attempt(SharedPlane(private_segment(), 1), (self.rank_of(self.node.me),), 0, b"", 0.0)
+        attempt = Attempt(SharedTransport(private_segment(), 1), (self.rank_of(self.node.me),), 0, b"", 0.0)
         attempt.alone = True
         call.run(attempt)
         attempt.commit()
@@ -185,7 +211,7 @@ class Sequencer:
                 return session.ranks
             except Differ as difference:
                 assert session
-                self._compare(dict(zip(session.ranks, difference.stamps, strict=True)))
+                self._compare(dict(zip(session.ranks, difference.tags, strict=True)))
             except Interrupted as interruption:
                 self._abandon_view()
                 self.node.check()
@@ -220,12 +246,14 @@ class Sequencer:
             self._leases.append(lease)
         present = {self.rank_of(member): member for member in set(self.roster.members) & set(view.members)}
         ranks = tuple(sorted(present.keys() - set(without)))
-        self._sessions[without] = _Session(lease, ranks, open_plane(lease, [present[rank] for rank in ranks], deadline))
+        self._sessions[without] = _Session(
+            lease, ranks, open_transport(lease, [present[rank] for rank in ranks], deadline)
+        )
         return self._sessions[without]
 
     def _attempt(self, call: Call, session: _Session, deadline: float) -> None:
         ranks = session.ranks
-        attempt = Attempt(session.plane, ranks, self.sequence, call.label, deadline)
+        attempt = Attempt(session.transport, ranks, self.sequence, call.label, deadline)
         attempt.lease = session.lease
         lost = len(ranks) < len(self.roster.members) and not call.tolerant
         missing = call.needs and [rank for rank in call.needs if rank not in ranks]
@@ -233,11 +261,7 @@ class Sequencer:
             attempt.barrier()
             gone = self._drop_all_but(ranks)
             cause = f"{name_ranks(missing)} is not active, and {call.why}" if missing else f"lost {name_ranks(gone)}"
-            raise RankFailure(
-                {*gone, *missing},
-                f"{call.label.decode()} failed and changed nothing: {cause}. "
-                f"The group goes on with {name_ranks(ranks)}",
-            )
+            raise self.failure({*gone, *missing}, f"{call.label.decode()} failed and changed nothing: {cause}")
         call.run(attempt)
         attempt.commit()
         if lost:
@@ -248,16 +272,18 @@ class Sequencer:
         if gone:
             members = tuple(member for member in self.roster.members if self.rank_of(member) in ranks)
             self.roster = replace(self.roster, members=members, epoch=self.roster.epoch + 1)
+            if self.raises:
+                self.unaccepted |= set(gone)
         return gone
 
-    def _compare(self, stamps: dict[int, tuple[int, bytes]]) -> None:
+    def _compare(self, tags: dict[int, tuple[int, bytes]]) -> None:
         """Returns if this rank is to try again, because others were only catching up with calls that have timed out."""
-        if ahead := [rank for rank, (sequence, _) in stamps.items() if sequence > self.sequence]:
-            own = stamps[self.rank_of(self.node.me)][1].decode()
+        if ahead := [rank for rank, (sequence, _) in tags.items() if sequence > self.sequence]:
+            own = tags[self.rank_of(self.node.me)][1].decode()
             raise CollectiveTimeout(f"{own} failed: {name_ranks(ahead)} had stopped waiting for it")
-        if all(sequence == self.sequence for sequence, _ in stamps.values()):
+        if all(sequence == self.sequence for sequence, _ in tags.values()):
             sides: dict[bytes, list[int]] = {}
-            for rank, (_, text) in stamps.items():
+            for rank, (_, text) in tags.items():
                 sides.setdefault(text, []).append(rank)
             rows = [f"{name_ranks(ranks)}: {text.decode()}" for text, ranks in sides.items()]
             raise CollectiveMismatch("\n  ".join(["the ranks made different calls, and no buffer has changed", *rows]))

@@ -15,14 +15,15 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from smalti.distributed.calls import Attempt, Call
 from smalti.distributed.control.messages import Member
 from smalti.distributed.errors import DistributedError, UsageError, name_ranks
 from smalti.distributed.group import AnyGroup, Group, find_group
 from smalti.distributed.operands import label
-from smalti.distributed.words import MOST_RANKS, AnyDevice, device_of
+from smalti.distributed.tensors import MOST_RANKS, AnyDevice, as_tensor, device_of
+from smalti.distributed.topology import cut_off_ranks
+from smalti.distributed.words import Word, words_of
 from smalti.errors import SmaltiError
 from smalti.runtime import _native, dtypes
 from smalti.runtime.devices import Device
@@ -36,6 +37,7 @@ class Symmetric:
     """The mapped copies, which hold zeros at first. All active ranks make it together, and all succeed or none.
 
     With `multicast` it also has one address for all the copies, unless `refusal` says why not.
+    With `memory`, that is this rank's copy, and keeps what it holds.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class Symmetric:
         dtype: str,
         multicast: bool = False,
         name: str = "symmetric_empty",
+        memory: Allocation | None = None,
     ) -> None:
         self.shape, self.dtype, self.rank = tuple(shape), dtype, group.own_rank
         self.multicast: Window | None = None
@@ -60,7 +63,9 @@ class Symmetric:
         size = math.prod(shape) * dtypes.item_bytes(dtype)
         size = round_size(device, size, multicast * len(group.sequencer.roster.members))
         with contextlib.ExitStack() as files:
-            own, self.window, file = steps.each("allocate", lambda: self._allocate(device, group.getSize(), size))
+            own, self.window, file = steps.each(
+                "allocate", lambda: self._allocate(device, group.getSize(), size, memory)
+            )
             theirs = steps.exchange(files.enter_context(file), files)
             self._members = set(steps.members)
             steps.each("map", lambda: self._map(theirs))
@@ -68,10 +73,12 @@ class Symmetric:
                 self._add_multicast(steps, own, files)
         _by_address[self.window.address + self.rank * size] = self
 
-    def _allocate(self, device: Device, slots: int, size: int) -> tuple[Allocation, Window, FileIO]:
-        window, own = Window(device, slots, size), Allocation.create(device, size)
+    def _allocate(
+        self, device: Device, slots: int, size: int, memory: Allocation | None
+    ) -> tuple[Allocation, Window, FileIO]:
+        window, own = Window(device, slots, size), memory or Allocation.create(device, size)
         window.map(self.rank, own)
-        if device.platform != "cpu":
+        if device.platform != "cpu" and not memory:
             with device.driver.setting_up(device.index):
                 start = window.address + self.rank * size
                 device.driver.call("fill", *map(ctypes.c_uint64, (start, 0, size, 0)))
@@ -147,7 +154,7 @@ class _Steps:
         self.ranks: tuple[int, ...] = ()
 
     def share(self, step: str, number: int) -> dict[int, int]:
-        rows = self._perform(step, lambda attempt: attempt.share([number]))
+        rows = self.perform(step, lambda attempt: attempt.share([number]))
         return {rank: row[0] for rank, row in rows.items()}
 
     def each(self, step: str, action: Callable[[], T]) -> T:
@@ -182,9 +189,9 @@ class _Steps:
             attempt.barrier()
             return taken
 
-        return self._perform("exchange", run)
+        return self.perform("exchange", run)
 
-    def _perform(self, step: str, run: Callable[[Attempt], T]) -> T:
+    def perform(self, step: str, run: Callable[[Attempt], T]) -> T:
         results, sequencer = [], self._group.sequencer
         why = "every rank that began this must finish it"
         call = Call(label(f"{self._name}: {step}"), lambda attempt: results.append(run(attempt)), [], self.ranks, why)
@@ -218,8 +225,33 @@ def read_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     return extents
 
 
-def as_tensor(view: View, owner: object) -> Tensor:
-    return from_dlpack(_native.export_tensor(view, False, owner))
+def allocate(
+    group: Group,
+    device: Device,
+    shape: Sequence[int],
+    dtype: str,
+    multicast: bool = False,
+    name: str = "symmetric_empty",
+) -> Symmetric:
+    """Symmetric memory, with all that kernels on it need: devices that reach each other, and each other's words."""
+    made = Symmetric(group, device, shape, dtype, multicast, name)
+    if device.platform != "cpu" and not torch.cuda.is_available():  # JAX beside a torch for CPUs, which gives no words
+        return made
+    words, generation = words_of(group, device), group.sequencer.roster.generation
+    if words.shared_generation != generation:
+        steps = _Steps(group, name)
+        if cut_off := steps.perform(
+            "ask the driver", lambda attempt: cut_off_ranks(attempt, device, trusts_hidden=True)
+        ):
+            raise UsageError(
+                f"{name}: the GPU of {name_ranks(cut_off)} lacks peer access or native atomics to another's"
+            )
+        checks = max(steps.share("count the checks", words.checks).values())
+        shared = Symmetric(group, device, (len(Word),), "int64", name=f"the words of {name}", memory=words.memory)
+        peers = [rank for rank in group.sequencer.active_ranks() if rank != group.own_rank]
+        words.add_peers(as_tensor(shared.stacked(shared.own()), shared), peers, checks)
+        words.shared_generation = generation
+    return made
 
 
 def symmetric_empty(
@@ -229,7 +261,7 @@ def symmetric_empty(
 
     It holds zeros, since flags could not be cleared afterwards without a race against the peers' first signals.
     """
-    made = Symmetric(find_group(group), device_of(device), read_shape(shape), dtypes.read_name(dtype))
+    made = allocate(find_group(group), device_of(device), read_shape(shape), dtypes.read_name(dtype))
     return as_tensor(made.own(), made)
 
 

@@ -34,6 +34,7 @@ class Transfer(PendingWork):
         super().__init__([tensor])
         self.tensor, self.peers, self.seconds = tensor, dict(peers), seconds
         self.sender = -1
+        self.group: object = None  # torch's, for errors to name
         self.strict = True  # fail at the loss of any one peer
         self.kind = type_name(tensor.dtype)
         self._mailbox = mailbox
@@ -43,7 +44,7 @@ class Transfer(PendingWork):
 
     def finish(self, ranks: tuple[int, ...], error: BaseException | None) -> None:
         if isinstance(error, RankFailure):
-            error = lost(list(self.peers.values()))
+            error = lost(list(self.peers.values()), self.group)
         super().finish(() if error else (self.sender,), error)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -74,8 +75,8 @@ class Transfer(PendingWork):
         return relay.get_future()
 
 
-def lost(ranks: list[int]) -> RankFailure:
-    return RankFailure(ranks, f"a send or receive failed and changed nothing: lost {name_ranks(ranks)}")
+def lost(ranks: list[int], group: object = None) -> RankFailure:
+    return RankFailure(ranks, f"a send or receive failed and changed nothing: lost {name_ranks(ranks)}", group)
 
 
 def pair_up(node: Node, prefix: str, sender: Member, receiver: Member) -> Sequencer:
@@ -89,7 +90,7 @@ def transfer_call(text: bytes, tensor: Tensor, sends: bool) -> Call:
 
     def run(attempt: Attempt) -> None:
         source, target = (attempt.source(tensor), NOTHING) if sends else (NOTHING, attempt.target(tensor))
-        attempt.plane.gather(attempt, source, attempt.only(0, target))
+        attempt.transport.gather(attempt, source, attempt.only(0, target))
 
     return Call(text, run, [], (0, 1))
 

@@ -36,7 +36,7 @@ class Work(dist.Work):
         return True
 
     def is_success(self) -> bool:
-        return self.is_completed() and self.error is None
+        return self.is_completed() and self.exception() is None
 
     def exception(self) -> BaseException | None:
         return self.error
@@ -102,21 +102,35 @@ class Batch(Work):
 
     def __init__(self, works: Sequence[Work]) -> None:
         super().__init__([output for work in works for output in work.outputs], ())
-        self._works = works
+        self.works = works
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        for work in self._works:
+        for work in self.works:
             work.wait(timeout)
         return True
 
     def contributors(self) -> list[int]:
-        return [[], *(work.contributors() for work in self._works)][-1]
+        return [[], *(work.contributors() for work in self.works)][-1]
 
     def is_completed(self) -> bool:
-        return all(work.is_completed() for work in self._works)
+        return all(work.is_completed() for work in self.works)
+
+    def exception(self) -> BaseException | None:
+        return next(filter(None, (work.exception() for work in self.works)), None)
 
     def get_future(self) -> Any:
-        return torch.futures.collect_all([work.get_future() for work in self._works]).then(lambda _: self.result())
+        futures = [work.get_future() for work in self.works]
+
+        def gather(_: object) -> list[Tensor]:
+            self.wait()
+            return [output for future in futures for output in future.value()]
+
+        return torch.futures.collect_all(futures).then(gather)
+
+
+def failed_work(outputs: list[Tensor], error: BaseException) -> Work:
+    (work := PendingWork(outputs)).finish((), error)
+    return work
 
 
 def contributors(work: dist.Work | None) -> list[int]:

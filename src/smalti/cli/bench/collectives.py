@@ -43,7 +43,7 @@ def _reduce_kernel(dtype: str, rounds: int) -> str:
     stacked = torch.randint(-8, 9, shape, device="cuda", dtype=kind)
     target, twin = torch.empty_like(stacked[0]).view(-1), torch.empty_like(stacked)
     words = torch.zeros(layout.WORDS, dtype=torch.int64, device="cuda")
-    words[layout.MASK] = (1 << _BUFFERS) - 1
+    words[layout.Word.MASK] = (1 << _BUFFERS) - 1
     reduce = partial(kernels.build(f"reduce.{dtype}.sum"), target, stacked, words, 0, 0, 0)
     (ours, _), (copy, _) = _microseconds([reduce, partial(twin.copy_, stacked)], rounds)
     if not torch.equal(target, stacked.sum(0).view(-1)):

@@ -169,7 +169,7 @@ class Gone(Agreement):
     how: str
 
 
-# Setting up the data plane.
+# Setting up the data transport.
 
 
 @dataclass(frozen=True, slots=True)

@@ -101,7 +101,7 @@ class Lease:
         return name
 
 
-class Tenant(Protocol):
+class ViewListener(Protocol):
     """What runs calls outside any lease, and so must hear of each view. The node's lock is held for both methods."""
 
     def freeze(self) -> dict[str, int]: ...
@@ -121,7 +121,7 @@ class Node:
         self.posts: dict[tuple[int, str], tuple[bytes, FileIO | None]] = {}
         self.handlers: dict[type[Message], Callable[[Member, Any], None]] = {}
         self.watchers: list[Callable[[dict[Member, str]], None]] = []  # told who left, at each view and at the end
-        self.tenants: list[Tenant] = []
+        self.listeners: list[ViewListener] = []
         self.rosters: Callable[[], dict[str, Roster]] = dict  # for the status
         self.founders: tuple[Member, ...] = ()
         self.ever_linked: set[Member] = set()  # up to the first view
@@ -312,7 +312,7 @@ class Node:
             for lease in self._leases.values():
                 lease.close()
             held = {key: lease.held for key, lease in self._leases.items()}
-            return held | {key: count for tenant in self.tenants for key, count in tenant.freeze().items()}
+            return held | {key: count for listener in self.listeners for key, count in listener.freeze().items()}
 
     def install(self, view: View, departures: dict[Member, str]) -> None:
         for member, how in departures.items():
@@ -328,8 +328,8 @@ class Node:
             self._leases.clear()
             self._forget_posts(lambda number, _: number < view.number)
             self.view, self._frozen = view, False
-            for tenant in self.tenants:
-                tenant.install(view)
+            for listener in self.listeners:
+                listener.install(view)
             self.changed.notify_all()
         for watcher in self.watchers:
             watcher(departures)
@@ -338,8 +338,8 @@ class Node:
         with self.changed:
             self.error = error
             self.freeze()
-            for tenant in self.tenants:
-                tenant.install(None)
+            for listener in self.listeners:
+                listener.install(None)
             self._forget_posts(lambda *_: True)
             self.changed.notify_all()
         for watcher in self.watchers:

@@ -21,7 +21,7 @@ from smalti.distributed.errors import DistributedError, Refused, UsageError, nam
 from smalti.distributed.options import Options
 
 DIAL_SECONDS = 2.0  # for each try
-Wiring = Callable[[Node], None]  # sets a node's handlers, before any message can need one
+Attach = Callable[[Node], None]  # sets a node's handlers, before any message can need one
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ def _open(rank: int, options: Options, towards: list[str]) -> tuple[Member, list
     return me, [server, socket.create_server(local_address(me), family=socket.AF_UNIX, backlog=1024)]
 
 
-def found(store: Store, rank: int, size: int, options: Options, seconds: float, wire: Wiring) -> Node:
+def found(store: Store, rank: int, size: int, options: Options, seconds: float, attach: Attach) -> Node:
     """Start a job together with the other `size - 1` founders."""
     deadline = time.monotonic() + seconds
     limit = options.max_ranks or size
@@ -71,12 +71,12 @@ def found(store: Store, rank: int, size: int, options: Options, seconds: float, 
         raise
     node = Node(me, servers, options.secret or entries[0].secret or "", entries[0].rules)
     view = View(0, tuple(entry.member for entry in entries), {})
-    return _start(node, wire, lambda: _link_founders(node, view, deadline))
+    return _start(node, attach, lambda: _link_founders(node, view, deadline))
 
 
-def _start(node: Node, wire: Wiring, enter: Callable[[], None]) -> Node:
+def _start(node: Node, attach: Attach, enter: Callable[[], None]) -> Node:
     try:
-        wire(node)
+        attach(node)
         enter()
     except BaseException:
         node.leave(DistributedError("this rank never entered the job"), "stopped")
@@ -131,7 +131,7 @@ def _link_founders(node: Node, view: View, deadline: float) -> None:
     node.wait_for(lambda: node.view)
 
 
-def join(store: Store, rank: int, options: Options, seconds: float, wire: Wiring) -> Node:
+def join(store: Store, rank: int, options: Options, seconds: float, attach: Attach) -> Node:
     """Enter a running job's view. That makes this process active in none of its groups."""
     deadline = time.monotonic() + seconds
     seeds, secret = list(options.seeds), options.secret
@@ -153,7 +153,7 @@ def join(store: Store, rank: int, options: Options, seconds: float, wire: Wiring
             server.close()
         raise
     node = Node(me, servers, secret, status.rules)
-    return _start(node, wire, lambda: _apply(node, view, deadline))
+    return _start(node, attach, lambda: _apply(node, view, deadline))
 
 
 def _read_founders(store: Store) -> list[_Entry]:

@@ -1,1 +1,1 @@
-"""Planes: how a fixed set of ranks moves bytes for as long as one view lasts."""
+"""Transports: how a fixed set of ranks moves bytes for as long as one view lasts."""

@@ -1,6 +1,6 @@
-"""The plane of ranks on several hosts: shared memory within each host, and an engine between them.
+"""The transport of ranks on several hosts: shared memory within each host, and an engine between them.
 
-A step has four parts. The ranks compare their stamps. They move the data into scratch memory. Each tells all others
+A step has four parts. The ranks compare their tags. They move the data into scratch memory. Each tells all others
 that it now holds its result. A rank that has heard that from all writes its targets. If the view ends first, the next
 view says whether all survivors hold the result: then they all write it, and otherwise none does.
 
@@ -19,9 +19,9 @@ from torch import Tensor
 from smalti.distributed._native import combine
 from smalti.distributed.control.messages import Member
 from smalti.distributed.control.node import Interrupted, Lease
-from smalti.distributed.data.plane import LABEL_BYTES, Differ, Reduction, Stamp
 from smalti.distributed.data.scratch import Scratch, carve, new_bytes, round_up
 from smalti.distributed.data.shared import COPY, failure, open_segment, spans
+from smalti.distributed.data.transport import LABEL_BYTES, CallTag, Differ, Reduction
 
 _HEADER = struct.Struct(f"Q{LABEL_BYTES + 1}p")
 _ONE_STEP_BYTES = 16 << 10
@@ -50,7 +50,7 @@ def _delegate(host: list[int], index: int) -> int:
     return index if index in host else host[index % len(host)]
 
 
-class NetworkPlane:
+class NetworkTransport:
     def __init__(self, lease: Lease, members: Sequence[Member], engine: Engine, deadline: float) -> None:
         hosts: dict[str, list[int]] = {}
         for index, member in enumerate(members):
@@ -68,25 +68,25 @@ class NetworkPlane:
         neighbours = [members[index] for index in self._local]
         self._segment = open_segment(lease, neighbours, deadline) if len(neighbours) > 1 else None
 
-    def gather(self, stamp: Stamp, source: Tensor, targets: Sequence[Tensor]) -> None:
+    def gather(self, tag: CallTag, source: Tensor, targets: Sequence[Tensor]) -> None:
         sizes = [source.nbytes if index == self._me else target.nbytes for index, target in enumerate(targets)]
-        self._step(stamp, targets, lambda scratch: self._share(_bytes_of(source), sizes, scratch))
+        self._step(tag, targets, lambda scratch: self._share(_bytes_of(source), sizes, scratch))
 
-    def exchange(self, stamp: Stamp, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    def exchange(self, tag: CallTag, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         sizes = [target.nbytes for target in targets]
-        self._step(stamp, targets, lambda scratch: self._swap(list(map(_bytes_of, sources)), sizes, scratch))
+        self._step(tag, targets, lambda scratch: self._swap(list(map(_bytes_of, sources)), sizes, scratch))
 
-    def reduce_scatter(self, stamp: Stamp, sources: Sequence[Tensor], target: Tensor, reduction: Reduction) -> None:
+    def reduce_scatter(self, tag: CallTag, sources: Sequence[Tensor], target: Tensor, reduction: Reduction) -> None:
         def compute(scratch: Scratch) -> list[Tensor]:
             terms = self._swap(list(map(_bytes_of, sources)), [target.nbytes] * self._size, scratch)
             return [self._reduce(terms, terms[self._remote[0]], reduction)]
 
-        self._step(stamp, [target], compute)
+        self._step(tag, [target], compute)
 
-    def all_reduce(self, stamp: Stamp, source: Tensor, target: Tensor, reduction: Reduction) -> None:
+    def all_reduce(self, tag: CallTag, source: Tensor, target: Tensor, reduction: Reduction) -> None:
         if self._size == 2 or source.nbytes <= _ONE_STEP_BYTES:  # splitting the work would save no traffic, or no time
             sizes = [source.nbytes] * self._size
-            with self._deciding(stamp, lambda scratch: self._share(_bytes_of(source), sizes, scratch)) as terms:
+            with self._deciding(tag, lambda scratch: self._share(_bytes_of(source), sizes, scratch)) as terms:
                 self._reduce(terms, _bytes_of(target), reduction)
             return
         targets = _split(_bytes_of(target), self._size)
@@ -100,29 +100,29 @@ class NetworkPlane:
                 own = self._reduce(terms, terms[self._remote[0]], reduction)
             return self._share(own, sizes, scratch)
 
-        self._step(stamp, targets, compute)
+        self._step(tag, targets, compute)
 
-    def _step(self, stamp: Stamp, targets: Sequence[Tensor], compute: Callable[[Scratch], list[Tensor]]) -> None:
-        with self._deciding(stamp, compute) as results:
+    def _step(self, tag: CallTag, targets: Sequence[Tensor], compute: Callable[[Scratch], list[Tensor]]) -> None:
+        with self._deciding(tag, compute) as results:
             # A rank's piece for itself may still lie in its source, which the other pieces may overwrite.
             for index in sorted(range(len(targets)), key=lambda index: index != self._me):
                 _copy(targets[index], results[index])
 
     @contextmanager
-    def _deciding(self, stamp: Stamp, compute: Callable[[Scratch], list[Tensor]]) -> Iterator[list[Tensor]]:
+    def _deciding(self, tag: CallTag, compute: Callable[[Scratch], list[Tensor]]) -> Iterator[list[Tensor]]:
         """Gives what `compute` made, once the step stands for all."""
-        self._deadline = stamp.deadline
+        self._deadline = tag.deadline
         with Scratch() as scratch:
-            stamps = self._compare(stamp, scratch)
-            agreed = len(set(stamps)) == 1
+            tags = self._compare(tag, scratch)
+            agreed = len(set(tags)) == 1
             results = compute(scratch) if agreed else []
             self._decide(scratch)
             if not agreed:
-                raise Differ(stamps)
+                raise Differ(tags)
             yield results
 
-    def _compare(self, stamp: Stamp, scratch: Scratch) -> list[tuple[int, bytes]]:
-        own = torch.frombuffer(bytearray(_HEADER.pack(stamp.sequence, stamp.label)), dtype=torch.uint8)
+    def _compare(self, tag: CallTag, scratch: Scratch) -> list[tuple[int, bytes]]:
+        own = torch.frombuffer(bytearray(_HEADER.pack(tag.sequence, tag.label)), dtype=torch.uint8)
         headers = self._share(own, [_HEADER.size] * self._size, scratch)
         return [_HEADER.unpack(ctypes.string_at(header.data_ptr(), _HEADER.size)) for header in headers]
 

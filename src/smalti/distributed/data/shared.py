@@ -1,4 +1,4 @@
-"""The plane of ranks that are all on one host. native/segment.c does the work."""
+"""The transport of ranks that are all on one host. native/segment.c does the work."""
 
 import os
 from collections.abc import Sequence
@@ -9,8 +9,8 @@ from torch import Tensor
 from smalti.distributed._native import SLOT_BYTES, Segment, segment_bytes
 from smalti.distributed.control.messages import Member
 from smalti.distributed.control.node import Expired, Interrupted, Lease
-from smalti.distributed.data.plane import Differ, Reduction, Stamp
 from smalti.distributed.data.scratch import Scratch
+from smalti.distributed.data.transport import CallTag, Differ, Reduction
 
 _CLOSED, _DIFFERENT = 1, 2
 COPY = -1  # in place of a reduction kernel
@@ -46,22 +46,22 @@ def failure(status: int) -> Interrupted:
     return Interrupted() if status == _CLOSED else Expired()
 
 
-class SharedPlane:
+class SharedTransport:
     def __init__(self, segment: Segment, size: int) -> None:
         self._segment, self._size = segment, size
 
-    def gather(self, stamp: Stamp, source: Tensor, targets: Sequence[Tensor]) -> None:
-        self._move(stamp, [source], targets, COPY, 1)
+    def gather(self, tag: CallTag, source: Tensor, targets: Sequence[Tensor]) -> None:
+        self._move(tag, [source], targets, COPY, 1)
 
-    def exchange(self, stamp: Stamp, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        self._move(stamp, sources, targets, COPY, 1)
+    def exchange(self, tag: CallTag, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+        self._move(tag, sources, targets, COPY, 1)
 
-    def reduce_scatter(self, stamp: Stamp, sources: Sequence[Tensor], target: Tensor, reduction: Reduction) -> None:
-        self._move(stamp, sources, [target], reduction.kernel, self._size if reduction.average else 1)
+    def reduce_scatter(self, tag: CallTag, sources: Sequence[Tensor], target: Tensor, reduction: Reduction) -> None:
+        self._move(tag, sources, [target], reduction.kernel, self._size if reduction.average else 1)
 
-    def all_reduce(self, stamp: Stamp, source: Tensor, target: Tensor, reduction: Reduction) -> None:
+    def all_reduce(self, tag: CallTag, source: Tensor, target: Tensor, reduction: Reduction) -> None:
         size = source.nbytes
-        call = stamp.sequence, stamp.label, stamp.deadline, source.data_ptr(), target.data_ptr(), size
+        call = tag.sequence, tag.label, tag.deadline, source.data_ptr(), target.data_ptr(), size
         divisor = self._size if reduction.average else 1
         if size <= SLOT_BYTES:  # one round, so no result has to wait
             status = self._segment.all_reduce(*call, 0, reduction.kernel, divisor)
@@ -71,11 +71,11 @@ class SharedPlane:
         if status:
             raise self._failure(status)
 
-    def _move(self, stamp: Stamp, sources: Sequence[Tensor], targets: Sequence[Tensor], kernel: int, by: int) -> None:
+    def _move(self, tag: CallTag, sources: Sequence[Tensor], targets: Sequence[Tensor], kernel: int, by: int) -> None:
         with Scratch() as scratch:
             held = scratch.take(sum(target.nbytes for target in targets))
             status = self._segment.move(
-                stamp.sequence, stamp.label, stamp.deadline, spans(sources), spans(targets), held.data_ptr(), kernel, by
+                tag.sequence, tag.label, tag.deadline, spans(sources), spans(targets), held.data_ptr(), kernel, by
             )
         if status:
             raise self._failure(status)

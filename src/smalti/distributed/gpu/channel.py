@@ -8,13 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from smalti.distributed.errors import CollectiveMismatch, CollectiveTimeout, DistributedError, RankFailure, UsageError
+from smalti.distributed.errors import CollectiveMismatch, CollectiveTimeout, DistributedError, UsageError
 from smalti.distributed.gpu import layout
-from smalti.distributed.gpu.board import Board
+from smalti.distributed.gpu.alarm import Alarm
 from smalti.distributed.gpu.faults import SINCE, Inherited, raise_failure, stale_graph
-from smalti.distributed.gpu.queue import Queue, StreamWork
+from smalti.distributed.gpu.layout import Cause
+from smalti.distributed.gpu.peer_transport import PeerTransport
+from smalti.distributed.gpu.queue import Queue
 from smalti.distributed.gpu.streams import OnStream, current_stream, made_current, mark
-from smalti.distributed.gpu.transport import Fault, raise_alarm
+from smalti.distributed.gpu.transport import Fault
+from smalti.distributed.gpu.works import StreamWork
 from smalti.distributed.operands import label, type_name
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.transfers import transfer_call
@@ -27,37 +30,48 @@ class QueuedTransfer(StreamWork):
     def __init__(
         self, tensor: Tensor, ends: tuple[int, int], sends: bool, tag: int, seconds: float, check: Callable[[], object]
     ) -> None:
-        super().__init__([tensor], tensor.device)
+        super().__init__([tensor], tensor.device, check)
         self.tensor, self.ends, self.sends, self.seconds = tensor, ends, sends, seconds
         self.text = f"the transfer from rank {ends[0]} to rank {ends[1]} "
         self.text += f"({tensor.numel()} elements of {type_name(tensor.dtype)}, tag {tag})"
         self.is_held = True  # for the rest of its batch, or for its other end on this rank
         self.is_withdrawn = False
-        self.is_placed = threading.Event()
-        self._stream: Any = None
-        self._check = self._confirm = check
+        self.is_queued = threading.Event()
+        self._has_failed: Callable[[], bool] = lambda: True
 
-    def place(self, stream: Any, event: Any, confirm: Callable[[], object]) -> None:
-        """`confirm` raises if it has failed, and is called once it is done."""
-        self._stream, self.event, self._confirm, self.is_held = stream, event, confirm, False
-        self.is_placed.set()
+    def put_on(self, stream: Any, event: Any, has_failed: Callable[[], bool] = lambda: True) -> None:
+        """It is on a stream, or has failed already. `has_failed` is asked only after the event."""
+        self.stream, self.event, self._has_failed, self.is_held = stream, event, has_failed, False
+        self.is_queued.set()
+
+    def describe(self) -> str:
+        return self.text
+
+    def has_failed(self) -> bool:
+        return self._has_failed()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._await_place(timeout)
+        self._await_stream(timeout)
         return super().wait()
 
     def is_completed(self) -> bool:
-        return self.is_placed.is_set() and super().is_completed()
+        return self.is_queued.is_set() and (not self.event or super().is_completed())
+
+    def finish_on_device(self) -> None:
+        self._await_stream(None)
+        if self.event:
+            super().finish_on_device()
 
     def get_future(self) -> Any:
-        self._await_place(None)
-        return self.future_on(self._stream)
+        self._await_stream(None)
+        return super().get_future()
 
     def contributors(self) -> list[int]:
         """Ranks ask about different transfers, so only a whole check brings them past a failure together."""
-        self._await_place(None)
-        self._check()
-        self._confirm()
+        self._await_stream(None)
+        self.check()
+        if self.has_failed():
+            raise_failure(self.text)
         return [self.ends[0]]
 
     def _source_rank(self) -> int:
@@ -65,11 +79,11 @@ class QueuedTransfer(StreamWork):
 
     source_rank = _source_rank
 
-    def _await_place(self, timeout: timedelta | None) -> None:
+    def _await_stream(self, timeout: timedelta | None) -> None:
         if self.is_held:
             self.is_withdrawn = True
             raise UsageError(f"{self.text} cannot be waited for: its batch is not whole, or this rank is its other end")
-        if not self.is_placed.wait(timeout.total_seconds() if timeout else None):
+        if not self.is_queued.wait(timeout.total_seconds() if timeout else None):
             raise TimeoutError(f"{self.text} has not begun after {timeout}. It can be waited for again")
 
 
@@ -79,7 +93,7 @@ class Channel:
     `peer` is the other end's rank in the group.
     """
 
-    def __init__(self, peer: int, queue: Queue, alarm: Tensor) -> None:
+    def __init__(self, peer: int, queue: Queue, alarm: Alarm) -> None:
         self.peer, self.members = peer, queue.sequencer.roster.members
         self._queue, self._alarm = queue, alarm
         self._is_wanted = False  # it is connected, or on its way
@@ -99,7 +113,7 @@ class Channel:
     def follows_replacements(self) -> bool:
         """Whether a graph may go on using it with the peer's replacement."""
         transport = self._queue.transport
-        return isinstance(transport, Board) and transport.is_captured
+        return isinstance(transport, PeerTransport) and transport.is_captured
 
     def connect(self, seconds: float) -> None:
         self._seconds = seconds
@@ -110,14 +124,14 @@ class Channel:
     def post(self, transfer: QueuedTransfer, before: QueuedTransfer | None) -> None:
         """It goes on its stream once `before` is on its own."""
         queue, transfer.is_held = self._queue, False
-        if not self._is_busy() and (before is None or before.is_placed.is_set()):
+        if not self._is_busy() and (before is None or before.is_queued.is_set()):
             self._submit(transfer)
             return
         ready = mark(queue.device, current_stream(queue.device))
 
         def submit() -> None:
             if before:
-                before.is_placed.wait()
+                before.is_queued.wait()
             with made_current(queue.device), OnStream(queue.device, queue.stream):
                 ready.wait(queue.stream)
                 self._submit(transfer)
@@ -139,18 +153,18 @@ class Channel:
         fault = queue.fault() if is_alarmed else Fault()
         if not self._is_wanted:
             fault = fault._replace(call=b"a captured transfer") if fault.skipped else Fault()
-        # A board's ends stop in the same round at calls that differ, but a wire ends there.
-        causes = fault.status & layout.CAUSES & ~layout.DIFFERENT
+        # At calls that differ, a peer transport stops in the same round at both ends, but a NCCL transport is over.
+        causes = fault.status & layout.CAUSES & ~Cause.DIFFERENT
         if causes or error or (fault.status and queue.transport and queue.transport.has_ended):
-            self.halt(causes or layout.LATE)
+            self.halt(causes or Cause.LATE)
         elif fault.status:
-            queue.set_status(0, 0 if fault.status & layout.DIFFERENT else fault.skipped)
-        return error or stale or self._explain(fault)
+            queue.set_status(0, 0 if fault.status & Cause.DIFFERENT else fault.skipped)
+        return error or stale or self._explain(fault, group)
 
     def halt(self, causes: int) -> None:
         """The next transfer connects again. Until then a captured one fails for these causes, or as stale."""
         self._is_wanted = False
-        if isinstance(self._queue.transport, Board):
+        if isinstance(self._queue.transport, PeerTransport):
             self._queue.set_status(causes)
         else:
             self._queue.disconnect()
@@ -190,21 +204,21 @@ class Channel:
         if not self._error:
             call = transfer_call(label(transfer.text), transfer.tensor, transfer.sends)
             work = queue.submit(call, transfer.seconds, asynchronous=True)
-            transfer.place(queue.stream, work.event, work.contributors)
+            transfer.put_on(queue.stream, work.event, work.has_failed)
             return
         event = None
         try:
             with made_current(queue.device), OnStream(queue.device, queue.stream):
-                raise_alarm(self._alarm, layout.LATE if isinstance(self._error, TimeoutError) else layout.HALTED)
+                self._alarm.sound(Cause.LATE if isinstance(self._error, TimeoutError) else Cause.HALTED)
                 event = mark(queue.device, queue.stream)
         finally:
-            transfer.place(queue.stream, event, partial(raise_failure, transfer.text))
+            transfer.put_on(queue.stream, event)
 
-    def _explain(self, fault: Fault) -> DistributedError | Inherited | None:
+    def _explain(self, fault: Fault, group: Sequencer) -> DistributedError | Inherited | None:
         call, peer = fault.call.decode(), self.peer
-        if fault.status & layout.LOST:
-            return RankFailure([peer], f"{call} failed: lost rank {peer}. {SINCE}")
-        if fault.status & layout.DIFFERENT:
+        if fault.status & Cause.LOST:
+            return group.failure([peer], f"{call} failed: lost rank {peer}. {SINCE}")
+        if fault.status & Cause.DIFFERENT:
             problem = f"{call} is not what rank {peer} called, and on GPUs sends meet receives in their order"
             return CollectiveMismatch(f"{problem}. {SINCE}")
         if fault.status & layout.CAUSES:

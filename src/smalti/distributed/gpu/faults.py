@@ -1,17 +1,17 @@
 """The errors that collectives and transfers on a GPU have in common."""
 
 import time
+from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from smalti.distributed.errors import (
     CollectiveMismatch,
     CollectiveTimeout,
     DistributedError,
-    RankFailure,
     StaleGraph,
     name_ranks,
 )
-from smalti.distributed.gpu import layout
+from smalti.distributed.gpu.layout import Cause
 from smalti.distributed.sequencer import Sequencer
 
 SINCE = "That call and all later ones on the GPU changed nothing"
@@ -26,18 +26,23 @@ class Inherited(NamedTuple):
 
     def explain(self, sequencer: Sequencer) -> DistributedError:
         """It has the type of that failure, so all ranks can handle it alike."""
-        problem = f"{self.call} failed, since an earlier call of one of its ranks had"
-        if self.causes & layout.LATE:
-            return CollectiveTimeout(f"{problem} timed out. {SINCE}")
-        if self.causes & layout.LOST:
-            node, roster = sequencer.node, sequencer.roster
+        return error_for(self.causes, f"{self.call} failed, since an earlier call of one of its ranks had", sequencer)
+
+
+def error_for(causes: int, subject: str, sequencer: Sequencer) -> DistributedError:
+    """An error from the bits of `Cause` alone. `subject` begins its message, like "a call had"."""
+    if causes & Cause.LATE:
+        return CollectiveTimeout(f"{subject} timed out. {SINCE}")
+    if causes & Cause.LOST:
+        node, roster = sequencer.node, sequencer.roster
+        with suppress(DistributedError):  # this rank may have left the job by now
             node.wait_for(lambda: not all(map(node.is_present, roster.members)), time.monotonic() + _NEWS_SECONDS)
-            present = {sequencer.rank_of(member) for member in roster.members if node.is_present(member)}
-            lost = (set(sequencer.active_ranks()) - present) or (set(range(roster.size)) - present)
-            return RankFailure(lost, f"{problem} lost {name_ranks(lost) if lost else 'a rank'}. {SINCE}")
-        if self.causes & layout.DIFFERENT:
-            return CollectiveMismatch(f"{problem} not fitted its peer's. {SINCE}")
-        return DistributedError(f"{problem} failed. {SINCE}")
+        present = {sequencer.rank_of(member) for member in roster.members if node.is_present(member)}
+        lost = (set(sequencer.active_ranks()) - present) or (set(range(roster.size)) - present)
+        return sequencer.failure(lost, f"{subject} lost {name_ranks(lost) if lost else 'a rank'}. {SINCE}")
+    if causes & Cause.DIFFERENT:
+        return CollectiveMismatch(f"{subject} not fitted its peer's. {SINCE}")
+    return DistributedError(f"{subject} failed. {SINCE}")
 
 
 def raise_failure(text: str) -> NoReturn:

@@ -21,7 +21,7 @@ EDITION = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:
 
 
 def program(name: str) -> ir.Program:
-    """`name` is like "gate" or "reduce.float32.sum"."""
+    """`name` is like "barrier" or "reduce.float32.sum"."""
     maker, *arguments = name.split(".")
     made: ir.Program = (programs.PLAIN | programs.REDUCING)[maker](*arguments)
     return made

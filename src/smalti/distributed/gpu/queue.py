@@ -8,18 +8,18 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from smalti.distributed.calls import Attempt, Call
 from smalti.distributed.errors import UsageError
 from smalti.distributed.gpu import layout
-from smalti.distributed.gpu.board import Board
-from smalti.distributed.gpu.faults import raise_failure
 from smalti.distributed.gpu.graphs import capture_id
 from smalti.distributed.gpu.kernels import EDITION
+from smalti.distributed.gpu.layout import Host, Word
+from smalti.distributed.gpu.nccl_transport import NcclTransport
+from smalti.distributed.gpu.peer_transport import PeerTransport
 from smalti.distributed.gpu.streams import (
     OnStream,
     current_stream,
@@ -30,32 +30,39 @@ from smalti.distributed.gpu.streams import (
     return_stream,
     take_stream,
 )
-from smalti.distributed.gpu.transport import Fault, Place, QueuedAttempt, Transport, digest_of, mask_of, ranks_in
-from smalti.distributed.gpu.wire import Wire
+from smalti.distributed.gpu.transport import DeviceTransport, Fault, QueuedAttempt, Resources, digest_of
+from smalti.distributed.gpu.works import StreamWork
 from smalti.distributed.sequencer import Sequencer
-from smalti.distributed.work import Work
+from smalti.distributed.tensors import device_of, mask_of, ranks_in
+from smalti.distributed.topology import cut_off_ranks
 
 _TICKETS = layout.TICKETS // 2  # for plain calls, and as many for captured ones
 _REMEMBERED_LABELS = 4096
 
 
 class Queue:
-    """`size` is that of a board's buffers. `wait` waits for the device, and `check` raises what has failed."""
+    """`size` is that of a peer transport's buffers. `wait` waits for the device, and `check` raises what has failed."""
 
     def __init__(
-        self, sequencer: Sequencer, place: Place, size: int, wait: Callable[[], object], check: Callable[[], object]
+        self,
+        sequencer: Sequencer,
+        resources: Resources,
+        size: int,
+        wait: Callable[[], object],
+        check: Callable[[], object],
     ) -> None:
-        self.sequencer, self.device, self.wait, self.check = sequencer, place.device, wait, check
-        self.stream = take_stream(place.device)
-        self._baton = new_event(place.device)
-        self._done = new_event(place.device, for_graphs=True)  # after the last call or replay
+        self.sequencer, self.device, self.wait, self.check = sequencer, resources.device, wait, check
+        self.stream = take_stream(resources.device)
+        self._inputs_ready = new_event(resources.device)
+        self._done = new_event(resources.device, for_graphs=True)  # after the last call or replay
         self._done.record(self.stream)
-        self._captured = new_event(place.device)  # after the last call of a capture
+        self._captured = new_event(resources.device)  # after the last call of a capture
         self._capture: int | None = None
         self.issued = [0, 0]  # plain calls, and captured ones
-        self.transport: Transport | None = None
-        self._place, self._size, self._rank = place, size, sequencer.rank_of(place.node.me)
-        self._retired: list[Transport] = []  # which captured graphs may still use
+        self.last_used: tuple[int, Receipt | None] = 0, None  # the latest plain call that a stream waits for
+        self.transport: DeviceTransport | None = None
+        self._resources, self._size, self._rank = resources, size, sequencer.rank_of(resources.node.me)
+        self._retired: list[DeviceTransport] = []  # which captured graphs may still use
         self._ranks: tuple[int, ...] = ()
         self._labels: dict[int, bytes] = {}
         self._last: Any = None  # the stream of the last call
@@ -68,8 +75,8 @@ class Queue:
             assert transport
             stream = current_stream(self.device)
             if asynchronous:
-                self._baton.record(stream)
-                self._baton.wait(stream := self.stream)
+                self._inputs_ready.record(stream)
+                self._inputs_ready.wait(stream := self.stream)
             number = self.issued[capturing] = self.issued[capturing] + 1
             ticket = capturing * _TICKETS + number % _TICKETS
             transport.is_captured |= capturing
@@ -84,21 +91,23 @@ class Queue:
                     self._done.record(stream)
                     if capturing:
                         self._captured.record(stream)
-            work = QueuedWork(self, call, transport, (capturing, number))
-            if asynchronous:
-                work.event = mark(self.device, stream)
-                if not capturing:
-                    self._in_flight.append((work.event, call))
+            receipt = Receipt(transport, ticket, stream, mark(self.device, stream) if asynchronous else None)
+            work = QueuedWork(self, call, receipt, capturing)
+            if not capturing:
+                if asynchronous:
+                    self._in_flight.append((receipt.event, call))
+                else:
+                    self.last_used = number, receipt
             while not capturing and self._in_flight and self._in_flight[0][0].query():
                 self._in_flight.popleft()
             return work
 
-    def _run(self, call: Call, transport: Transport, ticket: int, may_repeat: bool) -> bool:
+    def _run(self, call: Call, transport: DeviceTransport, ticket: int, may_repeat: bool) -> bool:
         """Gives whether the device may want a second pass."""
         attempt = QueuedAttempt(transport, self._ranks, ticket, call.label)
         attempt.alone, attempt.strict = self.sequencer.roster.generation < 0, self.sequencer.raises
         attempt.needs = 0 if attempt.alone or not call.needs else mask_of(call.needs)
-        attempt.may_repeat = may_repeat
+        attempt.adapts, attempt.may_repeat = int(call.adapts), may_repeat
         try:
             call.run(attempt)
             attempt.commit()
@@ -111,7 +120,7 @@ class Queue:
         self._remember(attempt.label)
         return attempt.may_start_again
 
-    def _run_again(self, call: Call, transport: Transport, ticket: int) -> None:
+    def _run_again(self, call: Call, transport: DeviceTransport, ticket: int) -> None:
         transport.kernels["turn"](transport.words, 1)
         try:
             self._run(call, transport, ticket, may_repeat=False)
@@ -136,6 +145,9 @@ class Queue:
     def synchronize(self) -> None:
         self._done.synchronize()
 
+    def is_idle(self) -> bool:
+        return bool(self._done.query())
+
     # With none of its calls in flight
 
     def forget_tensors(self) -> None:
@@ -147,14 +159,19 @@ class Queue:
 
     def set_status(self, status: int, skipped: int = 0) -> None:
         if self.transport:
-            notes = dict.fromkeys((layout.CULPRITS, layout.UNFIT + 2, layout.UNFIT + 3), 0)
-            self.transport.write(notes | {layout.STATUS: status, layout.SKIPPED: skipped})
+            notes = dict.fromkeys((Word.CULPRITS, Word.SENT, Word.EXPECTED), 0)
+            self.transport.write(notes | {Word.STATUS: status, Word.SKIPPED: skipped})
+
+    def note_losses(self) -> None:
+        """Tell the device which losses are not accepted, so that a graph's calls fail for them too."""
+        if self.transport:
+            self.transport.write({Word.UNACCEPTED: mask_of(self.sequencer.unaccepted)})
 
     def has_replayed_stale_graph(self) -> bool:
         """Since this was last asked."""
-        stale = [each for each in self._retired if each.read()[layout.SKIPPED]]
+        stale = [each for each in self._retired if each.read()[Word.SKIPPED]]
         for each in stale:
-            each.write({layout.SKIPPED: 0})
+            each.write({Word.SKIPPED: 0})
         return bool(stale)
 
     def connect(self, seconds: float) -> list[int]:
@@ -166,6 +183,7 @@ class Queue:
         with made_current(self.device), OnStream(self.device, self.stream), torch.inference_mode(False):
             self.transport.set_timeout(seconds)
             self.set_status(0)
+            self.note_losses()
         return gone
 
     def disconnect(self) -> None:
@@ -186,64 +204,75 @@ class Queue:
                 raise UsageError("the ranks have versions of smalti whose GPU kernels differ")
             if len(sizes) > 1:
                 raise UsageError(f"the ranks must have one gpu_staging_bytes, not {sorted(sizes)}")
-            if len({member.host for member in members.values()}) > 1:
-                self._switch(Wire(self._place))
-            elif not isinstance(self.transport, Board):
-                self._switch(Board(self._place, len(sequencer.ranks), self._rank, self._size))
+            is_spread = len({member.host for member in members.values()}) > 1
+            if is_spread or cut_off_ranks(attempt, device_of(self.device), trusts_hidden=False):
+                self._switch(NcclTransport(self._resources))
+            elif not isinstance(self.transport, PeerTransport):
+                self._switch(PeerTransport(self._resources, len(sequencer.ranks), self._rank, self._size))
             assert self.transport
             self.transport.start(attempt, members, self._rank)
 
-    def _switch(self, transport: Transport | None) -> None:
-        old, self.transport, node = self.transport, transport, self._place.node
+    def _switch(self, transport: DeviceTransport | None) -> None:
+        old, self.transport, node = self.transport, transport, self._resources.node
         with node.changed:
-            node.tenants = [each for each in (*node.tenants, transport) if each and each is not old]
+            node.listeners = [each for each in (*node.listeners, transport) if each and each is not old]
         if old:
             old.close()
             self._retired.extend([old] * old.is_captured)
 
 
-class StreamWork(Work):
-    """Waiting for it only makes the current stream wait for its `event`. With none, that is in order already."""
+class Receipt(NamedTuple):
+    """Where a call's verdict will be, without the call's tensors."""
 
-    event: Any = None
+    transport: DeviceTransport
+    ticket: int
+    stream: Any
+    event: Any  # None if the call was not asynchronous
 
-    def __init__(self, outputs: list[Tensor], device: torch.device) -> None:
-        super().__init__(outputs, ())
-        self._device = device
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if self.event:
-            self.event.wait(current_stream(self._device))
-        return True
-
-    def is_completed(self) -> bool:
-        return not self.event or bool(self.event.query())
-
-    def future_on(self, stream: Any) -> Any:
-        """A future that is ready after what is now on a stream, or with None on the current one."""
-        device = self._device
-        future: torch.futures.Future[list[Tensor]] = torch.futures.Future(
-            devices=[device] if device.type == "cuda" else None
-        )
-        with torch.get_device_module(device).stream(stream):
-            future.set_result(self.outputs)
-        return future
+    @property
+    def contributors(self) -> int:
+        """As a mask, which is 0 if the call failed. It is valid once the device has finished the call."""
+        return self.transport.page[Host.HISTORY + self.ticket]
 
 
 class QueuedWork(StreamWork):
-    def __init__(self, queue: Queue, call: Call, transport: Transport, number: tuple[bool, int]) -> None:
-        super().__init__(call.outputs, queue.device)
-        self._queue, self._call, self._transport, self._number = queue, call, transport, number
+    def __init__(self, queue: Queue, call: Call, receipt: Receipt, captured: bool) -> None:
+        super().__init__(call.outputs, queue.device, queue.check)
+        self._queue, self._call, self._receipt = queue, call, receipt
+        self._captured, self._number = captured, queue.issued[captured]
+        if receipt.event:
+            self.event, self.stream = receipt.event, receipt.stream
+
+    def describe(self) -> str:
+        return self._call.label.decode()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._note_use()
+        return super().wait()
 
     def get_future(self) -> Any:
-        return self.future_on(self._queue.stream if self.event else None)
+        self._note_use()
+        return super().get_future()
+
+    def is_completed(self) -> bool:
+        return super().is_completed() if self._has_own_event() else self._queue.is_idle()
+
+    def finish_on_device(self) -> None:
+        super().finish_on_device() if self._has_own_event() else self._queue.synchronize()
+
+    def has_failed(self) -> bool:
+        if self._queue.issued[self._captured] - self._number >= _TICKETS:
+            raise UsageError(f"a GPU remembers the outcomes of its last {_TICKETS} calls only")
+        return not self._receipt.contributors
 
     def contributors(self) -> list[int]:
-        queue, (captured, number) = self._queue, self._number
-        if queue.issued[captured] - number >= _TICKETS:
-            raise UsageError(f"a GPU remembers the contributors of its last {_TICKETS} calls only")
-        queue.wait()
-        if not (mask := int(self._transport.words[layout.HISTORY + captured * _TICKETS + number % _TICKETS])):
-            queue.check()
-            raise_failure(self._call.label.decode())
-        return ranks_in(mask)
+        self._queue.wait()
+        self.confirm()
+        return ranks_in(self._receipt.contributors)
+
+    def _has_own_event(self) -> bool:
+        return self.event is not None and not self._captured
+
+    def _note_use(self) -> None:
+        if not self._captured and self._number > self._queue.last_used[0]:
+            self._queue.last_used = self._number, self._receipt

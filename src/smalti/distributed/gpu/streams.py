@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from smalti.distributed.words import device_of
+from smalti.distributed.tensors import device_of
 
 _NON_BLOCKING, _HIGH_PRIORITY = 1, -1
 _torch: Any = torch
@@ -77,6 +77,11 @@ def mark(device: torch.device, stream: Any) -> Any:
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def is_in_backward() -> bool:
+    task: int = _torch._C._current_graph_task_id()
+    return task >= 0
 
 
 def made_current(device: torch.device) -> AbstractContextManager[object]:

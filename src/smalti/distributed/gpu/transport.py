@@ -1,4 +1,4 @@
-"""What a board and a wire share: a rank's words on the device, and a call's steps as the host queues them."""
+"""What both transports of a GPU share: a rank's words on the device, and a call's steps as the host queues them."""
 
 import abc
 import hashlib
@@ -13,28 +13,16 @@ from torch import Tensor
 from smalti.distributed.calls import Attempt
 from smalti.distributed.control.messages import Member, View
 from smalti.distributed.control.node import Node
-from smalti.distributed.data.plane import Plane, Reduction
+from smalti.distributed.data.transport import Reduction, Transport
 from smalti.distributed.gpu import layout
+from smalti.distributed.gpu.alarm import Alarm
 from smalti.distributed.gpu.kernels import REDUCTIONS, Kernels
-from smalti.distributed.gpu.layout import ALIGNMENT
+from smalti.distributed.gpu.layout import ALIGNMENT, Cause, Word
+from smalti.distributed.gpu.page import Page
 from smalti.distributed.operands import is_dense, label
-from smalti.distributed.symmetric import as_tensor
-from smalti.distributed.words import device_of
-from smalti.runtime import dtypes, views
+from smalti.distributed.tensors import device_of, ranks_in
 
 _NOBODY = range(-1, 0)
-# Kernels have no clock that all back ends share, so a wait counts its polls. The CPU only stands in.
-_POLLS_A_SECOND = {"cpu": 2e7, "cuda": 3e6}
-
-
-def mask_of(ranks: Sequence[int] | Mapping[int, object]) -> int:
-    """As an int64."""
-    mask = sum(1 << rank for rank in ranks)
-    return mask - (mask >> 63 << 64)
-
-
-def ranks_in(mask: int) -> list[int]:
-    return [rank for rank in range(layout.MOST_RANKS) if mask >> rank & 1]
 
 
 def flat(tensor: Tensor, dtype: torch.dtype = torch.uint8) -> Tensor:
@@ -66,18 +54,13 @@ def digest_of(text: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True) & ~layout.CAUSES
 
 
-def raise_alarm(alarm: Tensor, cause: int) -> None:
-    with torch.inference_mode():
-        alarm.bitwise_or_(cause)
-
-
-class Place(NamedTuple):
+class Resources(NamedTuple):
     """What all of a group's transports share."""
 
     node: Node
     device: torch.device
     kernels: Kernels
-    alarm: Tensor
+    alarm: Alarm
 
 
 class Fault(NamedTuple):
@@ -86,51 +69,42 @@ class Fault(NamedTuple):
     digest: int = 0  # of this rank's first call that failed
     call: bytes = b"a call"
     skipped: int = 0
-    unfit: Sequence[int] = ()  # as in the words
+    unfit: Sequence[int] = ()  # a sender, a receiver, and the sizes on which they differ
 
 
-class Transport(abc.ABC):
-    """A plane whose steps are only queued. Its lists follow the stamp's ranks, which include the absent ones."""
+class DeviceTransport(abc.ABC):
+    """A transport whose steps are only queued. Its lists follow the attempt's ranks, which include the absent ones."""
 
-    def __init__(self, place: Place) -> None:
-        self.node, self.device, self.kernels, self.alarm = place
-        device = place.device
+    grace = 0.0  # seconds that its kernels wait beyond the timeout
+
+    def __init__(self, resources: Resources) -> None:
+        self.node, self.device, self.kernels, self.alarm = resources
         self.members: dict[int, Member] = {}
         self.is_captured = False
         self.seconds = math.inf
-        self.words = torch.zeros(layout.WORDS, dtype=torch.int64, device=device)
-        page = torch.zeros(layout.PAGE_WORDS, dtype=torch.int64, device="cpu", pin_memory=device.type != "cpu")
-        self.page = page.numpy()
-        self.page_on_device = self.tensor_at(page.data_ptr(), "int64", page.shape, (1,), page)
+        self.words = torch.zeros(layout.WORDS, dtype=torch.int64, device=self.device)
+        self.page = Page(self.device, layout.PAGE_WORDS)
 
-    def tensor_at(
-        self, address: int, dtype: str, shape: Sequence[int], strides: Sequence[int], owner: object
-    ) -> Tensor:
-        place = device_of(self.device).key
-        return as_tensor(views.View(address, place, dtypes.key_of(dtype), len(shape), (*shape,), (*strides,)), owner)
-
-    def write(self, values: Mapping[int, int]) -> None:
+    def write(self, values: Mapping[Word, int]) -> None:
         """The device must be idle, as for `read`."""
-        words = self.words[: layout.HISTORY].cpu()
-        words[list(values)] = torch.tensor(list(values.values()), device="cpu")
-        self.words[: layout.HISTORY].copy_(words)
+        words = self.read()
+        for word, value in values.items():
+            words[word] = int(value)
+        self.words.copy_(torch.tensor(words, device="cpu"))
 
     def read(self) -> list[int]:
-        return self.words[: layout.HISTORY].tolist()
-
-    def polls(self, seconds: float) -> int:
-        return int(min(seconds, 1e9) * _POLLS_A_SECOND[self.device.type]) + 1
+        return self.words.tolist()
 
     def set_timeout(self, seconds: float) -> None:
         """For the calls that follow on the current stream."""
         self.seconds = seconds
-        self.words[layout.PATIENCE].fill_(self.polls(seconds))
+        self.words[Word.TIMEOUT].fill_(math.ceil(1e6 * min(seconds + self.grace, 1e9)))
 
     def fault(self, words: Sequence[int]) -> Fault:
         """With a status of 0, the ranks are those that the device has gone on without."""
-        unfit = list(words[layout.UNFIT : layout.UNFIT + 4])
-        found = Fault(words[layout.STATUS], ranks_in(words[layout.CULPRITS]), words[layout.DIGEST])
-        return found._replace(skipped=words[layout.SKIPPED], unfit=unfit * (unfit[2] != unfit[3]))
+        unfit = list(words[Word.SENDER : Word.EXPECTED + 1])
+        found = Fault(words[Word.STATUS], ranks_in(words[Word.CULPRITS]), words[Word.DIGEST])
+        return found._replace(skipped=words[Word.SKIPPED], unfit=unfit * (unfit[2] != unfit[3]))
 
     @property
     def has_ended(self) -> bool:
@@ -138,7 +112,7 @@ class Transport(abc.ABC):
 
     def break_off(self) -> None:
         """After a call of which only some steps were queued."""
-        raise_alarm(self.alarm, layout.HALTED)
+        self.alarm.sound(Cause.HALTED)
 
     def load(self, *names: str) -> None:
         """Loading a kernel may wait for those that run, which may be waiting for a call that comes after the load."""
@@ -168,14 +142,24 @@ class Transport(abc.ABC):
 
 
 class QueuedAttempt(Attempt):
-    """The stamp of a queued call. What cannot be written in one last step is written only if no step has failed."""
+    """A call as the host queues it. What cannot be written in one last step is written only if no step has failed."""
 
-    __slots__ = ("_senders", "may_repeat", "may_start_again", "needs", "sizes", "steps", "strict", "transport")
+    __slots__ = (
+        "_owner",
+        "_senders",
+        "adapts",
+        "may_repeat",
+        "may_start_again",
+        "needs",
+        "sizes",
+        "steps",
+        "strict",
+    )
 
-    def __init__(self, transport: Transport, ranks: tuple[int, ...], ticket: int, text: bytes) -> None:
-        super().__init__(cast(Plane, transport), ranks, ticket, text, 0.0)
-        self.transport = transport
-        self.needs = 0
+    def __init__(self, transport: DeviceTransport, ranks: tuple[int, ...], ticket: int, text: bytes) -> None:
+        super().__init__(cast(Transport, transport), ranks, ticket, text, 0.0)
+        self._owner = transport
+        self.needs = self.adapts = 0
         self.strict = False
         self.may_repeat = False  # the queue can make a second pass
         self.may_start_again = False  # and must, as the device may want it
@@ -211,9 +195,9 @@ class QueuedAttempt(Attempt):
                 new = torch.zeros_like(tensor) if value is None else value
                 if senders is not _NOBODY:
                     new = self._deliver(torch.empty_like(new), new, senders)
-                tensor.copy_(torch.where(self.transport.words[layout.STATUS] == 0, new, tensor))
+                tensor.copy_(torch.where(self._owner.words[Word.STATUS] == 0, new, tensor))
 
     def _deliver(self, target: Tensor, source: Tensor, senders: range) -> Tensor:
-        operands = as_rows(target, len(senders)), as_rows(source, len(senders)), self.transport.words
-        self.transport.kernels["deliver"](*operands, senders.start)
+        operands = as_rows(target, len(senders)), as_rows(source, len(senders)), self._owner.words
+        self._owner.kernels["deliver"](*operands, senders.start)
         return target

@@ -2,6 +2,9 @@
 #include "native.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <unistd.h>
 
 int fork_depth;
 
@@ -24,6 +27,30 @@ static PyObject *combine(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *load_word(PyObject *Py_UNUSED(module), PyObject *address) {
+    _Atomic int64_t *word = PyLong_AsVoidPtr(address);
+    return PyErr_Occurred() ? NULL : PyLong_FromLongLong(atomic_load(word));
+}
+
+static PyObject *store_word(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    unsigned long long address;
+    long long value;
+    if (!PyArg_ParseTuple(arguments, "KL", &address, &value)) return NULL;
+    atomic_store((_Atomic int64_t *)(uintptr_t)address, value);
+    atomic_thread_fence(memory_order_seq_cst);
+    Py_RETURN_NONE;
+}
+
+static void exit_with_failure(void) {
+    fflush(NULL);
+    _exit(1);
+}
+
+static PyObject *fail_at_exit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    if (Py_AtExit(exit_with_failure)) exit_with_failure();
+    Py_RETURN_NONE;
+}
+
 static int add(PyObject *module, const char *name, PyObject *value) {
     int failed = PyModule_AddObjectRef(module, name, value);
     Py_XDECREF(value);
@@ -42,6 +69,9 @@ static PyObject *kernel_indices(void) {
 
 static PyMethodDef functions[] = {
     {"combine", combine, METH_VARARGS, NULL},
+    {"load_word", load_word, METH_O, NULL},
+    {"store_word", store_word, METH_VARARGS, NULL},
+    {"fail_at_exit", fail_at_exit, METH_NOARGS, NULL},
     {"segment_bytes", segment_bytes, METH_O, NULL},
     {"await_end", await_end, METH_VARARGS, NULL},
     {0},

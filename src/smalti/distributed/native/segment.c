@@ -1,11 +1,11 @@
 /* Collectives among the ranks of one host, through one shared mapping.
  *
- * A call is a series of rounds. In each, a rank fills its own slot, passes a gate with all the others, and reads their
- * slots. Rounds alternate between two slots, so a slot is rewritten only after everyone has passed the next gate.
+ * A call is a series of rounds. In each, a rank fills its own slot, passes a barrier with all the others, and reads their
+ * slots. Rounds alternate between two slots, so a slot is rewritten only after everyone has passed the next barrier.
  *
- * The gate is one word: a count of arrivals, and a bit that closes it for good. Nobody arrives at a closed gate, so
- * each gate either opens for all ranks or for none, whoever dies when. The last gate of a call therefore decides it.
- * Results of earlier rounds wait in private scratch memory, and the caller's buffers are written only after that gate.
+ * The barrier is one word: a count of arrivals, and a bit that closes it for good. Nobody arrives at a closed barrier, so
+ * each barrier either opens for all ranks or for none, whoever dies when. The last barrier of a call therefore decides it.
+ * Results of earlier rounds wait in private scratch memory, and the caller's buffers are written only after that barrier.
  * An all_reduce in place instead keeps there what it overwrites, and puts it back if it fails: that saves a pass.
  */
 #include "native.h"
@@ -24,7 +24,7 @@
 #endif
 
 enum { LINE = 64, PAGE = 4096, LABEL_BYTES = 232 };
-enum { GATE_CLOSED = 1, GATE_SLEEPERS = 2, GATE_ARRIVAL = 4 };
+enum { BARRIER_CLOSED = 1, BARRIER_SLEEPERS = 2, BARRIER_ARRIVAL = 4 };
 enum { TWO_STEP_BYTES = 32 << 10 }; /* above this, ranks split a reduction instead of each doing all of it */
 typedef enum { DONE, CLOSED, DIFFERENT, EXPIRED, RAISED } Status;
 
@@ -40,7 +40,7 @@ typedef struct {
     PyObject_HEAD
     char *base;
     int rank, size, depth;
-    uint32_t gates; /* passed so far */
+    uint32_t barriers; /* passed so far */
 } Segment;
 
 typedef struct {
@@ -70,7 +70,7 @@ static size_t slots_offset(int size) { return (PAGE + 2 * size * sizeof(Header) 
 
 static size_t total_bytes(int size) { return slots_offset(size) + (size_t)2 * size * SLOT_BYTES; }
 
-static _Atomic uint32_t *gate(const Segment *self) { return (_Atomic uint32_t *)self->base; }
+static _Atomic uint32_t *barrier(const Segment *self) { return (_Atomic uint32_t *)self->base; }
 
 static Header *header(const Segment *self, int rank, uint32_t round) {
     return (Header *)(self->base + PAGE) + 2 * rank + round % 2;
@@ -80,9 +80,9 @@ static char *slot(const Segment *self, int rank, uint32_t round) {
     return self->base + slots_offset(self->size) + (size_t)(2 * rank + round % 2) * SLOT_BYTES;
 }
 
-static char *slot_to_write(const Segment *self) { return slot(self, self->rank, self->gates); }
+static char *slot_to_write(const Segment *self) { return slot(self, self->rank, self->barriers); }
 
-static const char *slot_to_read(const Segment *self, int rank) { return slot(self, rank, self->gates - 1); }
+static const char *slot_to_read(const Segment *self, int rank) { return slot(self, rank, self->barriers - 1); }
 
 static void copy(char *target, const char *source, size_t bytes) {
     if (bytes) memcpy(target, source, bytes);
@@ -102,10 +102,10 @@ static void keep(Call *call, const char *input) {
     call->kept += SLOT_BYTES;
 }
 
-static void wake_all(const Segment *self) { syscall(SYS_futex, gate(self), FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
+static void wake_all(const Segment *self) { syscall(SYS_futex, barrier(self), FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
 
-static uint32_t close_gate(const Segment *self) {
-    uint32_t word = atomic_fetch_or(gate(self), GATE_CLOSED);
+static uint32_t close_barrier(const Segment *self) {
+    uint32_t word = atomic_fetch_or(barrier(self), BARRIER_CLOSED);
     wake_all(self);
     return word;
 }
@@ -119,52 +119,52 @@ static bool signal_raised(Call *call) {
     return raised;
 }
 
-static Status await_gate(Call *call, uint32_t goal) {
+static Status await_barrier(Call *call, uint32_t goal) {
     Segment *self = call->segment;
     double sleep_after = 0;
     for (;;) {
-        uint32_t word = atomic_load(gate(self));
+        uint32_t word = atomic_load(barrier(self));
         if (reached(word, goal)) return DONE;
-        if (word & GATE_CLOSED) return CLOSED;
+        if (word & BARRIER_CLOSED) return CLOSED;
         double now = monotonic();
         if (!sleep_after) sleep_after = now + SPIN_SECONDS;
         if (now < sleep_after) {
             sched_yield();
         } else if (now > call->deadline) {
-            return reached(close_gate(self), goal) ? DONE : EXPIRED;
-        } else if (atomic_compare_exchange_strong(gate(self), &word, word | GATE_SLEEPERS)) {
-            long failed = syscall(SYS_futex, gate(self), FUTEX_WAIT, word | GATE_SLEEPERS, &NAP, NULL, 0);
+            return reached(close_barrier(self), goal) ? DONE : EXPIRED;
+        } else if (atomic_compare_exchange_strong(barrier(self), &word, word | BARRIER_SLEEPERS)) {
+            long failed = syscall(SYS_futex, barrier(self), FUTEX_WAIT, word | BARRIER_SLEEPERS, &NAP, NULL, 0);
             if (failed && errno != EAGAIN && signal_raised(call)) return RAISED;
         }
     }
 }
 
-static Status pass_gate(Call *call) {
+static Status pass_barrier(Call *call) {
     Segment *self = call->segment;
-    uint32_t goal = (self->gates + 1) * (uint32_t)self->size * GATE_ARRIVAL;
-    uint32_t word = atomic_load(gate(self)), next;
+    uint32_t goal = (self->barriers + 1) * (uint32_t)self->size * BARRIER_ARRIVAL;
+    uint32_t word = atomic_load(barrier(self)), next;
     do {
-        if (word & GATE_CLOSED) return CLOSED;
-        next = word + GATE_ARRIVAL;
-        if (reached(next, goal)) next &= ~(uint32_t)GATE_SLEEPERS;
-    } while (!atomic_compare_exchange_weak(gate(self), &word, next));
-    if (word & ~next & GATE_SLEEPERS) wake_all(self);
-    Status status = await_gate(call, goal);
-    if (status == DONE) self->gates++;
+        if (word & BARRIER_CLOSED) return CLOSED;
+        next = word + BARRIER_ARRIVAL;
+        if (reached(next, goal)) next &= ~(uint32_t)BARRIER_SLEEPERS;
+    } while (!atomic_compare_exchange_weak(barrier(self), &word, next));
+    if (word & ~next & BARRIER_SLEEPERS) wake_all(self);
+    Status status = await_barrier(call, goal);
+    if (status == DONE) self->barriers++;
     return status;
 }
 
-/* A call's first gate. It compares what the ranks called, and turns `longest` into the greatest of all ranks. */
-static Status pass_first_gate(Call *call, size_t *longest) {
+/* A call's first barrier. It compares what the ranks called, and turns `longest` into the greatest of all ranks. */
+static Status pass_first_barrier(Call *call, size_t *longest) {
     Segment *self = call->segment;
-    Header *own = header(self, self->rank, self->gates);
+    Header *own = header(self, self->rank, self->barriers);
     own->sequence = call->sequence;
     own->longest = *longest;
     own->label_bytes = call->label_bytes;
     memcpy(own->label, call->label, call->label_bytes);
-    Status status = pass_gate(call);
+    Status status = pass_barrier(call);
     for (int rank = 0; rank < self->size && status == DONE; rank++) {
-        const Header *other = header(self, rank, self->gates - 1);
+        const Header *other = header(self, rank, self->barriers - 1);
         if (other->sequence != own->sequence || other->label_bytes != own->label_bytes ||
             memcmp(other->label, call->label, call->label_bytes))
             return DIFFERENT;
@@ -189,7 +189,7 @@ static Status move(Call *call, const Span *sources, int lanes, const Span *targe
         for (int index = 0; index < lanes; index++)
             copy(slot_to_write(self) + index * width, sources[index].address + offset,
                  window(sources[index].bytes, offset, width));
-        Status status = offset ? pass_gate(call) : pass_first_gate(call, &longest);
+        Status status = offset ? pass_barrier(call) : pass_first_barrier(call, &longest);
         if (status != DONE) return status;
         bool decided = offset + width >= longest;
         if (!decided) keep(call, targets[0].address + offset);
@@ -215,10 +215,10 @@ static Status reduce_in_parts(Call *call, Span source, char *target) {
         size_t chunk = window(source.bytes, offset, SLOT_BYTES), longest = source.bytes;
         size_t width = (chunk + self->size * LINE - 1) / (self->size * LINE) * LINE, own = self->rank * width;
         copy(slot_to_write(self), source.address + offset, chunk);
-        Status status = offset ? pass_gate(call) : pass_first_gate(call, &longest);
+        Status status = offset ? pass_barrier(call) : pass_first_barrier(call, &longest);
         if (status != DONE) return status;
         reduce_slots(call, slot_to_write(self), own, window(chunk, own, width));
-        if ((status = pass_gate(call)) != DONE) return status;
+        if ((status = pass_barrier(call)) != DONE) return status;
         bool decided = offset + chunk == source.bytes;
         if (!decided) keep(call, target + offset);
         char *out = (decided || !call->scratch ? target : call->scratch) + offset;
@@ -294,14 +294,14 @@ static PyObject *segment_header(PyObject *object, PyObject *argument) {
     Segment *self = (Segment *)object;
     long rank = PyLong_AsLong(argument);
     if (rank < 0 || rank >= self->size) return PyErr_Format(PyExc_IndexError, "no such rank");
-    const Header *found = header(self, (int)rank, self->gates - 1);
+    const Header *found = header(self, (int)rank, self->barriers - 1);
     return Py_BuildValue("Ky#", (unsigned long long)found->sequence, found->label,
                          (Py_ssize_t)least(found->label_bytes, LABEL_BYTES));
 }
 
 static PyObject *segment_close(PyObject *object, PyObject *Py_UNUSED(nothing)) {
     Segment *self = (Segment *)object;
-    if (self->depth == fork_depth) close_gate(self);
+    if (self->depth == fork_depth) close_barrier(self);
     Py_RETURN_NONE;
 }
 

@@ -1,4 +1,4 @@
-"""The kernels of the GPU collectives. `gpu.board` and `gpu.wire` explain the protocols that they are the steps of.
+"""The kernels of the GPU collectives: the steps of the protocols in `gpu.peer_transport` and `gpu.nccl_transport`.
 
 Each takes its rank's `words`, and writes no result while their STATUS is not 0. Nothing that changes from call to call,
 or with the ranks, is an argument, so a captured graph can be replayed.
@@ -7,10 +7,10 @@ or with the ranks, is an argument, so a captured graph can be replayed.
 from collections.abc import Callable
 
 from smalti import ir
-from smalti.distributed.gpu.programs import data, gates, sizes, votes
+from smalti.distributed.gpu.programs import barriers, data, sizes, votes
 
 _PLAIN = (
-    *(data.stage, data.collect, data.deliver, gates.gate, gates.turn, sizes.declare, sizes.measure),
+    *(data.stage, data.collect, data.deliver, barriers.barrier, barriers.turn, sizes.declare, sizes.measure),
     *(votes.begin, votes.compare, votes.hold, votes.decide),
 )
 PLAIN: dict[str, Callable[..., ir.Program]] = {program.__name__: program for program in _PLAIN}

@@ -9,12 +9,11 @@ from smalti import ir
 from smalti.distributed.gpu.layout import (
     BUFFERS,
     CAUSES,
-    HISTORY,
     INHERITED,
     PAGE_WORDS,
-    ROUND,
-    STATUS,
     WORDS,
+    Host,
+    Word,
 )
 from smalti.language import buffers, scalars, tracer
 
@@ -43,17 +42,25 @@ def has(mask: Any, rank: Any) -> Any:
     return (mask & bit(rank)) != 0
 
 
+def needed(words: Any, needs: Any, adapts: Any) -> Any:
+    """The ranks without which a call fails."""
+    return needs | T.if_then_else(adapts != 0, 0, words[Word.UNACCEPTED])
+
+
 def buffer_at(words: Any, shift: int, count: Any = BUFFERS) -> Any:
     """Which buffer belongs to the round that lies `shift` after the last one."""
-    return T.cast((words[ROUND] + (count + shift)) % count, "int32")
+    return T.cast((words[Word.ROUND] + (count + shift)) % count, "int32")
 
 
 @T.macro
-def record(words, alarm, ticket, contributors):
-    """Write down how a call stands. Only a rank's first failure gets into its alarm."""
-    status = words[STATUS]
+def record(words, page, alarm, notice, ticket, contributors):
+    """Tell the host how a call stands. Only the first failure gets into the device's alarm, and the group's notice."""
+    status = words[Word.STATUS]
     if status == 0:
-        words[HISTORY + ticket] = contributors
+        page[Host.HISTORY + ticket] = contributors
     elif status > 0:
-        words[HISTORY + ticket] = 0
-        system("cas", alarm[0], (status | status // INHERITED) & CAUSES, 0)
+        causes = (status | status // INHERITED) & CAUSES
+        page[Host.HISTORY + ticket] = 0
+        if system("load", notice[0]) == 0:
+            system("store", notice[0], causes)
+        system("cas", alarm[0], causes, 0)

@@ -6,7 +6,11 @@ import math
 from typing import Any
 
 import smalti.language as T
-from smalti.distributed.gpu.layout import ALIGNMENT, HELPERS, MASK, RANK, SPAN, STATUS, TILE_BYTES
+from smalti.distributed.gpu.layout import (
+    ALIGNMENT,
+    TILE_BYTES,
+    Word,
+)
 from smalti.distributed.gpu.programs.common import Words, buffer_at, has
 
 _THREADS = 256
@@ -42,8 +46,8 @@ def stage():
     def stage(source: Rows, stacked: Stacked, words: Words, room: Int, first: Int, lane: Int, start: Int, count: Int):
         with T.Kernel(count, source.shape[0], threads=_THREADS) as (index, row):
             tile = T.alloc_fragment((TILE_BYTES,), "uint8")
-            if words[STATUS] == 0:
-                rank, at = T.cast(words[RANK], "int32"), buffer_at(words, 1) * room + first + row * lane + index
+            if words[Word.STATUS] == 0:
+                rank, at = T.cast(words[Word.RANK], "int32"), buffer_at(words, 1) * room + first + row * lane + index
                 T.copy(_tile(source, row, start + index), tile)
                 T.copy(tile, stacked[rank, at, :])
 
@@ -62,9 +66,9 @@ def collect():
         with T.Kernel(count * target.shape[0], threads=_THREADS) as block:
             tile = T.alloc_fragment((TILE_BYTES,), "uint8")
             index, row = block // target.shape[0], block % target.shape[0]
-            if words[STATUS] == 0:
+            if words[Word.STATUS] == 0:
                 at = buffer_at(words, 0) * room + first + index
-                if has(words[MASK], peer + row):
+                if has(words[Word.MASK], peer + row):
                     T.copy(stacked[peer + row, at, :], tile)
                 else:
                     T.clear(tile)
@@ -81,8 +85,8 @@ def deliver():
     def deliver(target: Rows, source: Rows, words: Words, peer: T.int32):
         with T.Kernel(T.ceildiv(target.shape[1], TILE_BYTES), target.shape[0], threads=_THREADS) as (index, row):
             tile = T.alloc_fragment((TILE_BYTES,), "uint8")
-            if words[STATUS] == 0:
-                if peer < 0 or has(words[MASK], T.max(peer, 0) + row):
+            if words[Word.STATUS] == 0:
+                if peer < 0 or has(words[Word.MASK], T.max(peer, 0) + row):
                     T.copy(_tile(source, row, index), tile)
                 else:
                     T.clear(tile)
@@ -120,7 +124,7 @@ def _reduce_tile(stacked, words, at, operation, average, result):
     """Always in the order of the ranks, so the bits do not depend on who does it."""
     wide = _accumulator(str(result.dtype), operation)
     total = T.alloc_fragment(result.shape, wide)
-    mask = words[MASK]
+    mask = words[Word.MASK]
     T.fill(total, _identity(operation, wide))
     for peer in T.serial(stacked.shape[0]):
         if has(mask, peer):
@@ -142,7 +146,7 @@ def reduce(dtype: str, operation: str):
     def reduce(target: Plain, stacked: Stacked, words: Words, room: T.int32, first: T.int32, average: T.int32):
         with T.Kernel(T.ceildiv(size, width), threads=_THREADS) as block:
             tile = T.alloc_fragment((width,), dtype)
-            if words[STATUS] == 0:
+            if words[Word.STATUS] == 0:
                 _reduce_tile(stacked, words, buffer_at(words, 0) * room + first + block, operation, average, tile)
                 T.copy(tile, target[block * width])
 
@@ -157,8 +161,8 @@ def reduce_share(dtype: str, operation: str):
     def reduce_share(stacked: Stacked, words: Words, room: T.int32, count: T.int32, average: T.int32):
         with T.Kernel(count, threads=_THREADS) as block:
             tile = T.alloc_fragment((width,), dtype)
-            rank = T.cast(words[RANK], "int32")
-            if words[STATUS] == 0 and block % T.cast(words[SPAN], "int32") == rank:
+            rank = T.cast(words[Word.RANK], "int32")
+            if words[Word.STATUS] == 0 and block % T.cast(words[Word.SPAN], "int32") == rank:
                 _reduce_tile(stacked, words, buffer_at(words, 0) * room + block, operation, average, tile)
                 at = buffer_at(words, 1) * room + block
                 T.copy(tile, stacked[rank, at, :])
@@ -174,9 +178,9 @@ def gather_shares(dtype: str, operation: str):
     def gather_shares(target: Plain, stacked: Stacked, words: Words, room: T.int32, average: T.int32):
         with T.Kernel(T.ceildiv(size, width), threads=_THREADS) as block:
             tile = T.alloc_fragment((width,), dtype)
-            if words[STATUS] == 0:
-                owner, at = block % T.cast(words[SPAN], "int32"), buffer_at(words, 0) * room + block
-                if has(words[HELPERS], owner):
+            if words[Word.STATUS] == 0:
+                owner, at = block % T.cast(words[Word.SPAN], "int32"), buffer_at(words, 0) * room + block
+                if has(words[Word.HELPERS], owner):
                     T.copy(stacked[owner, at, :], tile)
                 else:
                     _reduce_tile(stacked, words, buffer_at(words, -1) * room + block, operation, average, tile)

@@ -6,15 +6,10 @@ from typing import Any
 
 import smalti.language as T
 from smalti.distributed.gpu.layout import (
-    DIFFERENT,
-    DIFFERS,
-    LAST,
-    MASK,
     MOST_RANKS,
-    RANK,
-    ROUND,
-    STATUS,
-    UNFIT,
+    Cause,
+    Host,
+    Word,
 )
 from smalti.distributed.gpu.programs.common import Page, Words, buffer_at, has, system
 
@@ -44,15 +39,15 @@ def declare():
         h: Size,
     ):
         with T.Kernel(1, threads=1):
-            rank, at = T.cast(words[RANK], "int32"), buffer_at(words, 1, table.shape[1])
-            for place, size in enumerate((a, b, c, d, e, f, g, h)):
-                table[rank, at, first + place] = size
+            rank, at = T.cast(words[Word.RANK], "int32"), buffer_at(words, 1, table.shape[1])
+            for offset, size in enumerate((a, b, c, d, e, f, g, h)):
+                table[rank, at, first + offset] = size
 
     return declare
 
 
 def measure():
-    """Check the rows of the last round. A board, which moves `step` elements in a round, also learns its LAST one."""
+    """Check the rows of the last round. A peer transport, which moves `step` elements a round, also learns LAST."""
     Table = _table()
 
     @T.prim_func
@@ -60,8 +55,8 @@ def measure():
         with T.Kernel(1, threads=MOST_RANKS):
             sender, ranks = T.get_thread_binding(), table.shape[0]
             longest, refuser = T.alloc_shared((MOST_RANKS,), "int64"), T.alloc_shared((MOST_RANKS,), "int32")
-            mask, at = words[MASK], buffer_at(words, 0, table.shape[1])
-            runs = words[STATUS] == 0 or step == 0  # a wire moves the data of skipped calls too
+            mask, at = words[Word.MASK], buffer_at(words, 0, table.shape[1])
+            runs = words[Word.STATUS] == 0 or step == 0  # a NCCL transport moves the data of skipped calls too
             longest[sender], refuser[sender] = 0, -1
             if runs and has(mask, sender):
                 for receiver in T.serial(ranks):
@@ -79,16 +74,19 @@ def measure():
 
 @T.macro
 def _conclude(table, words, page, step, at, longest, refuser):
-    """A wire's table may be what an abort has left, so there the host decides."""
+    """A NCCL transport's table may be what an abort has left, so there the host decides."""
     most: Any = T.alloc_var("int64")
     for sender in T.serial(table.shape[0]):
         most, receiver = T.max(most, longest[sender]), refuser[sender]
-        if receiver >= 0 and words[STATUS] == 0:
-            words[UNFIT], words[UNFIT + 1] = sender, receiver
-            words[UNFIT + 2], words[UNFIT + 3] = table[sender, at, 2 * receiver], table[receiver, at, 2 * sender + 1]
+        if receiver >= 0 and words[Word.STATUS] == 0:
+            words[Word.SENDER], words[Word.RECEIVER] = sender, receiver
+            words[Word.SENT], words[Word.EXPECTED] = (
+                table[sender, at, 2 * receiver],
+                table[receiver, at, 2 * sender + 1],
+            )
             if step != 0:
-                words[STATUS] = DIFFERENT
+                words[Word.STATUS] = Cause.DIFFERENT
         if receiver >= 0 and step == 0:
-            system("store", page[DIFFERS], 1)
+            system("store", page[Host.DIFFERS], 1)
     if step != 0:
-        words[LAST] = words[ROUND] + T.if_then_else(most > step, T.ceildiv(most, step), 0)
+        words[Word.LAST] = words[Word.ROUND] + T.if_then_else(most > step, T.ceildiv(most, step), 0)

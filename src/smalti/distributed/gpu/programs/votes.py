@@ -6,33 +6,28 @@ from typing import Any
 
 import smalti.language as T
 from smalti.distributed.gpu.layout import (
-    ALARMS,
-    BEGUN,
-    CAUSE,
     CAUSES,
-    CULPRITS,
-    CUT,
-    DIFFERS,
-    DIGEST,
-    ENDED,
-    FINISHED,
-    HELD,
     INHERITED,
-    LOST,
-    OPEN,
-    OUT,
-    PATIENCE,
-    RANK,
-    ROUND,
-    SKIPPED,
-    STATE,
-    STATUS,
+    Cause,
+    Host,
+    Phase,
+    Word,
 )
-from smalti.distributed.gpu.programs.common import Alarm, Page, Words, record, system
+from smalti.distributed.gpu.programs.common import Alarm, Page, Words, needed, record, system
+from smalti.language.peers import elapsed, new_stopwatch
 
 
 def _votes() -> Any:
     return T.Tensor((T.dynamic("ranks"),), "int64")
+
+
+@T.macro
+def _await_end(words, page):
+    """Wait until the host has ended the transport, or the timeout has passed."""
+    waiting: Any = T.alloc_var("bool", init=True)
+    stopwatch = new_stopwatch()
+    while waiting:
+        waiting = (system("load", page[Host.PHASE]) != Phase.ENDED) & (elapsed(stopwatch) < words[Word.TIMEOUT])
 
 
 def begin():
@@ -41,11 +36,11 @@ def begin():
     @T.prim_func
     def begin(votes: Votes, words: Words, page: Page, alarm: Alarm, digest: T.int64):
         with T.Kernel(1, threads=1):
-            words[ROUND] += 1
-            votes[words[RANK]] = digest | system("load", alarm[0])
-            if words[STATUS] == 0:
-                words[DIGEST] = digest
-            system("store", page[BEGUN], words[ROUND])
+            words[Word.ROUND] += 1
+            votes[words[Word.RANK]] = digest | system("load", alarm[0])
+            if words[Word.STATUS] == 0:
+                words[Word.DIGEST] = digest
+            system("store", page[Host.BEGUN], words[Word.ROUND])
 
     return begin
 
@@ -57,15 +52,13 @@ def compare():
     @T.prim_func
     def compare(votes: Votes, words: Words, page: Page):
         with T.Kernel(1, threads=1):
-            words[ALARMS] = 0
+            words[Word.ALARMS] = 0
             for peer in T.serial(votes.shape[0]):
-                words[ALARMS] |= votes[peer] & CAUSES
-                if (votes[peer] ^ votes[words[RANK]]) & ~CAUSES != 0:
-                    system("store", page[DIFFERS], 1)
-            differs = system("load", page[DIFFERS]) != 0
-            polls: Any = T.alloc_var("int64", init=T.if_then_else(differs, words[PATIENCE], 0))
-            while polls > 0:
-                polls = T.if_then_else(system("load", page[STATE]) == ENDED, 0, polls - 1)
+                words[Word.ALARMS] |= votes[peer] & CAUSES
+                if (votes[peer] ^ votes[words[Word.RANK]]) & ~CAUSES != 0:
+                    system("store", page[Host.DIFFERS], 1)
+            if system("load", page[Host.DIFFERS]) != 0:
+                _await_end(words, page)
 
     return compare
 
@@ -77,47 +70,58 @@ def hold():
     @T.prim_func
     def hold(votes: Votes, words: Words, page: Page, was_queued: T.int32):
         with T.Kernel(1, threads=1):
-            votes[words[RANK]] = 0
-            polls: Any = T.alloc_var("int64", init=T.if_then_else(was_queued != 0, words[PATIENCE], 0))
-            while polls > 0:
-                state = system("load", page[STATE])
-                polls -= 1
-                if state == ENDED or system("load", page[DIFFERS]) != 0:
-                    polls = 0
-                elif state == OPEN:
-                    system("store", page[HELD], words[ROUND])
-                    if system("load", page[STATE], fenced=True) == OPEN:
-                        votes[words[RANK]], polls = words[ROUND], 0
+            votes[words[Word.RANK]] = 0
+            waiting: Any = T.alloc_var("bool", init=was_queued != 0)
+            stopwatch = new_stopwatch()
+            while waiting:
+                phase = system("load", page[Host.PHASE])
+                waiting = elapsed(stopwatch) < words[Word.TIMEOUT]
+                if phase == Phase.ENDED or system("load", page[Host.DIFFERS]) != 0:
+                    waiting = False
+                elif phase == Phase.OPEN:
+                    system("store", page[Host.HELD], words[Word.ROUND])
+                    if system("load", page[Host.PHASE], fenced=True) == Phase.OPEN:
+                        votes[words[Word.RANK]], waiting = words[Word.ROUND], False
 
     return hold
 
 
 def decide():
-    """A round stands if all have voted for it, or if the view that ends the wire says that all survivors hold it."""
+    """A round stands if all have voted for it, or if the next view says that all survivors hold it."""
     Votes = _votes()
 
     @T.prim_func
-    def decide(votes: Votes, words: Words, page: Page, alarm: Alarm, members: T.int64, needs: T.int64, ticket: T.int32):
+    def decide(
+        votes: Votes,
+        words: Words,
+        page: Page,
+        alarm: Alarm,
+        notice: Alarm,
+        members: T.int64,
+        needs: T.int64,
+        adapts: T.int32,
+        ticket: T.int32,
+    ):
         with T.Kernel(1, threads=1):
-            agreed: Any = T.alloc_var("bool", init=system("load", page[STATE]) != ENDED)
+            agreed: Any = T.alloc_var("bool", init=system("load", page[Host.PHASE]) != Phase.ENDED)
             for peer in T.serial(votes.shape[0]):
-                agreed = agreed and votes[peer] == words[ROUND]
-            polls: Any = T.alloc_var("int64", init=T.if_then_else(agreed, 0, words[PATIENCE]))
-            fault: Any = T.alloc_var("int64", init=T.if_then_else(agreed, 0, OUT))
-            while polls > 0:
-                polls -= 1
-                if system("load", page[STATE]) == ENDED:
-                    cut, cause = system("load", page[CUT]), system("load", page[CAUSE])
-                    fault, polls = T.if_then_else(cut >= words[ROUND], 0, cause), 0
-            if words[STATUS] != 0:
-                words[SKIPPED] = 1
+                agreed = agreed and votes[peer] == words[Word.ROUND]
+            fault: Any = T.alloc_var("int64", init=T.if_then_else(agreed, 0, Cause.OUT))
+            if not agreed:
+                _await_end(words, page)
+                if system("load", page[Host.PHASE]) == Phase.ENDED:
+                    cut, cause = system("load", page[Host.CUT]), system("load", page[Host.CAUSE])
+                    fault = T.if_then_else(cut >= words[Word.ROUND], 0, cause)
+            missing = needed(words, needs, adapts) & ~members
+            if words[Word.STATUS] != 0:
+                words[Word.SKIPPED] = 1
             elif fault != 0:
-                words[STATUS] = fault
-            elif words[ALARMS] != 0:
-                words[STATUS] = words[ALARMS] * INHERITED
-            elif needs & ~members != 0:
-                words[STATUS], words[CULPRITS] = LOST, needs & ~members
-            record(words, alarm, ticket, members)
-            system("store", page[FINISHED], words[ROUND])
+                words[Word.STATUS] = fault
+            elif words[Word.ALARMS] != 0:
+                words[Word.STATUS] = words[Word.ALARMS] * INHERITED
+            elif missing != 0:
+                words[Word.STATUS], words[Word.CULPRITS] = Cause.LOST, missing
+            record(words, page, alarm, notice, ticket, members)
+            system("store", page[Host.FINISHED], words[Word.ROUND])
 
     return decide

@@ -1,12 +1,12 @@
 """The transport of ranks on one host, whose devices map each other's memory.
 
-In a round, each rank stages its data in one of its own three buffers, and then passes a gate: it raises its arrival
-word, and waits for the others'. To give up on a rank, it closes that rank's word. Both are compare-and-swaps on a word
-that outlives its owner, so every rank finds the same ranks present, with no help from a host. It then reads their
-buffers, which outlive them too. The host only says, in the page, which ranks are not worth waiting for.
+In a round, each rank stages its data in one of its own three buffers, and then passes a device barrier: it raises its
+arrival word, and waits for the others'. To give up on a rank, it closes that rank's word. Both are compare-and-swaps on
+a word that outlives its owner, so every rank finds the same ranks present, with no help from a host. It then reads
+their buffers, which outlive them too. The host only says, in the page, which ranks are gone.
 
 In an uneven exchange a rank knows only its own sizes, so each queues as many rounds as those need. The first round
-shows the devices all sizes, and with them the last round, to which each rank leaps when its own are done.
+shows the devices all sizes, and with them the last round, to which each rank skips when its own are done.
 
 A large all_reduce adds a round in which ranks share the work. That round cannot fail, since the inputs are still there.
 The addresses stay the same when a rank is replaced, and so a captured graph stays right.
@@ -20,24 +20,23 @@ from torch import Tensor
 
 from smalti.distributed.calls import Attempt
 from smalti.distributed.control.messages import Member, View
-from smalti.distributed.data.plane import Reduction
+from smalti.distributed.data.transport import Reduction
 from smalti.distributed.gpu import layout
 from smalti.distributed.gpu.kernels import REDUCTIONS
-from smalti.distributed.gpu.layout import TILE_BYTES
+from smalti.distributed.gpu.layout import TILE_BYTES, Cause, Extra, Host, OnLoss, Word
 from smalti.distributed.gpu.transport import (
+    DeviceTransport,
     Fault,
-    Place,
     QueuedAttempt,
-    Transport,
+    Resources,
     aligned,
     as_rows,
     digest_of,
     flat,
-    mask_of,
     stored_type,
 )
 from smalti.distributed.operands import Pieces
-from smalti.distributed.words import device_of
+from smalti.distributed.tensors import device_of, mask_of, tensor_at
 from smalti.runtime.virtual import Allocation, Window, round_size
 
 _SHARED_WORK_BYTES = 256 << 10  # above this, three or more ranks split a reduction instead of each doing all of it
@@ -46,10 +45,10 @@ _Parts = list[tuple[range, Tensor]]  # tensors with equal parts for some ranks
 _Lanes = list[tuple[int, Tensor, int]]  # the first of those ranks, the parts as rows, and the bytes of one
 
 
-def _parts(stamp: QueuedAttempt, tensors: Sequence[Tensor]) -> _Parts:
+def _parts(attempt: QueuedAttempt, tensors: Sequence[Tensor]) -> _Parts:
     if isinstance(tensors, Pieces) and not tensors.whole.nbytes % (len(tensors) * layout.ALIGNMENT):
-        return [(range(stamp.ranks[0], stamp.ranks[-1] + 1), tensors.whole)]
-    return [(range(rank, rank + 1), tensor) for rank, tensor in zip(stamp.ranks, tensors, strict=True)]
+        return [(range(attempt.ranks[0], attempt.ranks[-1] + 1), tensors.whole)]
+    return [(range(rank, rank + 1), tensor) for rank, tensor in zip(attempt.ranks, tensors, strict=True)]
 
 
 def _longest(parts: _Parts) -> int:
@@ -76,39 +75,44 @@ def _tiles(size: int, offset: int, width: int) -> tuple[int, int]:
     return offset // TILE_BYTES, min(width, -((offset - size) // TILE_BYTES))
 
 
-class Board(Transport):
-    def __init__(self, where: Place, slots: int, rank: int, size: int) -> None:
-        super().__init__(where)
-        place = device_of(self.device)
+class PeerTransport(DeviceTransport):
+    def __init__(self, resources: Resources, slots: int, rank: int, size: int) -> None:
+        super().__init__(resources)
+        device = device_of(self.device)
         self._rank, self._room = rank, max(size // TILE_BYTES, slots)
-        stride = round_size(place, (layout.BUFFERS * self._room + 1) * TILE_BYTES)
-        stride = round_size(place, -(-stride // TILE_BYTES) * TILE_BYTES)
-        self._window = Window(place, slots, stride)
+        stride = round_size(device, (layout.BUFFERS * self._room + 1) * TILE_BYTES)
+        stride = round_size(device, -(-stride // TILE_BYTES) * TILE_BYTES)
+        self._window = Window(device, slots, stride)
         self._mapped: dict[int, int] = {}  # the name of each slot's memory
         self._take_memory()
         start, row = self._window.address, 2 * layout.MOST_RANKS
-        last_tile = self.tensor_at(
-            start + stride - TILE_BYTES, "int64", (slots, 1 + layout.BUFFERS, row), (stride // 8, row, 1), self._window
+        last_tile = tensor_at(
+            device,
+            start + stride - TILE_BYTES,
+            "int64",
+            (slots, 1 + layout.BUFFERS, row),
+            (stride // 8, row, 1),
+            self._window,
         )
         self._flags, self._sizes = last_tile[:, 0, : 1 + layout.BUFFERS], last_tile[:, 1:]
         shape = slots, stride // TILE_BYTES, TILE_BYTES
-        self._bytes = self.tensor_at(start, "uint8", shape, (stride, TILE_BYTES, 1), self._window)
+        self._bytes = tensor_at(device, start, "uint8", shape, (stride, TILE_BYTES, 1), self._window)
         self._typed: dict[torch.dtype, Tensor] = {}
-        self.load("stage", "gate", "collect", "deliver")
+        self.load("stage", "barrier", "collect", "deliver")
 
     def start(self, attempt: Attempt, members: dict[int, Member], rank: int) -> None:
-        """A rank that was sent away may be alive and still reading, so the others leave their old buffers to it."""
-        self.write({layout.STATUS: layout.HALTED})
+        """A deactivated rank may still be reading its last round, so the others then take new buffers."""
+        self.write({Word.STATUS: Cause.HALTED})
         if self.members.items() - members.items():
             self._take_memory()
-        rows = attempt.share([self.read()[layout.ROUND], self._mapped[rank]])
+        rows = attempt.share([self.read()[Word.ROUND], self._mapped[rank]])
         round_, names = max(row[0] for row in rows.values()), {each: row[1] for each, row in rows.items()}
         for gone in [each for each, name in self._mapped.items() if names.get(each) != name]:
             self._let_go(gone)
         self._map(attempt, {each: member for each, member in members.items() if each != rank}, names)
         self._flags[rank].fill_(round_ * layout.ARRIVAL)
-        words = {layout.ROUND: round_, layout.RANK: rank, layout.MASK: mask_of(members)}
-        self.write(words | {layout.SPAN: max(members) + 1})
+        words = {Word.ROUND: round_, Word.RANK: rank, Word.MASK: mask_of(members)}
+        self.write(words | {Word.SPAN: max(members) + 1})
         with self.node.changed:
             self.members = members
             self.install(self.node.view)
@@ -122,15 +126,15 @@ class Board(Transport):
         self._window.map(self._rank, fresh)
 
     def _let_go(self, rank: int) -> None:
-        """Its word is closed, so whoever keeps the memory waits for no later round."""
-        self._flags[rank, :1].bitwise_or_(layout.LOST).cpu()
+        """Unmap a rank's memory. Its arrival word is closed first, or a rank that still maps it could wait there."""
+        self._flags[rank, :1].bitwise_or_(Cause.LOST.value).cpu()
         self._window.unmap(rank)
         del self._mapped[rank]
 
     def _map(self, attempt: Attempt, others: dict[int, Member], names: dict[int, int]) -> None:
         if not (others and attempt.lease):
             return
-        key = f"board {attempt.sequence} of "
+        key = f"peer memory {attempt.sequence} of "
         with self._own.export() as file:
             attempt.lease.post(others.values(), f"{key}{self._rank}", file=file)
         for rank in others:
@@ -141,75 +145,75 @@ class Board(Transport):
 
     def fault(self, words: Sequence[int]) -> Fault:
         found = super().fault(words)
-        if found.status != layout.HALTED and int(self._flags[self._rank, 0]) & layout.LOST:
-            return found._replace(status=layout.OUT)
-        absent = [rank for rank in self.members if not words[layout.MASK] >> rank & 1]
+        if found.status != Cause.HALTED and int(self._flags[self._rank, 0]) & Cause.LOST:
+            return found._replace(status=Cause.OUT)
+        absent = [rank for rank in self.members if not words[Word.MASK] >> rank & 1]
         return found if found.status else found._replace(ranks=absent)
 
     def close(self) -> None:
-        self.write({layout.STATUS: layout.HALTED, layout.SKIPPED: 0})
+        self.write({Word.STATUS: Cause.HALTED, Word.SKIPPED: 0})
 
     def freeze(self) -> dict[str, int]:
         return {}
 
     def install(self, view: View | None) -> None:
         gone = [rank for rank, member in self.members.items() if view and member not in view.members]
-        self.page[layout.GONE] = mask_of(gone if view else [self._rank])
+        self.page[Host.GONE] = mask_of(gone if view else [self._rank])
 
     # The steps
 
-    def gather(self, stamp: QueuedAttempt, source: Tensor, targets: Sequence[Tensor]) -> None:
-        self._move(stamp, [(range(1), source)], _parts(stamp, targets), self._room, 0)
+    def gather(self, attempt: QueuedAttempt, source: Tensor, targets: Sequence[Tensor]) -> None:
+        self._move(attempt, [(range(1), source)], _parts(attempt, targets), self._room, 0)
 
-    def exchange(self, stamp: QueuedAttempt, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    def exchange(self, attempt: QueuedAttempt, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
         width = self._room // self._window.slots
-        self._move(stamp, _parts(stamp, sources), _parts(stamp, targets), width, self._rank * width)
+        self._move(attempt, _parts(attempt, sources), _parts(attempt, targets), width, self._rank * width)
 
     def reduce_scatter(
-        self, stamp: QueuedAttempt, sources: Sequence[Tensor], target: Tensor, reduction: Reduction
+        self, attempt: QueuedAttempt, sources: Sequence[Tensor], target: Tensor, reduction: Reduction
     ) -> None:
-        width, parts = self._room // self._window.slots, _parts(stamp, sources)
+        width, parts = self._room // self._window.slots, _parts(attempt, sources)
         step, longest, lanes = width * TILE_BYTES, _longest(parts), _lanes(parts)
-        result = stamp.writable(flat(target, stored_type(reduction)), longest <= step)
+        result = attempt.writable(flat(target, stored_type(reduction)), longest <= step)
         for offset in range(0, longest or 1, step):
             self._stage(lanes, offset, width)
-            self._gate(stamp, self._kind(stamp, False))
+            self._barrier(attempt, self._on_loss(attempt, False))
             self._reduce(_cut(result, offset, step), self._rank * width, reduction)
 
-    def all_reduce(self, stamp: QueuedAttempt, source: Tensor, target: Tensor, reduction: Reduction) -> None:
+    def all_reduce(self, attempt: QueuedAttempt, source: Tensor, target: Tensor, reduction: Reduction) -> None:
         size, step, lanes = target.nbytes, self._room * TILE_BYTES, _lanes([(range(1), source)])
-        result = stamp.writable(flat(target, stored_type(reduction)), size <= step)
+        result = attempt.writable(flat(target, stored_type(reduction)), size <= step)
         for offset in range(0, size or 1, step):
             self._stage(lanes, offset, self._room)
-            self._gate(stamp, self._kind(stamp, False))
+            self._barrier(attempt, self._on_loss(attempt, False))
             part = _cut(result, offset, step)
             if self._window.slots > 2 and part.nbytes > _SHARED_WORK_BYTES:
-                self._reduce_together(stamp, part, reduction)
+                self._reduce_together(attempt, part, reduction)
             else:
                 self._reduce(part, 0, reduction)
 
-    def _move(self, stamp: QueuedAttempt, sources: _Parts, targets: _Parts, width: int, lane: int) -> None:
+    def _move(self, attempt: QueuedAttempt, sources: _Parts, targets: _Parts, width: int, lane: int) -> None:
         """Stage sources in their ranks' lanes, and copy from every peer's `lane`, `width` tiles in each round."""
-        step, longest, is_uneven = width * TILE_BYTES, _longest([*sources, *targets]), bool(stamp.sizes)
+        step, longest, is_uneven = width * TILE_BYTES, _longest([*sources, *targets]), bool(attempt.sizes)
         lanes, at_once = _lanes(sources), longest <= step and not is_uneven
-        results = _lanes([(ranks, stamp.writable(part, at_once, ranks)) for ranks, part in targets if part.nbytes])
+        results = _lanes([(ranks, attempt.writable(part, at_once, ranks)) for ranks, part in targets if part.nbytes])
         results.sort(key=lambda result: result[0] < self._rank)  # or all ranks would read from one peer at a time
         if is_uneven:
-            self.declare(self._sizes, [size for pair in stamp.sizes.values() for size in pair])
+            self.declare(self._sizes, [size for pair in attempt.sizes.values() for size in pair])
         for offset in range(0, longest or 1, step):
             self._stage(lanes, offset, width)
             if is_uneven and offset:
-                self._gate(stamp, layout.OPTIONAL, layout.FURTHER)
+                self._barrier(attempt, OnLoss.IGNORE, Extra.FURTHER)
             else:
-                self._gate(stamp, self._kind(stamp, not stamp.staged))
+                self._barrier(attempt, self._on_loss(attempt, not attempt.staged))
             if is_uneven and not offset:
-                self.kernels["measure"](self._sizes, self.words, self.page_on_device, step // targets[0][1].itemsize)
+                self.kernels["measure"](self._sizes, self.words, self.page.on_device, step // targets[0][1].itemsize)
             for rank, rows, size in results:
                 if offset < size:
                     tiles = _tiles(size, offset, width)
                     self.kernels["collect"](rows, self._bytes, self.words, self._room, lane, rank, *tiles)
         if is_uneven:
-            self._gate(stamp, self._kind(stamp, not stamp.staged), layout.CLOSING)
+            self._barrier(attempt, self._on_loss(attempt, not attempt.staged), Extra.CLOSING)
 
     def _stage(self, lanes: _Lanes, offset: int, width: int) -> None:
         for rank, rows, size in lanes:
@@ -217,18 +221,26 @@ class Board(Transport):
                 tiles = _tiles(size, offset, width)
                 self.kernels["stage"](rows, self._bytes, self.words, self._room, rank * width, width, *tiles)
 
-    def _kind(self, stamp: QueuedAttempt, is_separable: bool) -> int:
+    def _on_loss(self, attempt: QueuedAttempt, is_separable: bool) -> OnLoss:
         """A rank that is lost after the first round must be taken out of the results: alone, or by starting again."""
-        if not stamp.strict and (not stamp.steps or is_separable):
-            return layout.TOLERANT
-        stamp.may_start_again = stamp.may_repeat and not stamp.strict
-        return layout.REPEATED if stamp.may_start_again else layout.STRICT
+        if not attempt.strict and (not attempt.steps or is_separable):
+            return OnLoss.LEAVE_OUT
+        attempt.may_start_again = attempt.may_repeat and not attempt.strict
+        return OnLoss.REPEAT if attempt.may_start_again else OnLoss.FAIL
 
-    def _gate(self, stamp: QueuedAttempt, kind: int, number: int | None = None) -> None:
+    def _barrier(self, attempt: QueuedAttempt, on_loss: OnLoss, number: int | None = None) -> None:
         if number is None:
-            number, stamp.steps = stamp.steps, stamp.steps + 1
-        operands = self._flags, self.words, self.page_on_device, self.alarm
-        self.kernels["gate"](*operands, digest_of(stamp.label), stamp.needs, kind, number, stamp.sequence)
+            number, attempt.steps = attempt.steps, attempt.steps + 1
+        operands = self._flags, self.words, self.page.on_device, self.alarm.word, self.alarm.notice
+        self.kernels["barrier"](
+            *operands,
+            digest_of(attempt.label),
+            attempt.needs,
+            attempt.adapts,
+            int(on_loss),
+            int(number),
+            attempt.sequence,
+        )
 
     def _stacked(self, dtype: torch.dtype) -> Tensor:
         if dtype not in self._typed:
@@ -240,9 +252,9 @@ class Board(Transport):
             kernel = self.kernels[f"reduce.{REDUCTIONS[reduction.kernel]}"]
             kernel(target, self._stacked(target.dtype), self.words, self._room, first, int(reduction.average))
 
-    def _reduce_together(self, stamp: QueuedAttempt, target: Tensor, reduction: Reduction) -> None:
+    def _reduce_together(self, attempt: QueuedAttempt, target: Tensor, reduction: Reduction) -> None:
         name, average = REDUCTIONS[reduction.kernel], int(reduction.average)
         operands = self._stacked(target.dtype), self.words, self._room
         self.kernels[f"reduce_share.{name}"](*operands, -(-target.nbytes // TILE_BYTES), average)
-        self._gate(stamp, layout.OPTIONAL)
+        self._barrier(attempt, OnLoss.IGNORE)
         self.kernels[f"gather_shares.{name}"](target, *operands, average)

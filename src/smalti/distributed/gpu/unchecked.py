@@ -1,0 +1,126 @@
+"""Where a failure on the GPU comes out in a program that never calls `check`.
+
+It is raised at the end of a backward pass that has made collectives, and before an optimiser's step. (A device context
+adds its window of unchecked calls, and its own end.) One that nothing raises ends the process.
+"""
+
+import functools
+import multiprocessing.util
+import os
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from smalti.distributed._native import fail_at_exit
+from smalti.distributed.errors import DistributedError
+from smalti.distributed.gpu.context import DeviceContext, check_together, contexts, failed_contexts
+from smalti.distributed.gpu.streams import current_stream, is_capturing, made_current
+
+UNRAISED_SECONDS = 60.0
+_WATCH_SECONDS = 0.5
+_torch: Any = torch
+_queue_callback = _torch.autograd.Variable._execution_engine.queue_callback
+_last_backward = -1  # the latest pass that has the check at its end
+
+
+@functools.cache
+def install() -> None:
+    """Once in a process, with its first group on a GPU."""
+    register_optimizer_step_pre_hook(_torch._disable_dynamo(lambda *_: check_used_results()))
+    threading.Thread(target=_watch, name="smalti-unraised", daemon=True).start()
+    if multiprocessing.parent_process():  # a forked worker runs no exit handlers
+        multiprocessing.util.Finalize(None, _end_worker, exitpriority=-100)
+
+
+def check_used_results() -> None:
+    """Wait for the current stream, and raise if it has gone past a failed call."""
+    in_use = [context for context in list(contexts) if not is_capturing(context.device)]
+    for device in {context.device for context in in_use if context.take_news()}:
+        with made_current(device):
+            if device.type == "cuda":
+                current_stream(device).synchronize()
+    if any(context.has_passed_on_failure() for context in in_use):
+        synchronize_all()
+        check_together(failed_contexts())
+
+
+def check_after_backward() -> None:
+    """DDP and FSDP finish a pass in callbacks too, so the check is queued again from its callback, to be the last."""
+    global _last_backward
+    if (task := _torch._C._current_graph_task_id()) != _last_backward:
+        _last_backward = task
+        _queue_callback(lambda: _queue_callback(_end_backward))
+
+
+def _end_backward() -> None:
+    """A reentrant checkpoint runs a pass inside a node of another. The check then waits for the outer one's end."""
+    if (node := _torch._C._current_autograd_node()) is None:
+        check_used_results()
+    elif successor := next((each for each, _ in node.next_functions if each), None):
+
+        def in_outer_pass(_: object) -> None:
+            handle.remove()
+            check_after_backward()
+
+        handle = successor.register_prehook(in_outer_pass)
+
+
+def synchronize_all() -> None:
+    for context in list(contexts):
+        context.synchronize()
+
+
+def report_at_exit() -> None:
+    """With the devices idle. Python still shuts down as usual, so that files are written out."""
+    if error := _unraised_error():
+        _show(error, "nothing raised this failure, so the exit status is 1")
+        fail_at_exit()
+
+
+def _end_worker() -> None:
+    synchronize_all()
+    if error := _unraised_error():
+        _end_process(error, "nothing raised this failure, so the exit status is 1")
+
+
+def _unraised_error() -> DistributedError | None:
+    return next(filter(None, (context.unraised_error() for context in failed_contexts())), None)
+
+
+def _watch() -> None:
+    """A program that only replays graphs makes no call that could raise."""
+    since: dict[DeviceContext, float] = {}
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        now = time.monotonic()
+        since = {context: since.get(context, now) for context in failed_contexts() if _is_neglected(context)}
+        for context, start in since.items():
+            limit = max(UNRAISED_SECONDS, context.seconds if context.is_checked_by_program else 0)
+            if now - start > limit and (error := context.unraised_error()):
+                _end_process(error, f"nothing raised this failure for {limit:g} s, so the process ends")
+
+
+def _is_neglected(context: DeviceContext) -> bool:
+    sequencer = context.sequencer
+    return not (context.is_reviewing or sequencer.dismissed or sequencer.roster.generation < 0)
+
+
+def _show(error: DistributedError, consequence: str) -> None:
+    print(f"{''.join(traceback.format_exception_only(error))}smalti: {consequence}", file=sys.stderr, flush=True)
+
+
+def _end_process(error: DistributedError, consequence: str) -> NoReturn:
+    try:
+        _show(error, consequence)
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
+
+
+os.register_at_fork(after_in_child=contexts.clear)
+os.register_at_fork(after_in_child=install.cache_clear)

@@ -1,0 +1,80 @@
+"""Wrappers around those of torch's functions that tell a backend too little, or assume that no rank is ever absent.
+
+They change nothing for the groups of other backends.
+"""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import Reducer
+from torch.distributed import distributed_c10d as c10d
+from torch.nn.parallel import DistributedDataParallel
+
+from smalti.distributed.group import HOLDS_OBJECT, Group, ddp_state
+
+Function = Callable[..., Any]
+
+
+def _wrap(wrapper: Function, name: str, *owners: object) -> None:
+    original = getattr(owners[0], name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
+
+    for owner in owners:
+        setattr(owner, name, wrapped)
+
+
+def _mark_object(original: Function, *arguments: Any, **keywords: Any) -> Any:
+    """Gathering objects is two gathers of plain tensors, in which an absent rank's zeros would be no pickle."""
+    tensors = original(*arguments, **keywords)
+    for tensor in tensors:
+        setattr(tensor, HOLDS_OBJECT, True)
+    return tensors
+
+
+def _announce_batch(original: Function, operations: Any) -> None:
+    """Before 2.14, `batch_isend_irecv` makes its coalescing calls only on groups that are written in C++."""
+    original(operations)
+    if isinstance(group := operations[0].group or dist.group.WORLD, Group):
+        group.expect_batch([(each.tensor, each.group_peer, each.op.__name__ == "isend") for each in operations])
+
+
+def _order_buckets(original: Function, reducer: Any) -> Any:
+    """In its second pass, DDP takes the order of its buckets from rank 0. That of any rank would do."""
+    ddp_state.is_ordering_buckets = True
+    try:
+        return original(reducer)
+    finally:
+        ddp_state.is_ordering_buckets = False
+
+
+def _broadcast_buffers(original: Function, model: Any, tensors: Any, size: int, authoritative_rank: int = 0) -> Any:
+    """So would any rank's buffers."""
+    if isinstance(group := model.process_group, Group):
+        group.sequencer.drain()
+        active = group.sequencer.active_ranks()
+        if authoritative_rank not in active and group.sequencer.roster.generation >= 0:
+            authoritative_rank = active[0]
+    return original(model, tensors, size, authoritative_rank)
+
+
+def _monitored_barrier(
+    original: Function, group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
+) -> Any:
+    """Before 2.14, torch refuses it for every backend whose name is not "gloo"."""
+    if isinstance(found := group or dist.group.WORLD, Group):
+        return found.monitored_barrier(timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout)
+    return original(group, timeout, wait_all_ranks)
+
+
+def install() -> None:
+    _wrap(_mark_object, "_object_to_tensor", c10d)
+    _wrap(_announce_batch, "_check_p2p_op_list", c10d)
+    _wrap(_monitored_barrier, "monitored_barrier", c10d, dist)
+    _wrap(_order_buckets, "_rebuild_buckets", Reducer)
+    _wrap(_broadcast_buffers, "_distributed_broadcast_coalesced", DistributedDataParallel)
