@@ -10,7 +10,6 @@ offset  bytes
                the binaries, in the index's order, with nothing between or after them
 """
 
-import contextlib
 import hashlib
 import json
 import os
@@ -22,6 +21,7 @@ from typing import Any, BinaryIO
 
 from smalti.errors import SmaltiError
 from smalti.runtime.bundle_plan import parse_json, plan_from_data, plan_to_data
+from smalti.runtime.files import replace_file
 from smalti.runtime.plan import Plan
 
 MAGIC = b"\x89SMALTI\n"
@@ -56,21 +56,12 @@ class Entry:
 def write_bundle(path: str | os.PathLike[str], entries: Mapping[str, Entry]) -> None:
     """Replace the file in one step: if anything fails, what was there stays."""
     data = _encode(entries)
-    target = os.path.realpath(path)
-    partial = f"{target}.{os.urandom(4).hex()}.partial"
-    if os.path.exists(target) and not os.path.isfile(target):
+    if os.path.exists(path) and not os.path.isfile(path):
         raise BundleError(f"cannot write the bundle {os.fspath(path)}: it exists, and is not a file")
     try:
-        with open(partial, "xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
+        replace_file(path, data)
     except OSError as error:
         raise BundleError(f"cannot write the bundle {os.fspath(path)}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
 
 
 def _encode(entries: Mapping[str, Entry]) -> bytes:

@@ -31,7 +31,7 @@ _OURS = re.compile(r"[0-9a-f]{64}\.(entry|lock|[0-9a-f]{16}\.partial)")
 _SECONDS_UNTIL_ABANDONED = 3600
 _SECONDS_TO_WAIT_FOR_A_PEER = 120
 _TRIMS_PER_LIMIT = 64
-_NOT_THE_COMPILER = {"__pycache__", "bench", "cli", "distributed", "explain", "ffi", "native", "ops", "simulate"}
+_NOT_THE_COMPILER = {"__pycache__", "cli", "distributed", "explain", "ffi", "native", "ops", "simulate"}
 
 
 class CacheWarning(UserWarning):
