@@ -95,6 +95,9 @@ def test_the_cuda_array_interface_is_enough(driver):
     on_device(axpy_plan(written("out")))(x, y, 2, out)
     assert_array_equal(out.host, 2 * x.host + y.host)
     assert driver.launches[0].device == 1
+    field = np.zeros(len(x.host), [("value", "float32"), ("tag", "int8")])["value"]
+    with pytest.raises(ArgumentError, match=r"'y' .* strides are not whole elements"):
+        on_device(axpy_plan(written("out")))(x, Bare(field), 2, out)
 
 
 def test_clusters_cooperation_and_large_shared_memory(driver):

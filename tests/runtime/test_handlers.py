@@ -340,3 +340,16 @@ def test_a_handler_calls_cublas(caller):
 
     left, right = integers(33, 20), integers(20, 7)
     assert_array_equal(caller(lambda left, right: gemm(left + 1, right) * 2, left, right), (left + 1) @ right * 2)
+
+
+@pytest.mark.parametrize(
+    ("version", "name"), [(None, "dltensor"), ((0, 8), "dltensor"), ((1, 0), "dltensor_versioned")]
+)
+def test_a_buffer_is_lent_in_the_version_of_dlpack_that_is_asked_for(version, name):
+    @ffi.handler
+    def double(x: Vector, out: Output):
+        capsules = [buffer.__dlpack__(max_version=version) for buffer in (x, out, out)]
+        assert all(f'"{name}"' in repr(capsule) for capsule in capsules)
+        torch.from_dlpack(capsules[1]).copy_(2 * torch.from_dlpack(capsules[0]))
+
+    assert_array_equal(double(x := integers(5)), 2 * x)

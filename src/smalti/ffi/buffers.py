@@ -74,15 +74,21 @@ class Buffer:
         self,
         *,
         stream: int | None = None,
-        max_version: object = None,
+        max_version: tuple[int, int] | None = None,
         dl_device: object = None,
         copy: bool | None = None,
     ) -> object:
-        """It never copies, and orders no stream: the consumer must work on the handler's."""
+        """It never copies, and orders no stream: the consumer must work on the handler's.
+
+        A consumer that does not ask for DLPack 1.0 cannot be told that a buffer is read-only.
+        """
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a handler's buffer is only lent in place")
+        return self._lend(versioned=max_version is not None and max_version[0] >= 1)
+
+    def _lend(self, versioned: bool = True) -> object:
         view = View(self.address, self.device.key, dtypes.key_of(self.dtype), len(self.shape), self.shape, self.strides)
-        return _native.export_tensor(view, self.read_only, self._owner)
+        return _native.export_tensor(view, self.read_only, self._owner, versioned)
 
 
 def allocate(call: Call, shape: int | Sequence[int], dtype: object, scratch: bool) -> Buffer:
@@ -109,4 +115,4 @@ class _InsideHandler(Framework):
         return lambda shape, _: allocate(current_call(), shape, dtype, scratch=True)
 
 
-register_kind(Buffer, Kind(Route.DLPACK, framework=_InsideHandler(), reader=Buffer.__dlpack__))
+register_kind(Buffer, Kind(Route.DLPACK, framework=_InsideHandler(), reader=Buffer._lend))

@@ -98,7 +98,12 @@ def _export_cuda_array(array: Any) -> object:
     """An array that only has the CUDA array interface. If that names a stream, the host waits for it."""
     interface, driver = array.__cuda_array_interface__, get_driver("cuda")
     (address, read_only), shape, dtype = interface["data"], tuple(interface["shape"]), np.dtype(interface["typestr"])
-    strides = tuple(stride // dtype.itemsize for stride in interface.get("strides") or ()) or dense_strides(shape)
+    steps = interface.get("strides") or ()
+    if any(extent > 1 and step % dtype.itemsize for extent, step in zip(shape, steps, strict=False)):
+        raise BufferError("its strides are not whole elements")
+    if interface.get("mask") is not None:
+        raise BufferError("it has a mask")
+    strides = tuple(step // dtype.itemsize for step in steps) or dense_strides(shape)
     device = Device("cuda", driver.device_of(address)) if address else current_device("cuda")
     if interface.get("stream") not in (None, _DEFAULT_STREAM):
         with driver.using(device.index):

@@ -16,6 +16,12 @@ typedef struct {
     uint64_t byte_offset;
 } DlTensor;
 
+/* From before DLPack 1.0. It cannot say that a tensor is read-only. */
+typedef struct {
+    DlTensor tensor;
+    void *manager, *deleter;
+} DlManagedTensor;
+
 typedef struct {
     uint32_t major, minor;
     void *manager, *deleter;
