@@ -236,7 +236,7 @@ def test_loading_and_running_import_no_compiler_and_load_no_library():
         FIXTURE,
         FIXTURE.parent.parent,
     )
-    assert said.splitlines() == ["1 False", "compat errors libraries runtime"]
+    assert said.splitlines() == ["1 False", "compat errors forks libraries runtime"]
 
 
 @pytest.mark.gpu

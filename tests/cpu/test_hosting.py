@@ -1,11 +1,14 @@
 """The thread pool, the compiler and the fall-back to the interpreter."""
 
+import gc
 import os
+import signal
 import subprocess
 import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -113,6 +116,67 @@ assert os.waitpid(child, 0)[1] == 0 and kernel(np.zeros(1, np.int32)).all()
     subprocess.run(
         [sys.executable, "-c", script], env=os.environ | {"SMALTI_NUM_THREADS": "4"}, check=True, timeout=600
     )
+
+
+def test_a_child_that_is_forked_during_a_compile_can_compile():
+    script = f"""
+import os, runpy, signal, threading, time, smalti
+names = runpy.run_path({__file__!r})
+started = threading.Event()
+
+@smalti.jit(target="cpu")
+def slow():
+    started.set()
+    time.sleep(0.2)
+    return names["counting"]()
+
+(thread := threading.Thread(target=slow)).start()
+started.wait()
+if not (child := os.fork()):
+    signal.alarm(100)
+    os._exit(int(not names["counts_once"](slow(), (2, 1, 2))))
+assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=600)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_signals_exception_stops_a_kernel_between_blocks(count):
+    prelude = "__device__ int doze() { extern int usleep(unsigned); usleep(5000); return 1; }"
+
+    @T.prim_func
+    def doze(done: T.Tensor((20000,), "int32")):
+        with T.Kernel(20000, threads=1, prelude=prelude) as block:
+            done[block] = T.call_extern("int32", "doze")
+
+    def interrupt():
+        while not done.any():
+            threading.Event().wait(0.001)
+        signal.raise_signal(signal.SIGUSR1)
+
+    kernel, done = smalti.compile(doze, target="cpu"), np.zeros(20000, np.int32)
+    threads.set_num_threads(count)
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            kernel(done)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert not done[-1] and counts_once(smalti.compile(counting(), target="cpu"), (3, 5, 7))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_code_of_a_dropped_kernel_is_unloaded():
+    def libraries():
+        return {line.split()[5] for line in Path("/proc/self/maps").read_text().splitlines() if "/smalti-" in line}
+
+    before = libraries()
+    kernel = smalti.compile(counting(), target="cpu")
+    assert counts_once(kernel, (2, 1, 2)) and libraries() - before
+    del kernel
+    gc.collect()
+    assert not libraries() - before
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2", 10**6])

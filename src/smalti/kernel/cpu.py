@@ -11,11 +11,14 @@ from smalti.kernel.backends import Build, Job, find_backend, postprocessed
 from smalti.kernel.pass_configs import PassConfigKey
 from smalti.kernel.planning import with_launches
 from smalti.kernel.target import Target
+from smalti.runtime._native import interrupt_check_address
 from smalti.runtime.code import HostCode
 from smalti.runtime.plan import Plan
 from smalti.threads import _native
 from smalti.toolchain import cached
 from smalti.toolchain.host import NoHostCompiler, host_compiler, load_library
+
+_native.set_interrupt_check(interrupt_check_address())
 
 _said: dict[Any, Any] = {}  # Python's record of the warnings that it has shown
 
@@ -40,7 +43,10 @@ def build(job: Job) -> Build:
 def _compile(job: Job) -> Build:
     source, plan = write(job)
     source, compiler = postprocessed(source, job.target), host_compiler()
-    binary = cached([source, compiler.identity], lambda: {"binary": compiler.build(source)})["binary"]
+    flags = job.options.flags
+    binary = cached([source, compiler.identity(source, flags)], lambda: {"binary": compiler.build(source, flags)})[
+        "binary"
+    ]
     return Build(job.target, load(plan, binary), source, binary)
 
 

@@ -1,19 +1,24 @@
-"""`@smalti.jit`: a function whose kernels are traced on demand and remembered by their compile-time arguments."""
+"""`@smalti.jit`: a function whose kernels are traced on demand and remembered while what they read is unchanged."""
 
 import dataclasses
 import functools
 import inspect
-import threading
+import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, Unpack, overload
 
-from smalti import ir
+import numpy as np
+
+from smalti import forks, ir
 from smalti.errors import ArgumentError, CompileError, SmaltiError, Span
-from smalti.kernel.kernel import Kernel, as_program
+from smalti.kernel.guards import Argument, Guards, Watch
+from smalti.kernel.kernel import Kernel, as_program, fixed
 from smalti.kernel.options import Keywords, Options
-from smalti.kernel.planning import signature_of
-from smalti.runtime._native import call_key
-from smalti.runtime.constants import constant_of, frozen
+from smalti.kernel.variants import Traced, Variant, Variants, outline
+from smalti.language import Tensor, eager, source
+from smalti.runtime._native import call_key, find_route
+from smalti.runtime.constants import constant_of
 from smalti.runtime.frameworks import layout_of
 from smalti.runtime.operators import Backward, Traceable, dynamo_is_tracing
 from smalti.runtime.plan import Plan
@@ -26,14 +31,18 @@ _REMEMBERED_CALLS = 4096
 class _Route(NamedTuple):
     """How one form of call reaches its kernel. With no `pick`, the kernel is what the call returns."""
 
+    guards: Guards
     kernel: Kernel
     pick: slice | Callable[[tuple[Any, ...], dict[str, Any]], tuple[Any, ...]] | None
 
 
 class _Call(NamedTuple):
+    """`constants` has the sizes that are given by keyword too. `is_symbolic` if torch.compile gave any of them."""
+
     constants: dict[str, Any]
     run_time: dict[str, Any]
     bound: inspect.BoundArguments
+    is_symbolic: bool
 
 
 class JitFunction(Traceable):
@@ -53,16 +62,18 @@ class JitFunction(Traceable):
         self._name = getattr(function, "__name__", "the kernel")
         self._places: frozenset[int | str] = frozenset()
         self._routes: dict[Hashable, _Route] = {}
-        self._kernels: dict[Hashable, list[Kernel]] = {}
-        self._twins: dict[Kernel, Kernel] = {}
-        self._locks: dict[Hashable, Any] = {}
+        self._fingerprints: dict[Hashable, tuple[Guards, str]] = {}
+        self._variants = Variants()
+        self._twins: weakref.WeakKeyDictionary[Kernel, Kernel] = weakref.WeakKeyDictionary()
+        source.remember(function)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if dynamo_is_tracing():
-            from smalti.runtime.frameworks.dynamo import KernelInGraph, call_in_graph, is_lazy
+            from smalti.runtime.frameworks.dynamo import call_function
 
-            return (KernelInGraph if is_lazy(self._token) else call_in_graph)(self._token, arguments, keywords)
-        kernel, pick = self._routes.get(call_key(arguments, keywords, self._places)) or self._route(arguments, keywords)
+            return call_function(self._token, arguments, keywords)
+        route = find_route(self._routes, arguments, keywords, self._places)
+        _, kernel, pick = route or self._route(arguments, keywords)
         if pick is None:
             return kernel
         passed = arguments[pick] if isinstance(pick, slice) else pick(arguments, keywords)
@@ -80,6 +91,12 @@ class JitFunction(Traceable):
         return self._run_time is None
 
     @property
+    def run_time_places(self) -> frozenset[int | str]:
+        """The names of the run-time parameters, and the positions of those that have one."""
+        names = self._run_time or ()
+        return frozenset((*names, *(at for at, name in enumerate(self._positional()) if name in names)))
+
+    @property
     def out_idx(self) -> int | Sequence[int] | None:
         return self.options.out_idx
 
@@ -89,7 +106,18 @@ class JitFunction(Traceable):
 
     def compile(self, /, *arguments: Any, **keywords: Any) -> Kernel:
         """The kernel for these arguments. In the eager style, a T.Tensor or sizes can stand in for a tensor."""
-        return self._kernel(self._bind(arguments, keywords, partly=True))
+        return self._kernel(self._variant(self._bind(arguments, keywords, partly=True)))
+
+    def fingerprint(self, /, *arguments: Any, **keywords: Any) -> str:
+        """A hash of what `compile` would build now: the program, its flags and its headers. It builds nothing."""
+        found = find_route(self._fingerprints, arguments, keywords, self._places)
+        if found is None:
+            call = self._bind(arguments, keywords, partly=True)
+            key, variant = self._key(call, arguments, keywords), self._variant(call)
+            found = variant.guards, variant.traced.fingerprint
+            _remember(self._fingerprints, key, found)
+        fingerprint: str = found[1]
+        return fingerprint
 
     def par_compile(
         self, configs: Iterable[Any], num_workers: int | None = None, ignore_error: bool = False
@@ -113,7 +141,7 @@ class JitFunction(Traceable):
 
     def get_tir(self, /, *arguments: Any, **keywords: Any) -> ir.Program:
         """The traced program for these arguments, before `out_idx` is applied."""
-        return self._trace(self._bind(arguments, keywords, partly=True))
+        return self._trace(self._bind(arguments, keywords, partly=True), {})
 
     def get_kernel_source(self, /, *arguments: Any, **keywords: Any) -> str:
         return self.compile(*arguments, **keywords).get_kernel_source()
@@ -127,26 +155,33 @@ class JitFunction(Traceable):
     def with_backward(self, backward: Backward) -> Self:
         """A twin whose kernels all have this backward. Its inputs are the run-time arguments."""
         twin = super().with_backward(backward)
-        twin._routes, twin._twins = {}, {}
+        twin._routes, twin._twins = {}, weakref.WeakKeyDictionary()
         return twin
+
+    def forget_calls(self) -> None:
+        self._routes.clear()
+        self._fingerprints.clear()
 
     @functools.cached_property
     def _run_time(self) -> tuple[str, ...] | None:
-        from smalti.language.eager import runtime_parameters
-
-        return runtime_parameters(self.function)
+        return eager.runtime_parameters(self.function)
 
     def _route(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Route:
         call = self._bind(arguments, keywords, partly=False)
-        kernel = self._kernel(call)
-        route = _Route(kernel, None if self.is_lazy else self._picker(kernel, len(arguments)))
-        positional = self._positional()
-        self._places = frozenset((*call.run_time, *(at for at, name in enumerate(positional) if name in call.run_time)))
-        if (key := call_key(arguments, keywords, self._places)) is not None:
-            if len(self._routes) >= _REMEMBERED_CALLS:
-                self._routes.clear()
-            self._routes[key] = route
+        key = self._key(call, arguments, keywords)
+        variant = self._variant(call)
+        kernel = self._kernel(variant)
+        route = _Route(variant.guards, kernel, None if self.is_lazy else self._picker(kernel, len(arguments)))
+        _remember(self._routes, key, route)
         return route
+
+    def _key(self, call: _Call, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
+        """What `find_route` will look for. None if the next such call must go the long way too."""
+        self._places = self._places or self.run_time_places
+        has_stand_in = any(isinstance(call.bound.arguments[name], Tensor) for name in call.run_time)
+        if call.is_symbolic or has_stand_in or _torch_is_compiling():
+            return None
+        return call_key(arguments, keywords, self._places)
 
     def _positional(self) -> list[str]:
         return [
@@ -168,13 +203,12 @@ class JitFunction(Traceable):
             [keywords.get(name, default) if at is None else arguments[at] for at, name, default in places]
         )
 
+    @forks.compiling()
     def _bind(self, arguments: tuple[Any, ...], keywords: dict[str, Any], partly: bool) -> _Call:
         """Keywords that an eager function does not have are sizes."""
         parameters, run_time = self.signature.parameters, self._run_time or ()
         takes_any = self.is_lazy or any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
-        sizes = {
-            name: constant_of(value) for name, value in keywords.items() if not takes_any and name not in parameters
-        }
+        sizes = {name: value for name, value in keywords.items() if not takes_any and name not in parameters}
         try:
             bound = self.signature.bind_partial(
                 *arguments, **{name: value for name, value in keywords.items() if name not in sizes}
@@ -185,16 +219,17 @@ class JitFunction(Traceable):
         for name in parameters:
             if name not in bound.arguments and not (partly and name in run_time):
                 raise ArgumentError(f"{self._name}: the argument {name!r} is missing")
-        bound.arguments.update(
-            {name: constant_of(value) for name, value in bound.arguments.items() if name not in run_time}
-        )
-        constants = {name: value for name, value in bound.arguments.items() if name not in run_time}
+        given = {name: value for name, value in bound.arguments.items() if name not in run_time} | sizes
+        for name, value in given.items():
+            if isinstance(value, np.ndarray):  # most likely, it was meant for the kernel
+                message = f"{self._name}: {name!r} is fixed at compile time, so it must be hashable"
+                raise ArgumentError(f"{message}. To build an array's values in, pass its .tolist()")
+        constants = constant_of(given)
+        bound.arguments.update({name: value for name, value in constants.items() if name not in sizes})
         seen = {name: self._layout(name, value) for name, value in bound.arguments.items() if name in run_time}
-        return _Call(constants | sizes, seen, bound)
+        return _Call(constants, seen, bound, constants is not given)
 
     def _layout(self, name: str, value: Any) -> Any:
-        from smalti.language import Tensor
-
         if isinstance(value, Tensor):
             shape, strides = (tuple(x) if isinstance(x, Sequence) else (x,) for x in (value.shape, value.strides or ()))
             if not all(isinstance(number, int) for number in (*shape, *strides)):
@@ -205,38 +240,79 @@ class JitFunction(Traceable):
         except (BufferError, RuntimeError) as error:
             raise ArgumentError(f"{self._name}: {name!r} cannot be passed to a kernel: {error}") from error
 
-    def _kernel(self, call: _Call) -> Kernel:
-        absent = tuple(name for name, value in call.run_time.items() if value is None)
-        key = absent, frozenset((name, self._frozen(name, value)) for name, value in call.constants.items())
-        with self._locks.setdefault(key, threading.RLock()):
-            known = self._kernels.setdefault(key, [])
-            kernel = next((kernel for kernel in reversed(known) if self._serves(kernel, call)), None)
-            if kernel is None:
-                program = self._trace(call)
-                kernel = next((kernel for kernel in known if ir.show(kernel.program) == ir.show(program)), None)
-            if kernel is None:
-                if not self.is_lazy:
-                    _check(signature_of(program), call)  # so that a wrong call costs no build
-                known.append(kernel := Kernel(program, self.options))
-            if self.backward is not None and kernel not in self._twins:
-                self._twins[kernel] = kernel.with_backward(self.backward)
-            return self._twins.get(kernel, kernel)
+    def _kernel(self, variant: Variant) -> Kernel:
+        kernel = variant.traced.kernel
+        if self.backward is None:
+            return kernel
+        return self._twins.get(kernel) or self._twins.setdefault(kernel, kernel.with_backward(self.backward))
 
-    def _serves(self, kernel: Kernel, call: _Call) -> bool:
-        """Tracing sees nothing of a tensor but what the program's signature then says, so any that fits will do."""
+    @forks.compiling()
+    def _variant(self, call: _Call) -> Variant:
+        """One whose guards hold, traced now if there is none."""
+        arguments, keywords = self._arguments(call)
+        given = {each.name: each.value for each in (*arguments, *keywords.values()) if each}
+        owners: list[weakref.ref[Any]] = []
+        kinds = [(name, isinstance(value, Layout)) for name, value in call.run_time.items() if value is not None]
+        key = frozenset(kinds), frozenset((name, outline(value, owners)) for name, value in call.constants.items())
+        watch = functools.partial(Watch, self.function, arguments, keywords, self._lists())
+        with self._variants.lock(key):
+            known = self._variants[key]
+            found = next((each for each in known if each.guards.hold((), given) and self._serves(each, call)), None)
+            for variant in [found] if found else self._traced(call, watch, known):
+                variant.owners = tuple(owners)
+                self._variants.use(key, variant)
+        if not found and self._variants.trim():
+            self.forget_calls()
+        if variant.guards.steps and _torch_is_compiling():
+            from smalti.kernel.guards.graphs import guard_graph
+
+            guard_graph(self._name, variant.guards, given, watch)
+        return variant
+
+    def _arguments(self, call: _Call) -> tuple[list[Argument | None], dict[str, Argument | None]]:
+        """The call's positional and other arguments, as guards find them in any call. Those of run time are None."""
+        arguments: list[Argument | None] = []
+        keywords: dict[str, Argument | None] = {}
+        for name, parameter in self.signature.parameters.items():
+            value, position = call.constants.get(name), len(arguments)
+            if parameter.kind == parameter.VAR_POSITIONAL:
+                arguments += [Argument(item, at, f"*{at}", None) for at, item in enumerate(value or (), position)]
+            elif parameter.kind == parameter.VAR_KEYWORD:
+                keywords |= {key: Argument(item, -1, key, None) for key, item in (value or {}).items()}
+            elif parameter.kind == parameter.KEYWORD_ONLY:
+                keywords[name] = Argument(value, -1, name, parameter.default) if name in call.constants else None
+            else:
+                arguments.append(Argument(value, position, name, parameter.default) if name in call.constants else None)
+        sizes = call.constants.keys() - self.signature.parameters
+        return arguments, keywords | {name: Argument(call.constants[name], -1, name, None) for name in sizes}
+
+    def _lists(self) -> list[object]:
+        """The options that can be changed in place."""
+        return [each for each in (self.options.compile_flags, self.options.link) if isinstance(each, list)]
+
+    def _traced(self, call: _Call, start: Callable[[], Watch], known: Sequence[Variant]) -> list[Variant]:
+        sizes: dict[Any, Any] = {}
+        watch = start()
+        traced = Traced(watch.run(lambda: self._trace(call, sizes)), fixed(self.options))
+        traced = next((each.traced for each in known if each.traced.is_like(traced)), traced)
+        if not self.is_lazy:
+            _check(traced.signature, call)  # so that a wrong call costs no build
+        conditions = [traced.files.are_unchanged] if traced.files.paths else []
+        return [Variant(guards, sizes, traced, ()) for guards in watch.guards(conditions)]
+
+    def _serves(self, variant: Variant, call: _Call) -> bool:
+        """Any tensors will do that fit the program's signature, and agree in what the trace read of them."""
         try:
-            return self.is_lazy or _check(kernel.plan, call)
+            return self.is_lazy or (
+                eager.agrees(variant.sizes, call.run_time) and _check(variant.traced.signature, call)
+            )
         except ArgumentError:
             return False
 
-    def _trace(self, call: _Call) -> ir.Program:
+    def _trace(self, call: _Call, sizes: dict[Any, Any]) -> ir.Program:
         if not self.is_lazy:
-            from smalti.language.eager import trace
-
-            tensors = {
-                name: value for name, value in call.run_time.items() if value is None or isinstance(value, Layout)
-            }
-            return as_program(trace(self.function, call.constants | tensors))
+            tensors = {name: value for name, value in call.run_time.items() if value is not None}
+            return as_program(eager.trace(self.function, call.constants | tensors, sizes))
         result = self.function(*call.bound.args, **call.bound.kwargs)
         if not isinstance(getattr(result, "program", result), ir.Program):
             code = getattr(inspect.unwrap(self.function), "__code__", None)
@@ -246,20 +322,25 @@ class JitFunction(Traceable):
             )
         return as_program(result)
 
-    def _frozen(self, name: str, value: Any) -> Hashable:
-        try:
-            return frozen(value)
-        except TypeError as error:
-            message = f"{self._name}: {name!r} is fixed at compile time, so it must be hashable: {error}"
-            raise ArgumentError(message) from None
-
 
 class _Method:
     def __init__(self, function: JitFunction) -> None:
-        self._function = function
+        self.__wrapped__ = function
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self._function if instance is None else functools.partial(self._function, instance)
+        return self.__wrapped__ if instance is None else functools.partial(self.__wrapped__, instance)
+
+
+def _remember(routes: dict[Hashable, Any], key: Hashable, route: object) -> None:
+    if len(routes) >= _REMEMBERED_CALLS:
+        routes.clear()
+    if key is not None:
+        routes[key] = route
+
+
+def _torch_is_compiling() -> bool:
+    guards = sys.modules.get("torch._guards")
+    return guards is not None and guards.TracingContext.try_get() is not None
 
 
 def _check(plan: Plan, call: _Call) -> bool:

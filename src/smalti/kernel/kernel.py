@@ -1,13 +1,12 @@
 """A traced program that can be called."""
 
 import sys
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
-from smalti import ir
+from smalti import forks, ir
 from smalti.compiler.prepare.meaning import settle_meaning
 from smalti.errors import CompileError
 from smalti.kernel.audit import chosen_target
@@ -35,9 +34,10 @@ class Kernel(Launcher):
     latency: float | None = None
     ref_latency: float | None = None
 
+    @forks.compiling()
     def __init__(self, program: ir.Program, options: Options | None = None) -> None:
         program = as_program(program)
-        self.options = options = (options or Options()).over(program.options)
+        self.options = options = fixed(options or Options()).over(program.options)
         self.program = options.with_outputs(settle_meaning(program, options.settings))
         self.target = chosen_target(options.target)
         self._builds = builds = _Builds(self.program, signature_of(self.program, options.aliases), self.target, options)
@@ -98,14 +98,14 @@ class _Builds:
         self._target = target
         self._options = options
         self._made: dict[Target, Build] = {}
-        self._lock = threading.RLock()
+        self._lock = forks.Lock()
 
     def for_device(self, device: Device) -> Build:
         return self.for_target(self._target or Target(FOLLOWING[device.platform]), device)
 
     def for_target(self, target: Target, device: Device | None = None) -> Build:
         target = settled(target, device)
-        with self._lock:
+        with forks.compiling(), self._lock:
             if target not in self._made:
                 start = time.perf_counter()
                 if target.backend in ("cpu", "interpret"):
@@ -137,6 +137,12 @@ def settled(target: Target, device: Device | None = None) -> Target:
     if backend.platform and (device or devices(backend.platform)):
         return replace(target, arch=(device or current_device(backend.platform)).arch)
     return replace(target, arch=backend.default_arch)
+
+
+def fixed(options: Options) -> Options:
+    """With copies of its lists, since a kernel may be built long after it is made."""
+    lists = {name: list(value) for name, value in vars(options).items() if isinstance(value, list)}
+    return replace(options, **lists) if lists else options  # type: ignore[arg-type]
 
 
 def as_program(value: object) -> ir.Program:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 from smalti import ir
 from smalti.errors import ArgumentError, CompileError
@@ -39,13 +39,82 @@ def _is_typed(annotation: str) -> bool:
     return bool(_TYPED.match(annotation)) and not annotation.startswith(("torch.", "np.", "numpy."))
 
 
+Sizes: TypeAlias = dict[tuple[str, str, int | None], Any]
+"""What a trace read of its tensors: by parameter, "shape", "strides", "dtype" or "ndim", and dimension or None."""
+
+
+def agrees(sizes: Sizes, tensors: Mapping[str, Any]) -> bool:
+    """Whether a trace would read the same of these tensors."""
+    ranks = all(len(tensors[name].shape) == rank for (name, field, _), rank in sizes.items() if field == "ndim")
+    return ranks and all(_size(tensors[name], *place) == seen for (name, *place), seen in sizes.items())
+
+
+def _size(tensor: Any, field: Any, dim: Any) -> Any:
+    if field in ("ndim", "dtype"):
+        return len(tensor.shape) if field == "ndim" else tensor.dtype
+    return tuple(map(int, getattr(tensor, field))) if dim is None else int(getattr(tensor, field)[dim])
+
+
+class Undeclared:
+    """A run-time parameter before the statement that gives its type. What is read of it is fixed at compile time."""
+
+    def __init__(self, call: Call, name: str) -> None:
+        self._call, self._name = call, name
+
+    @property
+    def shape(self) -> Any:
+        return self._call.read(self._name, "shape")
+
+    @property
+    def strides(self) -> Any:
+        return self._call.read(self._name, "strides")
+
+    @property
+    def ndim(self) -> Any:
+        return self._call.read(self._name, "ndim")
+
+    @property
+    def dtype(self) -> Any:
+        name = self._call.read(self._name, "dtype")
+        return dtypes.dtype(name) if name in dtypes.NAMES else name
+
+    def dim(self) -> Any:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self._call.read(self._name, "shape", dim)
+
+    def stride(self, dim: int | None = None) -> Any:
+        return self._call.read(self._name, "strides", dim)
+
+    def numel(self) -> int:
+        return int(math.prod(self.shape))
+
+    def __len__(self) -> int:
+        return int(self.size(0))
+
+    def __bool__(self, *_: object) -> NoReturn:
+        fail(f"{self._name} is used before it has a type", f"Move `{self._name}: ...` above this line.")
+
+    __getitem__ = __index__ = __float__ = __eq__ = __bool__
+    __hash__ = object.__hash__
+
+
 class Call:
     """The arguments that an eager-style function is traced for."""
 
-    def __init__(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
-        self.function, self.arguments = function, arguments
+    def __init__(self, function: FunctionType, arguments: Mapping[str, Any], sizes: Sizes) -> None:
+        self.function, self.arguments, self.sizes = function, arguments, sizes
+        self._probed: _Probe | None = None
         self.text = source.outline(function)
         self.made: dict[str, parameters.Parameter] = {}
+
+    def read(self, name: str, field: str, dim: int | None = None) -> Any:
+        given = self.arguments[name]
+        if not isinstance(getattr(given, "dtype", None), str):
+            raise ArgumentError(f"{self.function.__name__}: {name!r} must be a tensor, not {type(given).__name__}")
+        self.sizes[name, "ndim", None] = len(given.shape)
+        return self.sizes.setdefault((name, field, dim), _size(given, field, dim))
 
     def declare(self, name: str, annotation: Any) -> Any:
         """The parameter `name`, now that its type is known."""
@@ -55,18 +124,18 @@ class Call:
         return self.made[name].handle
 
     def _like_argument(self, name: str) -> parameters.Tensor:
-        given = self.arguments.get(name)
-        if given is None:
+        if self.arguments.get(name) is None:
             raise ArgumentError(f"{self.function.__name__} needs the tensor {name} to learn its shape")
-        return parameters.Tensor([int(n) for n in given.shape], given.dtype, strides=[int(n) for n in given.strides])
+        return parameters.Tensor(self.read(name, "shape"), self.read(name, "dtype"), strides=self.read(name, "strides"))
 
-    @functools.cached_property
+    @property
     def _probe(self) -> _Probe:
         """Python that needs a size's value ends the probe, and then the text says where the size stands."""
-        probe = _Probe(self.function, self.arguments)
-        with contextlib.suppress(Exception):
-            _run(probe)
-        return probe
+        if self._probed is None:
+            self._probed = _Probe(self.function, self.arguments, self.sizes)
+            with contextlib.suppress(Exception):
+                _run(self._probed)
+        return self._probed
 
     def size(self, name: str, variable: str) -> Any:
         """The size that the keyword `name` gives, or else the first tensor whose type has it as an extent."""
@@ -74,11 +143,11 @@ class Call:
             return int(self.arguments[name])
         places = self._probe.found.get(name) or self.text.places.get(variable, [])
         for parameter, field, dim, rank in places:
-            if (given := self.arguments.get(parameter)) is not None:
-                if len(given.shape) != rank:
-                    raise ArgumentError(f"{parameter} must have {rank} dimensions, and it has {len(given.shape)}")
+            if self.arguments.get(parameter) is not None:
+                if (found := self.read(parameter, "ndim")) != rank:
+                    raise ArgumentError(f"{parameter} must have {rank} dimensions, and it has {found}")
                 in_bytes = parameter in self._probe.packed and (field == "shape") == (dim == rank - 1)
-                return int(getattr(given, field)[dim]) << in_bytes
+                return self.read(parameter, field, dim) << in_bytes
         if not places:
             fail(f"{name} is no extent or stride of any parameter", f"Use it in a shape, or pass {name}= by keyword.")
         tensors = " or ".join(dict.fromkeys(place[0] for place in places))
@@ -92,8 +161,8 @@ class _Probed(Exception):
 class _Probe(Call):
     """A first run with unknown sizes, as far as the last declaration, that notes where each size stands."""
 
-    def __init__(self, function: FunctionType, arguments: Mapping[str, Any]) -> None:
-        super().__init__(function, arguments)
+    def __init__(self, function: FunctionType, arguments: Mapping[str, Any], sizes: Sizes) -> None:
+        super().__init__(function, arguments, sizes)
         self.found: dict[str, list[Place]] = {}
         self.packed: set[str] = set()  # the parameters with two elements to a byte, whose tensors count bytes
         self._names: dict[ir.Expr, str] = {}
@@ -148,20 +217,22 @@ def _run(call: Call) -> tuple[Trace, Any]:
         if name in names and name not in call.text.declared:
             with tracer.tracing(None):
                 given.append(call.declare(name, functions.annotation(function, name)))
+        elif name in names and call.arguments.get(name) is not None:
+            given.append(Undeclared(call, name))
         else:
             given.append(call.arguments.get(name))
     return state, functions.run(function, state, given)
 
 
-def trace(function: Callable[..., Any], arguments: Mapping[str, Any]) -> ir.Program:
+def trace(function: Callable[..., Any], arguments: Mapping[str, Any], sizes: Sizes | None = None) -> ir.Program:
     """The program of an eager-style function.
 
-    `arguments` has the compile-time parameters, any sizes given by keyword, and for the tensors that the caller gave,
-    None or an object with `shape`, `strides` and `dtype`.
+    `arguments` has the compile-time parameters, any sizes given by keyword, and the run-time arguments that the
+    caller gave. A tensor is an object with `shape`, `strides` and `dtype`. What is read of those is added to `sizes`.
     """
     function = functions.plain_function(function, "@smalti.jit")
     names = runtime_parameters(function) or ()
-    state, result = _run(call := Call(function, arguments))
+    state, result = _run(call := Call(function, arguments, {} if sizes is None else sizes))
     span = source.span_of(function)
     # A parameter whose annotation is on a compile-time path that was not taken accepts anything.
     declared = [call.made.get(name) or parameters.make(name, parameters.ptr, span) for name in names]

@@ -131,6 +131,7 @@ class macro:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = plain_function(function, "@T.macro")
+        source.remember(function)
         functools.update_wrapper(self, function)
 
     @functools.cached_property

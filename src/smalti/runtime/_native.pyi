@@ -1,4 +1,5 @@
 from collections.abc import Callable, Hashable
+from typing import Any
 
 def launch(
     launcher: object, executables: dict[int, object], roles: bytes, arguments: tuple[object, ...], direct: bool, /
@@ -6,7 +7,20 @@ def launch(
     """Check a call and run it. Unless it is `direct`, a call that a framework must see is sent there instead."""
 
 def call_key(arguments: tuple[object, ...], keywords: dict[str, object], run_time: frozenset[int | str], /) -> Hashable:
-    """What a @jit function's choice of kernel depends on, or None if that cannot be told cheaply."""
+    """What a call's own arguments say of its kernel, or None if that cannot be told cheaply."""
+
+def find_route(
+    routes: dict[Hashable, Any],
+    arguments: tuple[object, ...],
+    keywords: dict[str, object],
+    run_time: frozenset[int | str],
+    /,
+) -> Any:
+    """The tuple that `routes` has under the call's key, if the guards that are its first item hold. Else None."""
+
+def guards_hold(guards: tuple[object, ...], arguments: tuple[object, ...], keywords: dict[str, object], /) -> bool: ...
+def interrupt_check_address() -> int:
+    """The address of a `bool (void)` that runs signal handlers during a host kernel, and tells whether one raised."""
 
 def make_executable(
     tables: tuple[bytes, ...], given: int, results: int, engine: int, driver: bytes, context: int, helper: object, /
@@ -15,8 +29,8 @@ def set_classifier(classify: Callable[[type], tuple[object, ...]], /) -> None: .
 def describe_tensor(tensor: object, /) -> tuple[tuple[int, int, int, int, tuple[int, ...], tuple[int, ...]], bool, int]:
     """The fields of its View, whether it is read-only, and its framework's current stream."""
 
-def export_tensor(view: tuple[object, ...], read_only: bool, owner: object, /) -> object:
-    """A DLPack capsule that keeps `owner` alive."""
+def export_tensor(view: tuple[object, ...], read_only: bool, owner: object, versioned: bool = True, /) -> object:
+    """A DLPack capsule that keeps `owner` alive. One from before DLPack 1.0 cannot say that it is read-only."""
 
 def xla_handlers(hooks: object, /) -> list[tuple[str, str, object]]:
     """Each custom call target's name, platform and capsule."""

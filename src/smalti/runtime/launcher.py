@@ -1,9 +1,9 @@
 """The callable behind every kernel. Its work is done in native/call.c, which comes back here for the rare steps."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+from smalti import forks
 from smalti.errors import ArgumentError
 from smalti.libraries import nvtx_enabled, nvtx_range
 from smalti.runtime import _native, dtypes, frameworks, refusals
@@ -44,7 +44,7 @@ class Launcher(Operator):
         self._roles = bytes(map(role_of, plan.given))
         self._codes: dict[Device, Code] = {}
         self._executables: dict[int, object] = {}
-        self._lock = threading.RLock()
+        self._lock = forks.Lock()
         self._launch = _launch_in_range if nvtx_enabled() else _native.launch
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
@@ -86,7 +86,7 @@ class Launcher(Operator):
         if device.platform != (self.platform or device.platform) or not device.is_supported:
             wanted = f"was compiled for {self.platform}" if self.platform else "cannot run there"
             raise ArgumentError(f"{self.name}: {tensor} is on {device}, and this kernel {wanted}")
-        with self._lock:
+        with forks.compiling(), self._lock:
             if device.key not in self._executables:
                 self._executables[device.key] = self.code(device).load(device)
             return self._executables[device.key]

@@ -4,12 +4,12 @@ import abc
 import copy
 import hashlib
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, TypeAlias
 
+from smalti import forks
 from smalti.errors import SmaltiError
 from smalti.runtime.views import Layout
 
@@ -54,6 +54,13 @@ class Traceable:
         twin = copy.copy(self)
         twin.backward = backward
         return twin
+
+    def forget_calls(self) -> None:
+        """Drop the shortcuts by which a call reaches its kernel."""
+
+    @staticmethod
+    def all() -> list["Traceable"]:
+        return list(_traceables.values())
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -123,7 +130,7 @@ class Identified(Protocol):
 
 _keys: dict[Identified, int] = {}
 _operators: dict[int, Identified] = {}
-_lock = threading.Lock()
+_lock = forks.Lock()
 
 
 def pin(operator: Identified) -> int:

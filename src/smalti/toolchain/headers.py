@@ -11,9 +11,11 @@ from pathlib import Path
 from smalti.libraries import places
 from smalti.libraries.catalogue import NVIDIA
 from smalti.toolchain.flags import translate
-from smalti.toolchain.values import Options
+from smalti.toolchain.values import CudaSource, Options
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n\0]+)[">]|\w)', re.MULTILINE)
+_DEFINED_TEXT = re.compile(r'^[ \t]*#[ \t]*define[ \t]+\w+[ \t=]+["<]([^">\n\0]+)[">]', re.MULTILINE)
+_SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 
 
 def includes_anything(source: str) -> bool:
@@ -59,21 +61,43 @@ def header_digest(source: str, flags: Iterable[str] | str | None = ()) -> str:
     Conditions are not evaluated, so it may cover too much. Where a macro names a header, nothing can be known,
     and the result is different each time.
     """
+    headers, is_complete = _headers(source, flags)
+    return hashlib.sha256(ascii(list(headers.values())).encode()).hexdigest() if is_complete else os.urandom(32).hex()
+
+
+def user_files(source: str, flags: Iterable[str] | str | None, link: object) -> set[str]:
+    """The paths of the headers that `header_digest` covers, of the files in `link`, and of the headers of those."""
+    items = link if isinstance(link, list | tuple) else [link]
+    linked = [os.path.abspath(item) for item in items if isinstance(item, str | os.PathLike)]
+    texts = [source, *(item.text for item in items if isinstance(item, CudaSource))]
+    texts += [f'#include "{path}"' for path in linked if path.endswith(".cu")]
+    return {*linked, *(_headers("\n".join(texts), flags)[0] if flags or any(texts) else ())}
+
+
+def _headers(source: str, flags: Iterable[str] | str | None) -> tuple[dict[str, tuple[str, str]], bool]:
+    """Each header's name and text by its path, and whether that is surely all of them.
+
+    Where a macro names a header, any quoted text in a definition may be its name.
+    """
     translated = translate(flags, Options())
-    search = [Path.cwd(), *map(Path, translated.values("-I"))]
+    folders = os.pathsep.join(os.environ.get(name, "") for name in _SEARCH_VARIABLES).split(os.pathsep)
+    search = [Path.cwd(), *map(Path, translated.values("-I")), *map(Path, filter(None, folders))]
     forced = "".join(f'#include "{name}"\n' for name in translated.values("--pre-include="))
-    digest, seen, pending = hashlib.sha256(), set[str](), [(forced + source, search[0])]
+    defined = "".join(f"#define {value}\n" for value in translated.values("-D"))
+    found: dict[str, tuple[str, str]] = {}
+    is_complete, seen, pending = True, set[tuple[str, str]](), [(forced + defined + source, search[0])]
     while pending:
         text, beside = pending.pop()
-        for name in _INCLUDE.findall(text):
-            if not name:
-                return os.urandom(32).hex()
-            for path in (os.path.realpath(folder / name) for folder in (beside, *search)):
-                if path not in seen and (header := _read(Path(path))) is not None:
-                    seen.add(path)
-                    digest.update(ascii((name, header)).encode())
-                    pending.append((header, Path(path).parent))
-    return digest.hexdigest()
+        names = _INCLUDE.findall(text)
+        is_complete &= all(names)
+        for name in filter(None, names + _DEFINED_TEXT.findall(text)):
+            for path in (folder / name for folder in (beside, *search)):
+                place = os.path.realpath(path.parent), os.path.realpath(path)
+                if place not in seen and (header := _read(path)) is not None:
+                    seen.add(place)
+                    found[str(path.absolute())] = name, header
+                    pending += [(header, folder) for folder in dict.fromkeys((path.parent, Path(place[1]).parent))]
+    return found, is_complete
 
 
 def _read(path: Path) -> str | None:

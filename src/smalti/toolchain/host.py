@@ -1,5 +1,6 @@
 """C to a shared library for this machine, through the system's compiler."""
 
+import _ctypes
 import ctypes
 import functools
 import os
@@ -7,11 +8,15 @@ import platform
 import shlex
 import shutil
 import tempfile
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from smalti.toolchain.flags import translate
+from smalti.toolchain.headers import header_digest
 from smalti.toolchain.programs import run
-from smalti.toolchain.values import ToolchainError
+from smalti.toolchain.values import Options, ToolchainError
 
 _NAMES = ("cc", "gcc", "clang")
 _SECONDS = 600
@@ -32,19 +37,28 @@ class HostCompiler:
     command: tuple[str, ...]
     macros: str
 
-    @property
-    def identity(self) -> str:
-        return f"{shlex.join(self.command)}\n{self.macros}"
+    def identity(self, source: str, flags: Sequence[str] = ()) -> str:
+        """All that decides the result of `build`, but for the source's own text."""
+        headers = header_digest(source, [*flags, *self.command[1:]])
+        return f"{shlex.join([*self.command, *_for_preprocessor(flags)])}\n{self.macros}\n{headers}"
 
-    def build(self, source: str) -> bytes:
+    def build(self, source: str, flags: Sequence[str] = ()) -> bytes:
+        """Of nvcc's `flags`, those for the preprocessor apply. Headers are also looked for in the current folder."""
         try:
             with tempfile.TemporaryDirectory(prefix="smalti-") as folder:
                 Path(folder, "kernel.c").write_text(source, encoding="utf-8")
                 strict = "-Wl,-undefined,error" if "__APPLE__" in self.macros else "-Wl,--no-undefined"
-                run([*self.command, "-shared", strict, "kernel.c", "-o", "kernel.so", "-lm"], _SECONDS, folder)
+                command = [*self.command, *_for_preprocessor(flags), "-iquote", os.getcwd()]
+                run([*command, "-shared", strict, "kernel.c", "-o", "kernel.so", "-lm"], _SECONDS, folder)
                 return Path(folder, "kernel.so").read_bytes()
         except OSError as error:
             raise _no_folder(error) from None
+
+
+def _for_preprocessor(flags: Sequence[str]) -> list[str]:
+    translated = translate(flags, Options())
+    forced = [word for name in translated.values("--pre-include=") for word in ("-include", name)]
+    return [*(flag for flag in translated.compiler if flag.startswith(("-D", "-U", "-I"))), *forced]
 
 
 def host_compiler() -> HostCompiler:
@@ -76,14 +90,16 @@ def _examine(program: str, *own_flags: str) -> HostCompiler:
 
 
 def load_library(binary: bytes) -> ctypes.CDLL:
-    """The library stays loaded for the life of the process, and leaves no file behind."""
+    """The library stays loaded while the result is alive, and leaves no file behind."""
     try:
         with tempfile.NamedTemporaryFile(prefix="smalti-", suffix=".so") as file:
             file.write(binary)
             file.flush()
-            return ctypes.CDLL(file.name)
+            library = ctypes.CDLL(file.name)
     except OSError as error:
         raise _no_folder(error) from None
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    return library
 
 
 def _no_folder(error: OSError) -> NoHostCompiler:

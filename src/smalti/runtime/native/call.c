@@ -155,8 +155,14 @@ static PyObject *allocate_one(PyObject *allocator, const Parameter *parameter, c
     return tensor;
 }
 
-/* The results, then the workspaces. A framework's allocator reuses memory in stream order, so a workspace can be
- * dropped as soon as its launches are queued. */
+static bool has_no_elements(const Parameter *parameter, const int64_t *slots) {
+    for (int axis = 0; axis < parameter->rank; axis++)
+        if (!slots[parameter->shape[axis]]) return true;
+    return false;
+}
+
+/* The results, then the workspaces, with None for each empty one. A framework's allocator reuses memory in stream order,
+ * so a workspace can be dropped as soon as its launches are queued. */
 static PyObject *allocate(const Call *call, const Executable *executable, PyObject *example, int64_t *slots) {
     Py_ssize_t count = executable->parameters.count - call->count;
     PyObject *framework = call->kinds[call->first]->framework;
@@ -169,7 +175,9 @@ static PyObject *allocate(const Call *call, const Executable *executable, PyObje
     PyObject *tensors = allocators ? PyTuple_New(count) : NULL;
     for (Py_ssize_t i = 0; tensors && i < count; i++) {
         const Parameter *parameter = &executable->parameters.items[call->count + i];
-        PyObject *tensor = allocate_one(PyTuple_GetItem(allocators, i), parameter, slots, &slots[call->count + i]);
+        bool is_needed = i < executable->results || executable->engine == IN_PYTHON || !has_no_elements(parameter, slots);
+        PyObject *tensor = is_needed ? allocate_one(PyTuple_GetItem(allocators, i), parameter, slots, &slots[call->count + i])
+                                     : Py_NewRef(Py_None);
         if (!tensor || PyTuple_SetItem(tensors, i, tensor)) Py_CLEAR(tensors);
     }
     Py_XDECREF(allocators);
@@ -188,6 +196,23 @@ static bool mark_written(const Call *call, const Executable *executable) {
     return true;
 }
 
+static _Thread_local PyThreadState *waiting; /* the state of a thread that is in a host kernel, called from Python */
+
+/* Runs Python's signal handlers. The exception of one that raises is left set, for `run` to find. */
+static bool is_interrupted(void) {
+    PyThreadState *thread = waiting;
+    if (!thread) return false;
+    waiting = NULL;
+    PyEval_RestoreThread(thread);
+    bool raised = PyErr_CheckSignals();
+    waiting = PyEval_SaveThread();
+    return raised;
+}
+
+PyObject *interrupt_check_address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(nothing)) {
+    return PyLong_FromVoidPtr((void *)is_interrupted);
+}
+
 static bool run(const Call *call, const Executable *executable, int64_t *slots, PyObject *allocated) {
     if (executable->engine == IN_PYTHON) {
         PyObject *owner = PyTuple_Pack(2, call->arguments, allocated);
@@ -197,9 +222,11 @@ static bool run(const Call *call, const Executable *executable, int64_t *slots, 
     }
     Fault fault;
     PyThreadState *thread = PyEval_SaveThread(); /* a launch blocks while the device's queue is full */
+    if (executable->engine == ON_HOST) waiting = thread;
     bool done = run_launches(executable, slots, call->stream, &fault);
+    if (executable->engine == ON_HOST) waiting = NULL;
     PyEval_RestoreThread(thread);
-    if (!done) raise_fault(executable, call->views, call->count, slots, fault);
+    if (!done && !PyErr_Occurred()) raise_fault(executable, call->views, call->count, slots, fault);
     return done;
 }
 

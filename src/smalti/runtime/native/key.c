@@ -1,8 +1,8 @@
 /* The key under which a @jit function remembers the kernel for a call.
  *
  * Plain values are spelt out as bytes together with their types, so 1, 1.0 and True differ, as do 0.0 and -0.0, and
- * lists and dicts can be keys. Of a run-time tensor only the dtype, shape and strides count. Any other object joins
- * the key as itself. */
+ * lists and dicts can be keys. Of a run-time tensor only the dtype, shape and strides count. Of any other object
+ * there is only the address, which another may come to have: the route's guards say whether it will do. */
 #include "tensors.h"
 
 enum { KEY_BYTES = 2048, MAX_DEPTH = 8 };
@@ -10,7 +10,6 @@ enum { KEY_BYTES = 2048, MAX_DEPTH = 8 };
 typedef struct {
     char bytes[KEY_BYTES];
     size_t length;
-    PyObject *others;
 } Key;
 
 /* These return false with no exception set if the call has no key. */
@@ -23,15 +22,10 @@ static bool put(Key *key, const void *data, size_t length) {
 
 static bool put_word(Key *key, char tag, int64_t word) { return put(key, &tag, 1) && put(key, &word, sizeof word); }
 
-static bool put_other(Key *key, PyObject *object) {
-    if (!key->others && !(key->others = PyList_New(0))) return false;
-    return put_word(key, 'o', (int64_t)Py_TYPE(object)) && !PyList_Append(key->others, object);
-}
-
 static bool put_text(Key *key, PyObject *text) {
     Py_ssize_t length;
     const char *data = PyUnicode_AsUTF8AndSize(text, &length);
-    if (!data) return PyErr_Clear(), put_other(key, text);
+    if (!data) return PyErr_Clear(), false;
     return put_word(key, 's', length) && put(key, data, length);
 }
 
@@ -39,7 +33,7 @@ static bool put_value(Key *key, PyObject *value, int depth) {
     if (PyLong_CheckExact(value)) {
         int overflow;
         int64_t number = PyLong_AsLongLongAndOverflow(value, &overflow);
-        return overflow ? put_other(key, value) : put_word(key, 'i', number);
+        return !overflow && put_word(key, 'i', number);
     }
     if (PyFloat_CheckExact(value)) {
         double number = PyFloat_AsDouble(value);
@@ -47,22 +41,25 @@ static bool put_value(Key *key, PyObject *value, int depth) {
     }
     if (value == Py_None || PyBool_Check(value)) return put_word(key, 'c', (int64_t)value);
     if (PyUnicode_CheckExact(value)) return put_text(key, value);
+    if (PyBytes_CheckExact(value))
+        return put_word(key, 'b', PyBytes_Size(value)) && put(key, PyBytes_AsString(value), PyBytes_Size(value));
+    if (depth == MAX_DEPTH) return false;
     bool is_list = PyList_CheckExact(value);
-    if (depth < MAX_DEPTH && (is_list || PyTuple_CheckExact(value))) {
+    if (is_list || PyTuple_CheckExact(value)) {
         Py_ssize_t count = is_list ? PyList_Size(value) : PyTuple_Size(value);
         bool fits = put_word(key, is_list ? 'l' : 't', count);
         for (Py_ssize_t i = 0; fits && i < count; i++)
             fits = put_value(key, is_list ? PyList_GetItem(value, i) : PyTuple_GetItem(value, i), depth + 1);
         return fits;
     }
-    if (depth < MAX_DEPTH && PyDict_CheckExact(value)) {
+    if (PyDict_CheckExact(value)) {
         PyObject *name, *item;
         bool fits = put_word(key, 'd', PyDict_Size(value));
         for (Py_ssize_t position = 0; fits && PyDict_Next(value, &position, &name, &item);)
             fits = put_value(key, name, depth + 1) && put_value(key, item, depth + 1);
         return fits;
     }
-    return put_other(key, value);
+    return put_word(key, 'o', (int64_t)value);
 }
 
 static bool put_argument(Key *key, PyObject *object) {
@@ -98,19 +95,20 @@ PyObject *call_key(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize
     if (count != 3 || !PyTuple_Check(given[0]) || !PyDict_Check(given[1]) || !PyFrozenSet_Check(given[2]))
         return PyErr_Format(PyExc_TypeError, "call_key takes a tuple, a dict and a frozenset");
     Key key;
-    key.length = 0, key.others = NULL;
-    bool fits = put_call(&key, given[0], given[1], given[2]);
-    PyObject *result = PyErr_Occurred() ? NULL : fits ? PyBytes_FromStringAndSize(key.bytes, key.length) : Py_NewRef(Py_None);
-    if (result && fits && key.others) {
-        PyObject *bytes = result;
-        result = PyList_Append(key.others, bytes) ? NULL : PyList_AsTuple(key.others);
-        Py_DECREF(bytes);
-        if (result && PyObject_Hash(result) == -1) {
-            PyErr_Clear();
-            Py_DECREF(result);
-            result = Py_NewRef(Py_None);
-        }
-    }
-    Py_XDECREF(key.others);
-    return result;
+    key.length = 0;
+    if (put_call(&key, given[0], given[1], given[2])) return PyBytes_FromStringAndSize(key.bytes, key.length);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
+/* find_route(routes, and what call_key takes) */
+PyObject *find_route(PyObject *module, PyObject *const *given, Py_ssize_t count) {
+    if (count != 4 || !PyDict_CheckExact(given[0])) return PyErr_Format(PyExc_TypeError, "find_route takes a dict first");
+    PyObject *key = call_key(module, given + 1, 3);
+    if (!key) return NULL;
+    PyObject *route = Py_XNewRef(PyDict_GetItemWithError(given[0], key));
+    Py_DECREF(key);
+    PyObject *guards = route ? PyTuple_GetItem(route, 0) : NULL;
+    if (guards && check_guards(guards, given[1], given[2]) > 0) return route;
+    Py_XDECREF(route);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }

@@ -6,6 +6,9 @@
 static PyMethodDef functions[] = {
     {"launch", FAST(launch), NULL},
     {"call_key", FAST(call_key), NULL},
+    {"find_route", FAST(find_route), NULL},
+    {"guards_hold", FAST(guards_hold), NULL},
+    {"interrupt_check_address", interrupt_check_address, METH_NOARGS, NULL},
     {"make_executable", make_executable, METH_VARARGS, NULL},
     {"set_classifier", set_classifier, METH_O, NULL},
     {"describe_tensor", describe_tensor, METH_O, NULL},

@@ -27,7 +27,13 @@ PyObject *describe_tensor(PyObject *module, PyObject *object);
 PyObject *bind_libtorch(PyObject *module, PyObject *arguments);
 PyObject *export_tensor(PyObject *module, PyObject *arguments);
 PyObject *launch(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *interrupt_check_address(PyObject *module, PyObject *nothing);
 PyObject *call_key(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *find_route(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+
+/* guards.c. The first gives 1 or 0, or -1 after an exception. */
+int check_guards(PyObject *guards, PyObject *arguments, PyObject *keywords);
+PyObject *guards_hold(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 
 extern struct Names {
     PyObject *array_struct, *dtype, *stream;

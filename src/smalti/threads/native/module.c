@@ -17,10 +17,17 @@ static PyObject *spread_address(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
     return PyLong_FromVoidPtr((void *)spread);
 }
 
+static PyObject *set_interrupt_check(PyObject *Py_UNUSED(module), PyObject *address) {
+    is_interrupted = (bool (*)(void))PyLong_AsVoidPtr(address);
+    if (PyErr_Occurred()) return NULL;
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"get_limit", get_limit, METH_NOARGS, NULL},
     {"set_limit", set_limit, METH_O, NULL},
     {"spread_address", spread_address, METH_NOARGS, NULL},
+    {"set_interrupt_check", set_interrupt_check, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -11,6 +11,15 @@
 #include <time.h>
 
 enum { SCRATCH_ALIGNMENT = 4096, SPIN_NANOSECONDS = 100000, SHARES_PER_THREAD = 4 };
+enum { SHORT_RUN_NANOSECONDS = 2000000, RUN_GROWTH = 4, POLL_NANOSECONDS = 100000000 };
+
+#ifdef CLOCK_MONOTONIC_COARSE
+#define QUICK_CLOCK CLOCK_MONOTONIC_COARSE
+#else
+#define QUICK_CLOCK CLOCK_MONOTONIC
+#endif
+
+static const char NO_MEMORY[] = "there is not enough memory for a block's tiles";
 
 typedef struct {
     Task *task;
@@ -41,6 +50,7 @@ static pthread_key_t scratch_key;
 static _Thread_local size_t scratch_size;
 
 _Atomic int thread_limit = 1;
+bool (*is_interrupted)(void);
 
 /* Helpers round and flush as the caller does, so a result does not depend on which thread ran a block. */
 static uint64_t get_float_mode(void) {
@@ -72,28 +82,44 @@ static char *scratch(size_t bytes) {
     return memory;
 }
 
-/* Runs of blocks are taken in order, and get shorter toward the end so that the threads finish together. */
-static void work(Job *job, char *memory) {
-    int64_t first = atomic_load(&job->next);
+static int64_t nanoseconds(clockid_t clock) {
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+static void stop_job(Job *job, const char *failure) {
+    const char *none = NULL;
+    if (failure) atomic_compare_exchange_strong(&job->failure, &none, failure);
+}
+
+/* Runs of blocks are taken in order, and get shorter toward the end so that the threads finish together. They start at
+ * one block and grow only while they are quick, so that the job can be stopped soon. The caller's thread `polls`. */
+static void work(Job *job, bool polls) {
+    int64_t longest = 1, now = nanoseconds(QUICK_CLOCK), polled = now, first = atomic_load(&job->next);
     while (first < job->blocks && !atomic_load(&job->failure)) {
-        int64_t stop = first + (job->blocks - first - 1) / job->shares + 1;
-        if (!atomic_compare_exchange_weak(&job->next, &first, stop)) continue;
-        const char *none = NULL, *failure = job->task(job->arguments, job->grid, first, stop, memory);
-        if (failure) atomic_compare_exchange_strong(&job->failure, &none, failure);
+        int64_t share = (job->blocks - first - 1) / job->shares + 1, count = share < longest ? share : longest;
+        char *memory = scratch(job->scratch_bytes); /* a signal's handler may have run another kernel */
+        if (!memory) return stop_job(job, polls ? NO_MEMORY : NULL);
+        if (!atomic_compare_exchange_weak(&job->next, &first, first + count)) continue;
+        stop_job(job, job->task(job->arguments, job->grid, first, first + count, memory));
+        int64_t start = now;
+        now = nanoseconds(QUICK_CLOCK);
+        longest = now - start < SHORT_RUN_NANOSECONDS ? count * RUN_GROWTH : (count + 1) / 2;
+        if (polls && now - polled >= POLL_NANOSECONDS) {
+            if (is_interrupted && is_interrupted()) stop_job(job, "it was interrupted");
+            polled = now;
+        }
         first = atomic_load(&job->next);
     }
 }
 
-static int64_t nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
 /* Calls tend to come in bursts, so poll for a moment before going to sleep. */
 static void wait_until(bool (*ready)(void), pthread_cond_t *signal) {
-    for (int64_t deadline = nanoseconds() + SPIN_NANOSECONDS; nanoseconds() < deadline; sched_yield())
+    for (int64_t deadline = nanoseconds(CLOCK_MONOTONIC) + SPIN_NANOSECONDS; nanoseconds(CLOCK_MONOTONIC) < deadline;) {
         if (ready()) return;
+        sched_yield();
+    }
     pthread_mutex_lock(&pool.lock);
     while (!ready()) pthread_cond_wait(signal, &pool.lock);
     pthread_mutex_unlock(&pool.lock);
@@ -116,9 +142,8 @@ static bool all_left(void) { return !atomic_load(&pool.working); }
 static void *help(__attribute__((unused)) void *nothing) {
     for (;;) {
         wait_until(take_seat, &pool.offered);
-        char *memory = scratch(pool.job->scratch_bytes);
         set_float_mode(pool.job->float_mode);
-        if (memory) work(pool.job, memory);
+        work(pool.job, false);
         if (atomic_fetch_sub(&pool.working, 1) == 1) wake(&pool.finished, 1);
     }
     return NULL;
@@ -140,17 +165,20 @@ const char *spread(Task *task, void **arguments, const int64_t grid[3], size_t s
     int64_t blocks, limit = thread_limit;
     if (__builtin_mul_overflow(grid[0], grid[1], &blocks) || __builtin_mul_overflow(blocks, grid[2], &blocks))
         return "the grid has more than 2**63 blocks";
-    char *memory = scratch(scratch_bytes);
-    if (!memory) return "there is not enough memory for a block's tiles";
-    if (blocks < 2 || limit < 2 || atomic_exchange(&pool.taken, true)) return task(arguments, grid, 0, blocks, memory);
+    if (blocks < 2) {
+        char *memory = scratch(scratch_bytes);
+        return memory ? task(arguments, grid, 0, blocks, memory) : NO_MEMORY;
+    }
+    Job job = {task, arguments, grid, blocks, 1, scratch_bytes, get_float_mode(), 0, NULL};
+    if (limit < 2 || atomic_exchange(&pool.taken, true)) return work(&job, true), atomic_load(&job.failure);
 
     int seats = hire((int)(blocks < limit ? blocks : limit) - 1);
-    Job job = {task, arguments, grid, blocks, SHARES_PER_THREAD * (seats + 1), scratch_bytes, get_float_mode(), 0, NULL};
+    job.shares = SHARES_PER_THREAD * (seats + 1);
     pool.job = &job;
     atomic_store(&pool.working, seats);
     atomic_store(&pool.seats, seats);
     wake(&pool.offered, seats);
-    work(&job, memory);
+    work(&job, true);
     atomic_fetch_sub(&pool.working, atomic_exchange(&pool.seats, 0));
     wait_until(all_left, &pool.finished);
     atomic_store(&pool.taken, false);

@@ -1,6 +1,7 @@
 /* Spreads the blocks of a grid over the calling thread and a pool of helpers. Nothing here touches Python. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -12,5 +13,8 @@ const char *spread(Task *task, void **arguments, const int64_t grid[3], size_t s
 
 /* The most threads that one grid runs on, counting the caller. */
 extern _Atomic int thread_limit;
+
+/* If set, the calling thread asks this between blocks, ten times a second, whether to stop. */
+extern bool (*is_interrupted)(void);
 
 void prepare_pool(void);

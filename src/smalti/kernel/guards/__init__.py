@@ -1,0 +1,77 @@
+"""Guards: cheap checks that all that a trace may have read is as it was, so that its program is still the right one.
+
+- `bytecode` says what a function does with the objects that it reaches,
+- `flow` follows those objects from the call's arguments, globals and closures, through the user's helpers,
+- `objects` guards those that it loses sight of, `tensors` the values that were read, and `files` the user's headers,
+- `steps` writes the guards down for native code, and `graphs` hands them on to torch.compile.
+
+They may fail though the program would be the same. That costs a trace, and no build.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from smalti.kernel.guards.flow import Flow
+from smalti.kernel.guards.steps import Argument, Guards, Steps
+
+__all__ = ["Argument", "Guards", "Watch"]
+
+_Result = TypeVar("_Result")
+
+
+class Watch:
+    """One trace of `function`, whose run-time arguments are None here. All of `others` is guarded too."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Sequence[Argument | None],
+        keywords: Mapping[str, Argument | None],
+        others: Sequence[object],
+    ) -> None:
+        self._function, self._arguments, self._keywords, self._others = function, arguments, keywords, others
+        self._tensors: Any = None
+        if "torch" in sys.modules:
+            from smalti.kernel.guards.tensors import ReadTensors
+
+            self._tensors = ReadTensors()
+        self._before, self._may_change = self._follow()
+
+    def run(self, trace: Callable[[], _Result]) -> _Result:
+        result: _Result = self._tensors.run(trace) if self._tensors else trace()
+        return result
+
+    def reads(self, holder: object, attribute: str | None) -> bool:
+        return self._before.reads(holder, attribute)
+
+    def guards(self, conditions: Sequence[Callable[[], bool]]) -> list[Guards]:
+        """The states in which the trace's program is right: that before it, and that after if the trace changed it.
+
+        So a cache or a counter that tracing itself fills does not make each call trace again.
+        """
+        found = [self._finish(self._before, conditions)]
+        given = {each.name: each.value for each in (*self._arguments, *self._keywords.values()) if each}
+        if self._may_change and not found[0].hold((), given):
+            after = self._follow()[0]
+            for value in given.values():  # another object that starts in this state is another matter
+                if id(value) in after.nodes:
+                    after.same(after.nodes[id(value)])
+            found.append(self._finish(after, conditions))
+        return found
+
+    def _follow(self) -> tuple[Steps, bool]:
+        steps = Steps()
+        flow = Flow(steps)
+        flow.escape(map(steps.constant, self._others))
+        arguments = [[each and steps.argument(each)] for each in self._arguments]
+        keywords = {name: [each and steps.argument(each)] for name, each in self._keywords.items()}
+        flow.follow(steps.constant(self._function), arguments, keywords)
+        return steps, flow.may_change
+
+    def _finish(self, steps: Steps, conditions: Sequence[Callable[[], bool]]) -> Guards:
+        if self._tensors:
+            self._tensors.guard(steps)
+        for condition in conditions:
+            steps.require(condition)
+        return steps.pack()

@@ -1,0 +1,265 @@
+"""Guards all that may be read from an object that has escaped: one that code uses in a way that is not followed.
+
+A container is guarded with all its items. An instance, a class or a module is guarded in those attributes whose names
+the user's code has anywhere. It is guarded whole if a library's code may look inside, or if anything is read by a
+computed name.
+"""
+
+import array
+import collections
+import contextvars
+import enum
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+from smalti.kernel.guards import kinds
+from smalti.kernel.guards.steps import Node, Steps
+from smalti.language.buffers import NoNumber
+from smalti.language.scalars import Value
+
+_REFLECTION = frozenset(
+    (
+        *("getattr", "hasattr", "vars", "dir", "getmembers", "eval", "exec"),
+        *("asdict", "astuple", "attrgetter", "methodcaller", "dumps", "deepcopy"),
+    )
+)
+_REFLECTIVE_ATTRIBUTES = ("__dict__", "__getattribute__", "__match_args__")
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque, MappingProxyType)
+_TRANSPARENT = (object, *_CONTAINERS, collections.OrderedDict, collections.defaultdict, SimpleNamespace)
+_PARTS: dict[type, tuple[str, ...]] = {
+    property: ("fget", "fset"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+    functools.cached_property: ("func",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.partialmethod: ("func", "args", "keywords"),
+    functools.singledispatchmethod: ("dispatcher",),
+    collections.defaultdict: ("default_factory",),
+}
+_DATA_METHODS = frozenset(("__eq__", "__len__", "__getitem__", "__iter__"))
+_TORCH_SETTINGS = (
+    *("get_default_dtype", "get_default_device", "get_float32_matmul_precision", "get_autocast_gpu_dtype"),
+    *("is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "are_deterministic_algorithms_enabled"),
+)
+
+
+class Escapes:
+    """`run` is told of each function of the user's that escapes, and so may be called with anything."""
+
+    def __init__(self, steps: Steps, run: Callable[[Node], None]) -> None:
+        self._steps, self._run = steps, run
+        self._seen: set[Node] = set()
+        self._pending: list[Node] = []
+        self._holders: dict[Node, set[str]] = {}  # with the attributes that are guarded so far
+        self._whole: set[Node] = set()
+        self._is_reflective = False  # whether any attribute may be read by a computed name
+        self.names = {"forward"}  # which calling a torch.nn.Module reads
+        self.may_change = False  # whether the trace itself could change something that is guarded
+
+    def add(self, node: Node | None) -> None:
+        if node is not None and node not in self._seen:
+            self._seen.add(node)
+            self._pending.append(node)
+
+    def settle(self) -> bool:
+        """Guard what has escaped, or been named, since the last time. False if there was nothing."""
+        self._is_reflective |= not self.names.isdisjoint(_REFLECTIVE_ATTRIBUTES)
+        for node, done in list(self._holders.items()):
+            for name in sorted(self._readable(node) - done):
+                done.add(name)
+                self.add(self._steps.attribute(node, name))
+        found = bool(self._pending)
+        while self._pending:
+            self._guard(self._pending.pop())
+        return found
+
+    def _guard(self, node: Node) -> None:
+        value, kind, steps = node.value, type(node.value), self._steps
+        if kinds.is_atom(value) or issubclass(kind, NoNumber):  # a buffer belongs to the trace that made it
+            return
+        if kind is FunctionType and (not kinds.is_library(value) or kinds.is_foreign(value)):
+            self._run(node)
+            self._hold(node)
+        elif kind is FunctionType or (kind is BuiltinFunctionType and kinds.is_definition(value)):
+            self._guard_library_function(node)
+        elif kind in (MethodType, BuiltinFunctionType, MethodWrapperType):
+            self._guard_method(node)
+        elif kinds.is_definition(value):
+            self._hold(node)
+        elif issubclass(kind, Value):
+            self.add(steps.call(_outer_expression, node))
+        elif (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+            from smalti.kernel.guards.tensors import metadata
+
+            steps.call(metadata, node)
+            self._hold(node)
+        elif kinds.is_own(kind) and "__wrapped__" in _stored(value):
+            self.add(steps.attribute(node, "__wrapped__"))
+        elif kinds.is_own(kind) and not kinds.module_of(kind).startswith("smalti.language"):
+            steps.same(node)
+        else:
+            self.may_change = True
+            self._guard_contents(node)
+
+    def _guard_library_function(self, node: Node) -> None:
+        """A decorator's wrapper is the library's, and what it wraps may be the user's."""
+        function, steps = node.value, self._steps
+        steps.same(node)
+        self._is_reflective |= function.__name__ in _REFLECTION
+        if function is os.getenv:
+            self.add(steps.constant(os.environ))
+        elif function.__name__ in _TORCH_SETTINGS:
+            self.add(steps.call(_result, node))
+        elif type(function) is FunctionType and not kinds.is_definition(function):
+            inner = [*vars(function).values(), *map(_in_cell, function.__closure__ or ())]
+            inner += vars(function).get("registry", {}).values()  # of functools.singledispatch
+            for each in filter(callable, inner):
+                self.add(steps.constant(each))
+
+    def _guard_method(self, node: Node) -> None:
+        steps = self._steps
+        function = steps.attribute(node, "__func__" if type(node.value) is MethodType else "__name__")
+        self.add(function)
+        self.add(owner := steps.attribute(node, "__self__"))
+        if owner and function and type(function.value) is FunctionType and _is_frameworks(function.value):
+            self._whole.add(owner)
+
+    def _guard_contents(self, node: Node) -> None:
+        value, kind, steps = node.value, type(node.value), self._steps
+        if kinds.is_plain(value):
+            return steps.contents(node)
+        if kind in (list, tuple):
+            steps.length(node)
+            for index in range(len(value)):
+                self.add(steps.item(node, index))
+            return None
+        parts = [name for base in kind.__mro__ for name in _PARTS.get(base, ())]
+        for name in parts:
+            self.add(steps.attribute(node, name))
+        if issubclass(kind, _CONTAINERS):
+            self.add(steps.call(_items, node))
+        elif issubclass(kind, bytearray | memoryview | array.array):
+            steps.call(bytes, node)
+        elif hasattr(kind, "tobytes") and hasattr(kind, "strides"):  # NumPy's and CuPy's
+            self.add(steps.call(_array_contents, node))
+        elif issubclass(kind, weakref.ref):
+            self.add(steps.call(_result, node))
+        elif kind is contextvars.ContextVar:
+            self.add(steps.call(kind.get, steps.same(node)))
+        elif not parts and not _is_its_attributes(kind):
+            steps.same(node)
+        if any(map(_looks_inside, kind.__mro__[:-1])):
+            self._whole.add(node)
+        return self._hold(node)
+
+    def _hold(self, node: Node) -> None:
+        """Its attributes are to be guarded, and those of its classes. One that is added later may hide another."""
+        value = node.value
+        if node in self._holders or (kinds.is_definition(value) and kinds.is_own(value)):
+            return
+        self._holders[node] = set()
+        has_dict = isinstance(value, type) or bool(type(value).__dictoffset__)
+        if has_dict and not _is_librarys(value) and (own := self._steps.attribute(node, "__dict__")):
+            self._steps.length(own)
+        for base in (*type(value).__mro__, *(value.__mro__ if isinstance(value, type) else ())):
+            if not kinds.is_library(base):
+                self._hold(self._steps.constant(base))
+
+    def _readable(self, node: Node) -> set[str]:
+        value = node.value
+        stored = _stored(value)
+        if kinds.is_definition(value) and kinds.is_library(value):
+            return {name for name in self.names.intersection(stored) if not callable(stored[name])}
+        is_whole = node in self._whole or (self._is_reflective and not _is_librarys(value)) or self._is_walked(value)
+        special = {name for name in stored if name.startswith("__") and name.endswith("__")}
+        names = stored.keys() - special if is_whole else self.names.intersection(stored)
+        if isinstance(value, type):  # Python calls special methods by itself
+            names |= {name for name in special if isinstance(stored[name], FunctionType | staticmethod)}
+            names -= set() if node in self._seen else {"__init__"}
+        return names | (special & {"__wrapped__"})
+
+    def _is_walked(self, value: object) -> bool:
+        """Whether a method that a framework gave it is named, such as `parameters`. That may read any attribute."""
+        classes = type(value).__mro__
+        named = (
+            next(base for base in classes if name in vars(base)) for name in self.names.intersection(dir(classes[0]))
+        )
+        return any(_is_frameworks(base) and base.__name__ != "Tensor" for base in named)
+
+
+def _stored(value: Any) -> Mapping[str, Any]:
+    """The attributes that an object holds itself."""
+    kind = type(value)
+    if issubclass(kind, type | ModuleType | threading.local):
+        return dict(vars(value))
+    own = dict(object.__getattribute__(value, "__dict__")) if kind.__dictoffset__ else {}
+    for base in kind.__mro__:
+        if "__slots__" in vars(base):
+            own |= {name: None for name, slot in vars(base).items() if isinstance(slot, MemberDescriptorType)}
+    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.nn.Module):
+        own |= {**own["_parameters"], **own["_buffers"], **own["_modules"]}
+    return own
+
+
+def _is_librarys(value: object) -> bool:
+    return kinds.is_library(value if isinstance(value, type | ModuleType | FunctionType) else type(value))
+
+
+def _is_frameworks(definition: object) -> bool:
+    return kinds.is_library(definition) and not kinds.is_standard(kinds.module_of(definition))
+
+
+def _is_its_attributes(kind: Any) -> bool:
+    """Whether any object of this class with the same attributes will do. One that is compared by address will not."""
+    is_visible = all(base in _TRANSPARENT or not kinds.is_native(base) for base in kind.__mro__)
+    return is_visible and (kind.__eq__ is not object.__eq__ or kinds.is_own(kind))
+
+
+def _looks_inside(base: type) -> bool:
+    """Whether a class is a library's that stands for data, as a namespace does, and a logger or a lock does not."""
+    return kinds.is_library(base) and (
+        base is enum.Enum or kinds.is_own(base) or kinds.is_foreign(base) or not _DATA_METHODS.isdisjoint(vars(base))
+    )
+
+
+def _items(container: Any) -> list[object]:
+    if isinstance(container, dict | MappingProxyType):
+        return [*container, *container.values()]
+    return list(container)
+
+
+def _array_contents(values: Any) -> tuple[object, ...]:
+    return values.dtype, values.shape, values.strides, values.tolist() if values.dtype.hasobject else values.tobytes()
+
+
+def _outer_expression(value: Value) -> object:
+    """A size from T.dynamic, say. Any other run-time value belongs to the trace that made it."""
+    return value._expr if value._block is None else None
+
+
+def _result(function: Callable[[], object]) -> object:
+    return function()
+
+
+def _in_cell(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None

@@ -1,0 +1,98 @@
+"""Which of PyTorch's tensors a trace reads the values of. Most that it can reach are weights, which it does not."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from smalti.kernel.guards.steps import Guards, Steps
+
+_METADATA = frozenset(
+    (
+        *("shape", "size", "ndim", "dim", "numel", "__len__", "stride", "is_contiguous", "storage_offset", "layout"),
+        *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "requires_grad"),
+        *("device", "get_device", "is_cuda", "is_cpu", "is_meta", "__hash__"),
+    )
+)
+_SHORT = 256
+
+
+def metadata(tensor: torch.Tensor) -> tuple[object, ...]:
+    strides = tensor.stride() if tensor.layout == torch.strided else None
+    return tensor.shape, strides, tensor.storage_offset(), id(tensor.dtype), tensor.get_device(), tensor.requires_grad
+
+
+class ReadTensors(torch.overrides.TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._read: dict[tuple[int, bool], weakref.ref[torch.Tensor]] = {}
+        self._made: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        name = getattr(function.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
+        given = {id(tensor): tensor for tensor in _tensors((arguments, keywords))}
+        if name not in _METADATA:
+            outer = (key for key in given if key not in self._made)
+            self._read |= {(key, name == "data_ptr"): weakref.ref(given[key]) for key in outer}
+        result = function(*arguments, **(keywords or {}))
+        self._made.update({id(tensor): tensor for tensor in _tensors(result) if id(tensor) not in given})
+        return result
+
+    def run(self, trace: Callable[[], Any]) -> Any:
+        """With real tensors, even while torch traces with fake ones."""
+        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext(), self:
+            return trace()
+
+    def guard(self, steps: Steps) -> None:
+        for (key, is_address), reference in self._read.items():
+            if (tensor := reference()) is not None:
+                node = steps.nodes.get(key) or steps.constant(tensor)
+                steps.call(metadata, node)
+                steps.call(torch.Tensor.data_ptr if is_address else _Values(), node)
+
+
+def were_values_read(guards: Guards, given: Mapping[str, Any], tensor: torch.Tensor) -> bool:
+    guards.hold((), dict(given))
+    return any(isinstance(each, _Values) and each.address == id(tensor) for each in guards.kept)
+
+
+def _tensors(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors(item)
+
+
+class _Values:
+    """A tensor's values, read anew: its version misses writes through `.data`, NumPy or a kernel of another library.
+
+    While a CUDA graph is captured nothing can be read, and the version has to do.
+    """
+
+    def __init__(self) -> None:
+        self.address = 0  # of the last tensor
+        self._stamp: object = None
+        self._values: object = None
+
+    def __call__(self, tensor: torch.Tensor) -> object:
+        self.address = id(tensor)
+        stamp = tensor.data_ptr(), None if tensor.is_inference() else tensor._version
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            return self._values if stamp == self._stamp else None
+        with torch._C._DisableTorchDispatch():
+            flat = tensor.detach().reshape(-1)
+            if len(flat) > _SHORT:
+                values: object = (
+                    flat.resolve_conj().resolve_neg().cpu().contiguous().view(torch.uint8).numpy().tobytes()
+                )
+            else:
+                values = tuple(flat.tolist())
+        self._stamp, self._values = stamp, values
+        return values
