@@ -12,6 +12,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
+import smalti
+import smalti.language as T
 from smalti import ArgumentError, SmaltiError
 from smalti.runtime.frameworks import libtorch
 
@@ -114,6 +116,30 @@ def test_inductor_keeps_the_order_of_writes_and_the_strides_of_inputs(device):
     before = total.clone()
     assert_equal(step(x, total, left), (before + x, left @ left.T))
     assert_equal(total, before + 2 * x)
+
+
+@on_each_device
+def test_inductor_neither_delays_a_read_past_a_write_nor_drops_a_needed_clone(device):
+    @smalti.jit
+    def add_reversed(x, y, out):
+        x: T.Tensor((8,))
+        y: T.Tensor((8,))
+        out: T.Tensor((8,))
+        with T.Kernel(8, threads=32) as at:
+            out[at] = x[7 - at] + y[at]
+
+    def step(x, state):
+        out = torch.empty_like(x)
+        add_reversed(x, x * x, out)
+        earlier = out + 1
+        add_reversed(earlier, x, out)
+        add_reversed(state.clone(), x, state)
+        return earlier + out
+
+    x, state = tensors(2, 8, device=device)
+    expected = step(x, expected_state := state.clone())
+    quickly = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    assert_equal((torch.compile(step, fullgraph=True, options=quickly)(x, state), state), (expected, expected_state))
 
 
 @pytest.mark.gpu

@@ -2,25 +2,27 @@
 
 import functools
 import re
-import threading
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from smalti import forks
 from smalti.errors import ArgumentError
-from smalti.runtime import dtypes, refusals
+from smalti.runtime import _native, dtypes, refusals
 from smalti.runtime.formulas import OPERATORS
 from smalti.runtime.frameworks import layout_of
 from smalti.runtime.frameworks.pytorch import torch_dtype
 from smalti.runtime.operators import Input, NoBackward, Operator, as_returned, as_tuple, pin
+from smalti.runtime.views import View, share_elements
 
 _SYMBOLIC = OPERATORS | {"min": torch.sym_min, "max": torch.sym_max}
 _NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _library = torch.library.Library("smalti", "FRAGMENT")
-_lock = threading.Lock()
+_lock = forks.Lock()
 
 
 def _missing_backward(
@@ -50,12 +52,13 @@ class TorchOperator:
 
     def __init__(self, operator: Operator) -> None:
         self.operator = operator
-        name = f"op_{re.sub('[^A-Za-z0-9]+', '_', operator.name)}_{pin(operator):x}"
+        self._writes = any(given.written for given in operator.inputs)
+        name = f"{'write' if self._writes else 'op'}_{re.sub('[^A-Za-z0-9]+', '_', operator.name)}_{pin(operator):x}"
         parameters = ", ".join(f"{_schema_type(at, given)} argument{at}" for at, given in enumerate(operator.inputs))
         results = ", ".join(["Tensor"] * operator.result_count)
         schema = f"{name}({parameters}) -> {results if operator.result_count == 1 else f'({results})'}"
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
-        _library.impl(name, lambda *arguments: operator.run(arguments), "CompositeExplicitAutograd")
+        _library.impl(name, self._run, "CompositeExplicitAutograd")
         _library.impl(name, self._with_autograd, "Autograd")
         self.overload = getattr(torch.ops.smalti, name).default
         torch.library.register_fake(self.overload, self._fake, lib=_library)
@@ -90,6 +93,21 @@ class TorchOperator:
         dtype = str(given.scalar)
         return dtypes.scalar_value(dtype, dtypes.scalar_bits(dtype, argument, label))
 
+    def _run(self, *arguments: Any) -> Any:
+        """Inductor may drop the clone in `kernel(x.clone(), out=x)`, and so make an overlap. Then it is made here."""
+        try:
+            return self.operator.run(arguments)
+        except ArgumentError:
+            written = self.written(arguments)
+            clashes = [
+                at
+                for at, argument in enumerate(arguments)
+                if at not in written and any(_overlap(argument, arguments[other]) for other in written)
+            ]
+            if not clashes:
+                raise
+        return self.operator.run(tuple(_copy(each) if at in clashes else each for at, each in enumerate(arguments)))
+
     def _with_autograd(self, *arguments: Any) -> Any:
         if _is_differentiated(arguments):
             return self._differentiably(arguments)
@@ -115,6 +133,10 @@ class TorchOperator:
         return as_returned(outputs[:count])
 
     def _fake(self, *arguments: Any) -> Any:
+        if self._writes and "torch._inductor.lowering" in sys.modules:
+            from smalti.runtime.frameworks.inductor import order_reads_before_writes
+
+            order_reads_before_writes(self.overload)
         tensors = {
             given.name: value
             for given, value in zip(self.operator.inputs, arguments, strict=True)
@@ -166,7 +188,17 @@ class TorchOperator:
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    """With the same strides, which may be 0."""
+    if any(extent > 1 and not stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        single = tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+        return single.new_empty_strided(single.shape, single.stride()).copy_(single).expand_as(tensor)
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def _overlap(argument: Any, tensor: torch.Tensor) -> bool:
+    if not isinstance(argument, torch.Tensor) or argument.device != tensor.device:
+        return False
+    return share_elements(*(View(*_native.describe_tensor(each)[0]) for each in (argument, tensor)))
 
 
 def _is_differentiated(arguments: Sequence[Any]) -> bool:
