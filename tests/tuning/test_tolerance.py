@@ -74,6 +74,7 @@ def test_integers_are_exact_but_for_a_few_that_are_one_off():
 
 def test_given_tolerances_hold_unless_they_would_accept_zeros():
     ones = np.ones(100)
+    assert Tolerance(atol=0.01).mismatch(ones / 100, ones / 60)
     assert not Tolerance(atol=0.5).mismatch(ones + 0.4, ones) and Tolerance(atol=0.5).mismatch(0 * ones, ones / 10)
     assert not Tolerance(max_mismatched_ratio=0.01).mismatch(np.append(ones[1:], 99), ones)
     assert not Tolerance().mismatch(ones / 1000, 0 * ones)

@@ -16,7 +16,7 @@ from smalti.profiler.timers import ProfilerError
 
 _DEFAULT = 0.01  # rtol, the largest atol, and the share of elements that may miss them
 _ATOL_PER_SIZE = 0.04
-_GIVEN_ATOL_PER_SIZE = 0.25  # in place of a given atol that would accept zeros
+_GIVEN_ATOL_PER_SIZE = 0.25
 _NEAR_MISS = 0.05  # of the largest value nearby
 _SHORTEST_ROW = 16  # fewer values give no reliable size
 _SAMPLES = 1 << 16
@@ -67,6 +67,8 @@ class Tolerance:
         if self.atol is None:
             absolute = _ATOL_PER_SIZE * size
             magnitude = xp.maximum(magnitude, xp.minimum(2 * size, peak).clip(max=_size_of_the_smallest(magnitude)))
+        elif atol <= _DEFAULT:  # often written out of habit, whatever the results' size
+            absolute = _GIVEN_ATOL_PER_SIZE * size
         else:
             absolute = xp.where(atol > 0.8 * peak, _GIVEN_ATOL_PER_SIZE * size, atol)
         if sensitivity is not None:
