@@ -1,11 +1,14 @@
 """Thread IR as calls of NVIDIA's instructions, in whichever language wraps them."""
 
+import functools
+
 from smalti import ir
 from smalti.compiler.emit import ptx
 from smalti.compiler.emit.device import DevicePrinter, run_bytes
-from smalti.compiler.emit.expressions import Code, call
+from smalti.compiler.emit.expressions import Code, call, infix
+from smalti.compiler.emit.miscompiles import Detours
 from smalti.ir import index, values
-from smalti.ir.dtypes import INT32, UINT32
+from smalti.ir.dtypes import BOOL, INT32, UINT32, UINT64
 
 _QUEUES = {"copy": "cp.async", "gemm": "wgmma", "store": "TMA"}
 
@@ -28,6 +31,28 @@ class NvidiaPrinter(DevicePrinter):
     def check_cluster(self) -> None:
         if self.kernel.cluster != (1, 1, 1):
             self.helper("sm_sync_cluster", "clusters")
+
+    @functools.cached_property
+    def _detours(self) -> Detours:
+        return Detours(self.kernel.body, self.arch)
+
+    def code(self, node: ir.Expr) -> Code:
+        return self._around_ptxas(node, node.dtype) or super().code(node)
+
+    def integer(self, node: ir.Expr, dtype: ir.DType) -> Code:
+        is_cut = isinstance(node, ir.Sum) and dtype.is_integer and dtype.bits <= node.dtype.bits
+        return (is_cut and self._around_ptxas(node, dtype)) or super().integer(node, dtype)
+
+    def _around_ptxas(self, node: ir.Expr, dtype: ir.DType) -> Code | None:
+        """A node that ptxas might get wrong, wrapped into `dtype`."""
+        if (detour := self._detours.of(node)) is None:
+            return None
+        widths = [side.dtype.bits for side in detour.operands] if dtype is BOOL else [dtype.bits]
+        work = UINT64 if 64 in widths else UINT32
+        code = self.assembly(detour.instruction(work.bits), *(self.integer(side, work) for side in detour.operands))
+        if isinstance(node, ir.Op) and dtype is BOOL:
+            return infix(code, "==" if node.name == "eq" else "!=", Code("0"))
+        return self.convert(code, work, dtype)
 
     def body(self, body: ir.Body) -> None:
         merged: list[ir.Statement] = []
