@@ -1,0 +1,261 @@
+"""Shallow copies of the Python state that a piece of code can reach, to find out later what it changed.
+
+The search starts at functions, and follows closures, items, and those globals and attributes whose names occur in some
+function that it has reached. It does not enter the objects and functions of libraries.
+"""
+
+import argparse
+import collections
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+MISSING: Any = object()
+
+_LIBRARIES = sys.stdlib_module_names | {"jax", "ml_dtypes", "numpy", "smalti", "tilelang", "torch"}
+_ATOMS = frozenset((bool, int, float, str, bytes, type(None)))
+_WRAPPED = ("__func__", "__self__", "fget", "fset", "func", "args", "keywords")
+_LARGEST_ARRAY = 1 << 16  # bytes
+
+
+class Snapshot:
+    """An object, and what it held under each key."""
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+        self.before = self.read()
+
+    def read(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def put(self, key: Any, value: Any) -> None:
+        self.thing[key] = value
+
+    def old(self, key: Any) -> Any:
+        return self.before.get(key, MISSING)
+
+    def describe(self, key: Any) -> str:
+        return f"item {key!r} of a {type(self.thing).__name__}"
+
+    def is_reshaped(self, after: dict[Any, Any]) -> bool:
+        """Whether it has changed as a whole, in a way that no one key shows."""
+        return False
+
+    def restore(self) -> None:
+        after = self.read()
+        for key in {*after, *self.before}:
+            if after.get(key, MISSING) is not self.before.get(key, MISSING):
+                self.put(key, self.before.get(key, MISSING))
+
+
+class Items(Snapshot):
+    """Of a list or a deque."""
+
+    def read(self) -> dict[Any, Any]:
+        return dict(enumerate(self.thing))
+
+    def is_reshaped(self, after: dict[Any, Any]) -> bool:
+        return len(after) != len(self.before)
+
+    def restore(self) -> None:
+        self.thing.clear()
+        self.thing.extend(self.before.values())
+
+
+class Entries(Snapshot):
+    """Of a dict."""
+
+    def read(self) -> dict[Any, Any]:
+        return dict(self.thing)
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is MISSING:
+            del self.thing[key]
+        else:
+            self.thing[key] = value
+
+    def old(self, key: Any) -> Any:
+        return self.before.get(key, 0 if hasattr(self.thing, "__missing__") else MISSING)
+
+    def is_reshaped(self, after: dict[Any, Any]) -> bool:
+        return not self.before.keys() <= after.keys()
+
+
+class Globals(Entries):
+    """Of the names in a module's dict that are mentioned."""
+
+    def __init__(self, thing: Any, words: set[str]) -> None:
+        self.words = words
+        super().__init__(thing)
+
+    def read(self) -> dict[Any, Any]:
+        return {name: self.thing[name] for name in self.words if name in self.thing}
+
+    def describe(self, key: Any) -> str:
+        return f"the global `{key}`"
+
+    def is_reshaped(self, after: dict[Any, Any]) -> bool:
+        return False
+
+
+class Attributes(Snapshot):
+    """Of an instance or a class."""
+
+    def read(self) -> dict[Any, Any]:
+        slots = (each for kind in type(self.thing).__mro__ if "__slots__" in vars(kind) for each in vars(kind).values())
+        names = [each.__name__ for each in slots if isinstance(each, MemberDescriptorType)]
+        return {name: getattr(self.thing, name, None) for name in names} | dict(getattr(self.thing, "__dict__", {}))
+
+    def put(self, key: Any, value: Any) -> None:
+        base = type if isinstance(self.thing, type) else object
+        if value is MISSING:
+            base.__delattr__(self.thing, key)
+        else:
+            base.__setattr__(self.thing, key, value)
+
+    def old(self, key: Any) -> Any:
+        default = getattr(type(self.thing), key, MISSING)
+        return self.before.get(key, MISSING if hasattr(type(default), "__get__") else default)
+
+    def describe(self, key: Any) -> str:
+        return f"the attribute `{key}`"
+
+
+class Cell(Snapshot):
+    """Of a variable that a closure shares."""
+
+    def __init__(self, thing: CellType, name: str) -> None:
+        self.name = name
+        super().__init__(thing)
+
+    def read(self) -> dict[Any, Any]:
+        try:
+            return {self.name: self.thing.cell_contents}
+        except ValueError:
+            return {}
+
+    def put(self, key: Any, value: Any) -> None:
+        if value is MISSING:
+            del self.thing.cell_contents
+        else:
+            self.thing.cell_contents = value
+
+    def describe(self, key: Any) -> str:
+        return f"`{key}`"
+
+
+class Opaque(Snapshot):
+    """Of a set or a small array, which is not restored; or of an iterator, which is always taken to have moved."""
+
+    def __init__(self, thing: Any) -> None:
+        super().__init__(thing)
+        self._state = self._summary()
+
+    def _summary(self) -> object:
+        if isinstance(self.thing, Iterator):
+            return object()
+        return frozenset(self.thing) if isinstance(self.thing, set) else np.asarray(self.thing).tobytes()
+
+    def read(self) -> dict[Any, Any]:
+        return {}
+
+    def is_reshaped(self, after: dict[Any, Any]) -> bool:
+        return self._summary() != self._state
+
+
+@functools.lru_cache(maxsize=1024)
+def _words(code: CodeType) -> frozenset[str]:
+    """The names that a function's code mentions, with its strings, which `getattr` may take."""
+    constants = [each for given in code.co_consts for each in (given if isinstance(given, tuple) else (given,))]
+    inner = [_words(each) for each in constants if isinstance(each, CodeType)]
+    return frozenset((*code.co_names, *(each for each in constants if isinstance(each, str)))).union(*inner)
+
+
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+class _Search:
+    def __init__(self, roots: Iterable[FunctionType], through_functions: bool) -> None:
+        self.found: list[Snapshot] = []
+        self.modules: dict[int, dict[str, Any]] = {}
+        self._through_functions = through_functions
+        self._seen: set[int] = set()
+        self._pending: list[Any] = []
+        self.words: set[str] = set()
+        self._waiting: dict[str, list[Any]] = collections.defaultdict(list)  # for their names to be mentioned
+        for root in roots:
+            self._function(root)
+        while self._pending:
+            thing = self._pending.pop()
+            if type(thing) not in _ATOMS and id(thing) not in self._seen:
+                self._seen.add(id(thing))
+                self._visit(thing)
+
+    def _function(self, function: FunctionType) -> None:
+        self._module(function.__globals__)
+        for word in _words(function.__code__) - self.words:
+            self.words.add(word)
+            self._pending += self._waiting.pop(word, ())
+            self._pending += [names[word] for names in self.modules.values() if word in names]
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if id(cell) not in self._seen:
+                self._seen.add(id(cell))
+                self._keep(Cell(cell, name))
+        self._pending += function.__defaults__, function.__kwdefaults__
+
+    def _module(self, names: dict[str, Any]) -> None:
+        if id(names) not in self.modules:
+            self.modules[id(names)] = names
+            self._pending += [names[word] for word in self.words if word in names]
+
+    def _keep(self, snapshot: Snapshot) -> None:
+        self.found.append(snapshot)
+        self._pending += snapshot.before.values()
+
+    def _attributes(self, thing: Any) -> None:
+        self.found.append(snapshot := Attributes(thing))
+        for name, value in snapshot.before.items():
+            is_special = name.startswith("__") and isinstance(value, FunctionType)
+            (self._pending if name in self.words or is_special else self._waiting[name]).append(value)
+
+    def _visit(self, thing: Any) -> None:
+        kind = type(thing)
+        if issubclass(kind, tuple | frozenset):
+            self._pending += thing
+        elif issubclass(kind, list | collections.deque):
+            self._keep(Items(thing))
+        elif issubclass(kind, dict):
+            self._keep(Entries(thing))
+        elif issubclass(kind, set | bytearray | Iterator) and kind.__module__ in ("builtins", "itertools"):
+            self.found.append(Opaque(thing))
+        elif kind is np.ndarray:
+            self.found += [Opaque(thing)] if thing.flags.writeable and thing.nbytes <= _LARGEST_ARRAY else []
+        elif kind is FunctionType:
+            if self._through_functions and not _is_library(thing.__module__):
+                self._function(thing)
+            self._attributes(thing)
+        elif kind in (MethodType, staticmethod, classmethod, property, functools.partial):
+            self._pending += [getattr(thing, name, None) for name in _WRAPPED]
+        elif issubclass(kind, ModuleType):
+            if not _is_library(thing.__name__):
+                self._module(vars(thing))
+        elif issubclass(kind, type):
+            if not _is_library(thing.__module__):
+                self._attributes(thing)
+                self._pending += thing.__bases__
+        elif kind in (SimpleNamespace, argparse.Namespace) or not _is_library(kind.__module__):
+            self._attributes(thing)
+            self._pending.append(kind)
+        elif hasattr(kind, "__call__") and kind.__dictoffset__:  # noqa: B004  (a decorated function, such as a macro)
+            self._pending.append(vars(thing).get("__wrapped__"))
+
+
+def take(roots: Iterable[Any], through_functions: bool = True) -> list[Snapshot]:
+    """Snapshots of all that these functions can reach; or only of what they can without the help of others."""
+    search = _Search(roots, through_functions)
+    return [*search.found, *(Globals(names, search.words) for names in search.modules.values())]
