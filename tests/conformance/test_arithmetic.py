@@ -33,7 +33,7 @@ def apply(target, functions, left, right, result=None, **keywords):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)
-def test_integers_wrap_in_their_own_type(target, dtype):
+def test_integers_are_computed_as_in_c_and_wrap_when_stored(target, dtype):
     x, y = any_bits((SIZE,), dtype), any_bits((SIZE,), dtype, seed=1) | 2
     y[y == ~y.dtype.type(0)] = 3
     shared = [
@@ -46,8 +46,55 @@ def test_integers_wrap_in_their_own_type(target, dtype):
     own = [T.min, T.max, lambda a, b: T.abs(a), T.truncmod, T.truncdiv, lambda a, b: T.popcount(a)]
     ones = np.bitwise_count(x.view(f"u{x.itemsize}"))
     expected = [np.minimum(x, y), np.maximum(x, y), abs(x), np.fmod(x, y), (x - np.fmod(x, y)) // y, ones]
-    expected = [function(x, y) for function in shared] + expected
+    promoted = (x, y) if x.itemsize >= 4 else (x.astype(np.int32), y.astype(np.int32))
+    expected = [function(*promoted).astype(dtype) for function in shared] + expected
     assert_equal(apply(target, shared + own, x, y), np.array(expected, dtype))
+
+
+def test_narrow_integers_wrap_when_they_are_named_or_cast(target):
+    @T.prim_func
+    def pack(x: T.Tensor((SIZE,), "uint16"), y: T.Tensor((SIZE,), "int8"), out: T.Tensor((6, SIZE), "int64")):
+        with T.Kernel(1):
+            for i in T.Parallel(SIZE):
+                high, doubled = y[i] << 4, y[i] + y[i]
+                out[0, i] = T.cast(x[i] << 16, "uint32")
+                out[1, i] = x[i] << 8 | x[i]
+                out[2, i] = high >> 4
+                out[3, i] = doubled
+                out[4, i] = T.cast(y[i] * y[i], "int8")
+                out[5, i] = T.reinterpret(x[i] << 4, "int16")
+
+    x, y = any_bits((SIZE,), "uint16"), any_bits((SIZE,), "int8")
+    long = x.astype(np.int64)
+    assert_equal(target.run(pack, x, y), [long << 16, long << 8 | long, y << 4 >> 4, y + y, y * y, (x << 4).view("i2")])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint64"])
+def test_integer_powers_and_ceildiv_are_exact(target, dtype):
+    x, y = any_bits((SIZE,), dtype), integers((SIZE,), dtype, -5, 40)
+    x[:40], x[40:44] = integers((40,), dtype, -3, 7), [np.iinfo(dtype).max, np.iinfo(dtype).min] * 2
+    y[y == 0] = 4
+    functions = [lambda a, b: a**9, lambda a, b: 3**b, lambda a, b: a**b, T.ceildiv, lambda a, b: T.ceildiv(a, 4)]
+
+    def power(a, b):
+        return pow(a, b, 1 << 64) if b >= 0 else int(a**b) if a else 0
+
+    rows = [
+        (a**9, power(3, b), power(a, b), -(-a // b), -(-a // 4)) for a, b in zip(x.tolist(), y.tolist(), strict=True)
+    ]
+    assert_equal(apply(target, functions, x, y), (np.array(rows, object).T % (1 << 64)).astype(np.uint64).astype(dtype))
+
+
+def test_a_negative_power_of_an_integer_is_a_fraction(target):
+    @T.prim_func
+    def scales(x: T.Tensor((SIZE,), "int32"), out: T.Tensor((2, SIZE))):
+        with T.Kernel(1):
+            for i in T.Parallel(SIZE):
+                scale = 2 ** x[i]
+                out[0, i], out[1, i] = scale * 1.5, (x[i] + 21) ** -1
+
+    x = integers((SIZE,), low=-20, high=20)
+    assert_close(target.run(scales, x), [2.0**x * 1.5, 1 / (x + 21)], 8)
 
 
 def test_division_by_constants_rounds_down(target):
@@ -128,7 +175,7 @@ def test_promotion(target):
         lambda h, s: s + 100,
         lambda h, s: h + s,
     ]
-    expected = [wide(half) * 1000.5, half + np.float16(1025), small + small, wide(small) + 100, half + small]
+    expected = [wide(half) * 1000.5, half + np.float16(1025), wide(small) * 2, wide(small) + 100, half + small]
     assert_equal(apply(target, functions, half, small, "float64"), [wide(row) for row in expected])
 
 

@@ -32,7 +32,7 @@ IN_A_KERNEL = {
     "a constant counted in a loop": ("c = 0\nfor i in range(n):\n c = c + 1 #!\nB[0] = c", "`c`", "T.alloc_var"),
     "a sum in a plain name": ("s = A[0, 0]\nfor i in range(n):\n s += A[1, i] #!", "`s`", "T.alloc_var"),
     "a value after its branch": ("if n > 0:\n x = A[0, 0]\nB[0] = x #!", "`x`", "T.alloc_var"),
-    "a value smuggled out": ("k = []\nfor i in range(n):\n k.append(A[0, i])\nB[0] = k[0] #!", "after", "T.alloc_var"),
+    "a value smuggled out": ("k = []\nfor i in range(n):\n k.append(A[0, i])\nB[0] = k[0] #!", "list", "T.alloc_var"),
     "gemm's shapes": ("T.gemm(S, S, F) #!", "(64, 32)", "transpose_B"),
     "gemm's dtypes": ("U = T.alloc_shared((32, 64), 'bfloat16')\nT.gemm(S, U, F) #!", "bfloat16", "dtype"),
     "gemm in a parallel loop": ("for i in T.Parallel(4):\n T.gemm(S, S, F, False, True) #!", "T.Parallel", "T.serial"),

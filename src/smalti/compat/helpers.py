@@ -1,5 +1,6 @@
 """Small host functions that TileLang programs call."""
 
+import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -8,7 +9,11 @@ Thing = TypeVar("Thing")
 
 def cdiv(a: Any, b: Any) -> Any:
     """The quotient rounded up."""
-    return (a + b - 1) // b
+    if isinstance(a, numbers.Real) and isinstance(b, numbers.Real):
+        return -(-a // b)
+    from smalti.language import ceildiv
+
+    return ceildiv(a, b)
 
 
 def next_power_of_2(x: int) -> int:

@@ -87,6 +87,9 @@ def shuffle(lanes: Lanes, statement: ir.Shuffle) -> Marked:
         source = {"xor": own ^ amount, "up": own - amount, "down": own + amount}[statement.kind]
         source = np.where(source >= first if statement.kind == "up" else source < first + width, source, own)
     present = (source < own.size) & _taking_part(lanes, statement.mask)[source % own.size]
+    if statement.mask is None and (stranded := lanes.numbers(both(lanes.mask, ~present & (source < own.size)))).size:
+        remedy = "Let all lanes of the warp run the same steps, or pass the mask of those that do."
+        lanes.fail("instruction", "this reads a lane that does not reach it", stranded[0], remedy=remedy)
     source = np.where(present, source, own)  # the value of a lane that takes no part is undefined
     return lanes.chosen(value, None)[source], None if marks is None else lanes.chosen(marks, None)[source]
 

@@ -144,12 +144,17 @@ def _is_by_constant(value: Expr, kind: AtomKind) -> int:
     return 0
 
 
+def _negates(value: Index) -> bool:
+    """Whether minus the value fits in 64 bits."""
+    return lift(value).low > INT64.limits[0]
+
+
 def floordiv(left: Index, right: Index) -> Expr:
     by = constant(right)
     if by is None or by == 0:
         return lift(0) if _is_below(left, right) else _atom("floordiv", lift(left), lift(right))
     if by < 0:
-        return floordiv(multiply(left, -1), -by)
+        return floordiv(multiply(left, -1), -by) if _negates(left) else _atom("floordiv", lift(left), lift(by))
     terms, offset = linear(left)
     whole = combine({term: weight // by for term, weight in terms.items() if not weight % by}, offset // by)
     terms, offset = {term: weight for term, weight in terms.items() if weight % by}, offset % by
@@ -172,7 +177,7 @@ def floormod(left: Index, right: Index) -> Expr:
     if by is None or by == 0:
         return add(left, 0) if _is_below(left, right) else _atom("floormod", lift(left), lift(right))
     if by < 0:
-        return -floormod(multiply(left, -1), -by)
+        return -floormod(multiply(left, -1), -by) if _negates(left) else _atom("floormod", lift(left), lift(by))
     terms, offset = linear(left)
     rest = combine({term: weight for term, weight in terms.items() if weight % by}, offset % by)
     if rest.low // by == rest.high // by:

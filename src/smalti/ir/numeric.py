@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from smalti.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType
+from smalti.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, UINT32, DType
 from smalti.ir.expr import Atom, Const, Expr, Op, Sum
 
 Value: TypeAlias = Any
@@ -40,7 +40,9 @@ def _round_to_odd(wide: Value) -> Value:
 
 
 def _truncate(value: Value, dtype: DType) -> Value:
-    """A float as an integer. As on the GPU, it saturates and NaN gives 0."""
+    """A float as an integer. As on the GPU, it saturates at 32 or 64 bits, and wraps from there into fewer."""
+    if dtype.bits < 32:
+        return _truncate(value, INT32 if dtype.kind == "int" else UINT32).astype(numpy_dtype(dtype))
     wide, (low, high), kind = np.trunc(value.astype(np.float64)), dtype.limits, numpy_dtype(dtype).type
     inside = np.where((wide > low) & (wide < high), wide, 0).astype(kind)
     return np.where(wide >= high, kind(high), np.where(wide <= low, kind(low), inside))
@@ -126,6 +128,13 @@ def _fused(left: Value, right: Value, addend: Value) -> Value:
     return left.astype(wide) * right + addend
 
 
+def _power(base: Value, exponent: Value) -> Value:
+    if base.dtype.kind != "i":
+        return np.power(base, exponent)
+    wrapped = np.power(_unsigned(base), _unsigned(exponent)).astype(base.dtype)
+    return np.where((exponent < 0) & (np.abs(base) != 1), 0, wrapped)
+
+
 _COMPARISONS: dict[str, Function] = {"lt": np.less, "le": np.less_equal, "eq": np.equal, "ne": np.not_equal}
 _OWN_NAMES = "abs exp exp2 expm1 log log2 log10 log1p sqrt floor ceil trunc sin cos tan sinh cosh tanh copysign fmod"
 _FUNCTIONS: dict[str, Function] = {
@@ -150,7 +159,7 @@ _FUNCTIONS: dict[str, Function] = {
     "sigmoid": lambda value: 1 / (1 + np.exp(-value)),
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "round": np.rint,
-    "pow": np.power,
+    "pow": _power,
     "fma": _fused,
 }
 
@@ -168,6 +177,8 @@ def operation(name: str, operand: DType, result: DType | None = None) -> Functio
         return lambda condition, chosen, other: np.where(condition, cast(chosen, gives), cast(other, gives))
     if name == "reinterpret":
         return lambda value: cast(value, operand).view(numpy_dtype(gives))
+    if name in ("neg", "abs") and _is_narrow(operand):  # they change the sign alone, and so never saturate
+        return lambda value: _FUNCTIONS[name](cast(value, operand))
     function = _FUNCTIONS[name.removeprefix("ieee_")]
     if name in _COMPARISONS and not _is_narrow(operand):
         return function

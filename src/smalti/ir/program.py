@@ -35,6 +35,7 @@ class Kernel:
     safe_values: Mapping[Buffer, Expr] = field(default_factory=dict)  # what loads outside a tensor give, if not 0
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)  # the user's, and after inference all
 
+    tile_loops: frozenset[Span | None] = frozenset()  # where the front end made loops of tile operations
     # What only the compiler sets.
     when: Expr = TRUE  # the launch is skipped unless this holds of the sizes
     fast_math: bool = False

@@ -19,12 +19,13 @@ OPERATIONS = {
     "floordiv floormod truncdiv truncmod": "integers; a zero divisor gives any value",
     "min max": "any number; a NaN loses against a number",
     "and or xor not": "bits of integers; on booleans, `and` and `or` evaluate their right side only if needed",
-    "shl shr": "integers; a count outside the width gives any value",
+    "shl shr": "integers; a count that is negative or past the width shifts all bits out",
+    "pow": "floats; or integers, which wrap, and are truncated if the exponent is negative",
     "popcount clz": "integers, giving int32",
     "lt le eq ne": "two of one dtype, or two exact integers of any width, giving bool",
     "isnan isinf isfinite": "a float, giving bool",
     "select": "a condition and two values, of which only the chosen one is evaluated",
-    "cast": "floats truncate toward integers, integers wrap, and anything but zero is true",
+    "cast": "integers wrap; floats truncate, and saturate at 32 bits or more; anything but zero is true",
     "reinterpret": "the same bits as another dtype",
     "ieee_add ieee_sub ieee_mul ieee_div": "floats, rounded to nearest and never fused or approximated",
     _MATH: "floats; round ties to even; narrow floats compute in float32 and round once",
@@ -112,6 +113,8 @@ def _exactly(name: str, operands: Sequence[Expr]) -> Expr | None:
         return _EXACT[name](*operands)
     if name == "neg":
         return -operands[0]
+    if name == "not" and operands[0].is_index:
+        return -1 - operands[0]
     if len(operands) != 2:
         return None
     left, right = operands

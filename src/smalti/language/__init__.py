@@ -58,6 +58,7 @@ from smalti.language.hints import (
     annotate_compile_flags,
     annotate_layout,
     annotate_pass_configs,
+    annotate_restrict_buffers,
     annotate_safe_value,
     use_swizzle,
 )
@@ -201,7 +202,7 @@ __exp, __exp10, __log, __log2, __log10, __sin, __cos, __tan = exp, exp10, log, l
 
 # Hints that the compiler does not need. Kernels are launched one after the other, so none waits for an earlier one.
 annotate_consumer_reg_alloc = annotate_producer_reg_dealloc = _hints.ignored
-annotate_l2_hit_ratio = annotate_min_blocks_per_sm = annotate_restrict_buffers = _hints.ignored
+annotate_l2_hit_ratio = annotate_min_blocks_per_sm = _hints.ignored
 disable_warp_group_reg_alloc = no_set_max_nreg = warpgroup_fence_operand = func_attr = _hints.ignored
 pdl_sync = pdl_trigger = _hints.ignored
 

@@ -11,7 +11,7 @@ import ml_dtypes
 
 from smalti import ir
 from smalti.ir import index, values
-from smalti.ir.dtypes import BOOL, FLOAT8_E5M2, FLOAT32, INT32
+from smalti.ir.dtypes import BOOL, FLOAT8_E5M2, FLOAT32, FLOAT64, INT32, INT64, UINT64
 from smalti.language import buffers, dtypes, narrow, scalars, tracer
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
@@ -23,6 +23,7 @@ _ON_HOST: dict[str, Callable[[int, int], int]] = {
     "floormod": operator.mod,
 }
 _ROUNDINGS = ("floor", "ceil", "trunc", "round")
+_LIKE_THE_FIRST = ("copysign", "atan2")  # with hypot, they give their first operand's type
 _TIES_AWAY = {None: False, "ties-to-even": False, "ties-away-from-zero": True}
 
 
@@ -37,6 +38,8 @@ def of_floats(name: str, count: int = 1) -> Callable[..., Value]:
     def function(*operands: Number) -> Value:
         if len(operands) != count:
             fail(f"T.{name} takes {count} numbers, not {len(operands)}", "Check the arguments.")
+        if name in _LIKE_THE_FIRST and (narrow := _first_float(operands)):
+            return scalars.cast(function(*[scalars.cast(each, FLOAT32) for each in operands]), narrow)
         exprs, kind = scalars.common(operands)
         if not kind.is_float and name in _ROUNDINGS:
             return Value(exprs[0], kind)
@@ -45,11 +48,19 @@ def of_floats(name: str, count: int = 1) -> Callable[..., Value]:
     return _named(name, function)
 
 
+def _first_float(operands: Sequence[Number]) -> ir.DType | None:
+    """The first operand's type, if it is a run-time float of 32 bits or fewer and the second's type differs."""
+    first, second = operands
+    if isinstance(first, Value) and first.type.is_float and first.type.bits <= 32:
+        return first.type if first.type is not scalars.lift(second).type else None
+    return None
+
+
 def of_two(name: str) -> Callable[[Number, Number], Number]:
     """An operation that also takes integers. Of two Python ints it gives one."""
 
     def function(a: Number, b: Number) -> Number:
-        if type(a) is int and type(b) is int and name in _ON_HOST and b:
+        if scalars.is_int(a) and scalars.is_int(b) and name in _ON_HOST and b:
             return _ON_HOST[name](a, b)
         return scalars.binary(name, a, b)
 
@@ -71,19 +82,34 @@ def clamp(dst: Number, min_val: Number, max_val: Number) -> Number:
 
 
 def absolute(x: Number) -> Number:
-    return abs(x if type(x) is int else scalars.lift(x))
+    return abs(x if scalars.is_int(x) else scalars.lift(x))
 
 
 def ceildiv(lhs: Number, rhs: Number) -> Number:
     """The quotient rounded up."""
-    top, bottom = (scalars.as_index(number, "an argument of T.ceildiv") for number in (lhs, rhs))
+    operands, kind = scalars.common((lhs, rhs))
+    given = (lhs, rhs) if kind.is_float else map(Value, operands)
+    top, bottom = (scalars.as_index(number, "an argument of T.ceildiv") for number in given)
     if index.constant(bottom) == 0:
         fail("this divides an integer by zero", "Check the divisor.")
-    quotient = index.ceildiv(top, bottom)
-    kind = scalars.common((lhs, rhs))[1]
-    if isinstance(quotient, ir.Const) or (kind is INT32 and quotient.is_index):
+    if kind is UINT64 and max(top.high, bottom.high) > INT64.limits[1]:
+        return scalars.binary("floordiv", lhs, rhs) + (scalars.binary("floormod", lhs, rhs) != 0)
+    quotient = _rounded_up(top, bottom)
+    if (kind.bits <= 32 and isinstance(quotient, ir.Const)) or (kind is INT32 and quotient.is_index):
         return scalars.from_index(quotient)
-    return Value(values.cast(quotient, kind))
+    if scalars.is_int(lhs) and scalars.is_int(rhs):
+        return index.static(quotient)
+    return Value(values.cast(quotient, INT32 if kind is BOOL else kind))
+
+
+def _rounded_up(top: ir.Expr, bottom: ir.Expr) -> ir.Expr:
+    """The simplest form of the quotient that is right for these signs, and whose parts fit in 64 bits."""
+    if bottom.low >= 0 and ((top.is_index and bottom.is_index) or top.high + bottom.high <= INT64.limits[1]):
+        return index.ceildiv(top, bottom)
+    if top.low > INT64.limits[0] and top.high <= INT64.limits[1]:
+        return -(-top // bottom)
+    rest = top % bottom
+    return top // bottom + index.minimum(index.maximum(rest, -rest), 1)
 
 
 def align_up(x: Number, y: Number) -> Number:
@@ -184,9 +210,12 @@ def max_value(dtype: Any) -> Value:
 def of_bits(name: str) -> Callable[[Number], Value]:
     def function(x: Number) -> Value:
         value = scalars.lift(x)
+        if value.type is BOOL:
+            value = scalars.cast(value, INT32)
         if not value.type.is_integer:
             fail(f"T.{name} takes an integer, not {value.type}", "Get the bits with T.reinterpret.")
-        return Value(values.apply(name, [value.expr], value.type))
+        count = Value(values.apply(name, [value.expr], value.type))
+        return scalars.cast(count, value.type) if name == "popcount" else count
 
     return _named(name, function)
 
@@ -244,8 +273,17 @@ def read_only(load_or_buf: Any, index: Number = None) -> Value:
 
 
 def hypot(x: Number, y: Number) -> Value:
-    wide = [scalars.cast(side, "float64") for side in (x, y)]
-    return scalars.cast(of_floats("sqrt")(sum(side * side for side in wide)), of_floats("atan2", 2)(x, y).type)
+    """In float64, where the sides are scaled if their squares might overflow or vanish."""
+    kind = of_floats("atan2", 2)(x, y).type
+    a, b = (scalars.bind(abs(scalars.cast(side, FLOAT64)), "side") for side in (x, y))
+    longer = maximum(a, b)
+    if FLOAT64 in (scalars.lift(x).type, scalars.lift(y).type):
+        large, small = (scalars.cast(2.0**power, FLOAT64) for power in (600, -600))
+        scale = scalars.bind(scalars.select(longer > 1e150, small, scalars.select(longer < 1e-150, large, 1)), "scale")
+        length = of_floats("sqrt")((a * scale) ** 2 + (b * scale) ** 2) / scale
+    else:
+        length = of_floats("sqrt")(a * a + b * b)
+    return scalars.cast(scalars.select(longer == math.inf, longer, length), kind)
 
 
 def likely(cond: Number) -> Number:

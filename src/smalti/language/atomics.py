@@ -6,14 +6,14 @@ from typing import Any
 from smalti import ir
 from smalti.ir import index, values
 from smalti.ir.statements import MemoryOrder
-from smalti.language import buffers, copies, loops, scalars, tracer
+from smalti.language import buffers, copies, hints, loops, scalars, tracer
 from smalti.language.buffers import Slice, Tile
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
 
-_ORDERS = {None: "relaxed", "consume": "acquire"} | {
-    name: name for name in ("relaxed", "acquire", "release", "acq_rel", "seq_cst")
-}
+_NUMBERED_ORDERS = ("relaxed", "consume", "acquire", "release", "acq_rel", "seq_cst")
+_ORDERS: dict[str | None, str] = {None: "relaxed", "consume": "acquire"}
+_ORDERS |= {name: name for name in _NUMBERED_ORDERS if name != "consume"}
 
 
 def _target(dst: Any, name: str) -> Slice:
@@ -53,6 +53,8 @@ def _update(name: Any) -> Callable[..., Any]:
         use_tma: bool = False,
         annotations: Any = None,
     ) -> Value | None:
+        if (number := hints.keyword(annotations, "memory_order", None)) is not None:
+            memory_order = tracer.choose("memory order", number, dict(enumerate(_NUMBERED_ORDERS)))
         target, order = _target(dst, name), _order(memory_order)
         buffer = target.tile.buffer
         is_one = all(index.constant(scalars.as_index(extent)) == 1 for extent in target.shape)

@@ -6,7 +6,7 @@ from typing import Any
 from smalti import ir
 from smalti.ir import values
 from smalti.ir.dtypes import BOOL
-from smalti.language import buffers, scalars, tracer
+from smalti.language import buffers, scalars, state, tracer
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
 
@@ -22,26 +22,33 @@ def decide(test: Any) -> ir.Expr | bool:
 class Branch:
     """One `if` statement. `then` and `otherwise` say whether to trace each side."""
 
-    def __init__(self, test: Any) -> None:
-        self._condition = decide(test)
+    def __init__(self, test: Any, reach: state.Reach | None = None) -> None:
+        self._condition, self._reach = decide(test), reach
         self._sides: list[ir.Body] = []
+        self._changes: list[state.Change] = []
 
     def then(self) -> bool:
         if isinstance(self._condition, bool):
             return self._condition
-        self._span = tracer.current().open("branch").span
+        self._span = tracer.current().open_side(self._condition).span
+        self._watch = state.Watch(self._reach) if self._reach else None
         return True
 
     def otherwise(self) -> bool:
         if isinstance(self._condition, bool):
             return not self._condition
         self._sides.append(tracer.current().close())
-        tracer.current().open("branch", self._span)
+        tracer.current().open_side(values.negate(self._condition), self._span).is_watched = True
+        if self._watch:
+            self._changes = self._watch.changes()
+            self._watch.undo_assignments(self._changes)
         return True
 
     def end(self) -> None:
         if not isinstance(self._condition, bool):
             self._sides.append(tracer.current().close())
+            if self._watch:
+                self._watch.forget(self._changes + self._watch.changes())
             if any(self._sides):
                 tracer.emit(ir.If(self._condition, *self._sides, span=self._span))
 
@@ -54,7 +61,8 @@ def lazy_select(test: Any, chosen: Callable[[], Any], otherwise: Callable[[], An
     trace = tracer.active()
     if trace is None or trace.launch is None:
         return _select(condition, chosen(), otherwise())
-    (first, first_body), (second, second_body) = (trace.collect(_settled(side)) for side in (chosen, otherwise))
+    first, first_body = trace.collect(_settled(chosen), condition)
+    second, second_body = trace.collect(_settled(otherwise), values.negate(condition))
     first, second = (Value(*side) if isinstance(side, tuple) else side for side in (first, second))
     if not first_body and not second_body:
         return _select(condition, first, second)
@@ -72,13 +80,15 @@ def _settled(side: Callable[[], Any]) -> Callable[[], Any]:
     """Takes a side's expression while its block is still open."""
 
     def action() -> Any:
+        watch = state.Watch(side)
         result = side()
+        watch.end()
         if not scalars.is_number(result):
             fail(
                 f"a run-time condition can only choose between numbers, not {scalars.describe(result)}",
                 "Use an `if` statement, with the operation written in each branch.",
             )
-        return (result.expr, result.type) if isinstance(result, Value) else result
+        return (result.expr, result.type, None, result.is_negative) if isinstance(result, Value) else result
 
     return action
 
@@ -89,7 +99,7 @@ def _select(condition: ir.Expr, chosen: Number, otherwise: Number) -> Value:
         return Value(values.all_of((condition, first)))
     if kind is BOOL and first is ir.TRUE:
         return Value(values.any_of((condition, second)))
-    return Value(values.select(condition, first, second), kind)
+    return scalars.select(Value(condition), chosen, otherwise)
 
 
 class If:
@@ -114,7 +124,8 @@ class Then:
         self.owner = tracer.current().block.loop
         if not isinstance(self.owner, If):
             fail(f"T.{type(self).__name__} is outside T.If", "Put it directly under `with T.If(condition):`.")
-        tracer.current().open("branch")
+        condition = values.negate(self.owner.condition) if isinstance(self, Else) else self.owner.condition
+        tracer.current().open_side(condition, host=tracer.current().block.parent)
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from smalti import ir
 from smalti.ir import index, values
-from smalti.language import dtypes, scalars, tracer
+from smalti.language import dtypes, scalars, signs, tracer
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
 
@@ -146,14 +146,19 @@ def _side(key: Any, size: ir.Expr) -> tuple[Number, Number | None]:
     start = scalars.as_index(0 if key.start is None else key.start)
     stop = size if key.stop is None else scalars.as_index(key.stop)
     # As in Python, negative bounds count from the end; but [-1:3] can only mean a window over the edge.
-    if stop.high < 0 or (start.high < 0 and key.stop is None):
-        start, stop = (bound + size if bound.high < 0 else bound for bound in (start, stop))
+    if key.stop is None or _is_from_end(key.stop, stop):
+        start = start if key.start is None else _position(key.start, size)
+        stop = stop if key.stop is None else stop + size
     return Value(start), 0 if (stop - start).high < 0 else scalars.from_index(stop - start)
 
 
 def _position(key: Number, size: ir.Expr) -> ir.Expr:
     position = scalars.as_index(key)
-    return position + size if position.high < 0 else position
+    return position + size if _is_from_end(key, position) else position
+
+
+def _is_from_end(key: Number, position: ir.Expr) -> bool:
+    return position.high < 0 and signs.is_negative(key)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from smalti import ir
 from smalti.ir import index, values
-from smalti.language import buffers, layouts, loops, narrow, scalars, tracer
+from smalti.language import buffers, hints, layouts, loops, narrow, scalars, tracer
 from smalti.language.buffers import Slice, Tile, show_shape
 from smalti.language.scalars import Number
 from smalti.language.tracer import fail
@@ -215,7 +215,9 @@ def copy(
 ) -> None:
     """dst = src, cast. Each side is a whole buffer, a slice, or the corner of a box as large as the other side."""
     source, target = buffers.part_of(src, "the source of T.copy"), buffers.part_of(dst, "the target of T.copy")
-    move(source, target, "threads" if disable_tma else "any", layout=loop_layout)
+    hints.refuse(annotations, "barrier", "dst_block", "emit_arrive")
+    via: Via = "threads" if hints.keyword(annotations, "disable_tma", disable_tma) else "any"
+    move(source, target, via, layout=hints.keyword(annotations, "parallel_loop_layout", loop_layout))
 
 
 def assign(target: Slice, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Annotations. Apart from safe values, none changes a result."""
+"""Annotations, as functions of the language and as the `annotations=` of its operations."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,11 +15,36 @@ def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> Non
 
 
 def annotate_layout(layout_map: Mapping[Any, Any]) -> None:
-    """Say which threads hold a fragment's elements. smalti chooses the layouts of other buffers itself."""
+    """Say which threads hold a fragment's elements, or in which order another buffer's are stored."""
     for key, layout in layout_map.items():
-        buffer = buffers.part_of(key, "a key of T.annotate_layout").tile.buffer
+        tile = buffers.part_of(key, "a key of T.annotate_layout").tile
+        buffer = tile.buffer
         if buffer.scope == "fragment" and (found := layouts.thread_map(layout, buffer.shape)):
             tracer.launch().layouts[buffer] = found
+        elif buffer.scope != "fragment" and callable(layout):
+            if tile.memory is not buffer:
+                fail(f"a tensor of {tile.dtype} cannot have a layout", "Index the tensor as it lies.")
+            is_function = not isinstance(layout, layouts.Layout)
+            tracer.launch().storage[buffer] = layouts.Layout(tile.shape, layout) if is_function else layout
+
+
+def annotate_restrict_buffers(*tensors: Any) -> None:
+    """Despite the name, say that a call may pass one tensor for several of these."""
+    options = tracer.current().options
+    names = [buffers.part_of(tensor, "an argument of T.annotate_restrict_buffers").tile.name for tensor in tensors]
+    options["not_restrict"] = (*options.get("not_restrict", ()), *names)
+
+
+def keyword(annotations: Mapping[str, Any] | None, key: str, given: Any) -> Any:
+    """What an operation's `annotations` say in place of one of its keywords. They win, as in TileLang."""
+    return (annotations or {}).get(key, given)
+
+
+def refuse(annotations: Mapping[str, Any] | None, *keys: str) -> None:
+    """For annotations that would change what an operation does."""
+    for key in keys:
+        if key in (annotations or {}):
+            fail(f"smalti has no annotation {key!r} for this operation", "Use T.tma_copy and the mbarrier functions.")
 
 
 def annotate_safe_value(safe_value_map: Mapping[Any, Number]) -> None:

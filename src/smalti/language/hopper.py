@@ -7,7 +7,7 @@ from typing import Any
 from smalti import ir
 from smalti.ir import index, values
 from smalti.ir.dtypes import INT32, UINT64
-from smalti.language import buffers, copies, loops, operations, scalars, tracer
+from smalti.language import buffers, copies, hints, loops, operations, scalars, tracer
 from smalti.language.branches import Branch
 from smalti.language.buffers import UNNAMED, Tile
 from smalti.language.operations import GemmWarpPolicy
@@ -114,6 +114,8 @@ def tma_copy(
 ) -> None:
     """Start a load that `barrier` expects, neither arriving nor waiting; or a store that T.tma_store_wait awaits."""
     source, target = _between("T.tma_copy", src, dst, ("global", "shared"), ("shared", "global"))
+    hints.refuse(annotations, "dst_block", "emit_arrive")
+    cluster_mask = hints.keyword(annotations, "cluster_mask", cluster_mask)
     loads = target.tile.buffer.scope == "shared"
     if loads and barrier is None:
         fail("a load by T.tma_copy needs a barrier", "Pass barrier=, or use T.copy.")

@@ -9,7 +9,7 @@ from typing import Any
 
 from smalti import ir
 from smalti.ir import index
-from smalti.language import loops, scalars, tracer
+from smalti.language import loops, scalars, storage, tracer
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import Launch, Trace, fail
 
@@ -84,7 +84,7 @@ def _finish(trace: Trace, launch: Launch) -> ir.Kernel:
     if private := launch.fragments - launch.tiled:
         body = ir.walk.rename(body, {buffer: dataclasses.replace(buffer, scope="local") for buffer in private})
     number = len(trace.kernels)
-    return ir.Kernel(
+    kernel = ir.Kernel(
         f"{trace.name}_{number}" if number else trace.name,
         launch.grid,
         launch.blocks,
@@ -97,7 +97,9 @@ def _finish(trace: Trace, launch: Launch) -> ir.Kernel:
         launch.panel,
         dict(trace.safe_values),
         {buffer: layout for buffer, layout in launch.layouts.items() if buffer.root in launch.tiled},
+        tile_loops=frozenset(launch.tile_loops),
     )
+    return storage.honour_layouts(kernel, launch.storage)
 
 
 def _without_unused(body: ir.Body, spare: set[ir.Var], used: set[ir.Var]) -> ir.Body:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from smalti import ir
+from smalti.ir import numeric
 from smalti.language import scalars, tracer
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
@@ -17,10 +21,30 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 class Layout:
-    """Where a buffer's elements are stored. smalti chooses that itself, so this never changes a result."""
+    """Where a buffer's elements are stored: in the row-major order of what `forward_fn` makes of their indices."""
 
     def __init__(self, shape: Sequence[Number], forward_fn: Callable[..., Any]) -> None:
-        self.shape, self.forward_fn = tuple(shape), forward_fn
+        self.shape, self.forward_fn = _as_tuple(shape), forward_fn
+        self.span = tracer.here()
+
+    def offsets(self, buffer: ir.Buffer) -> tuple[tuple[ir.Var, ...], ir.Expr, int]:
+        """Variables for a buffer's indices, the offset of the element that they name, and the room that all take."""
+        if tuple(map(scalars.as_index, self.shape)) != buffer.shape or buffer.vars - (buffer.address or ir.TRUE).vars:
+            problem = f"a layout of shape {self.shape} does not fit {buffer.name}, of shape {buffer.shape}"
+            fail(problem, "Give both the same constant shape.", self.span)
+        point = tuple(ir.Var.ranging("i", extent) for extent in buffer.shape)
+        with tracer.tracing(None):
+            places = [scalars.as_index(place) for place in self(*map(Value, point))]
+        if any(place.loads or not place.vars <= {*point} for place in places):
+            fail("a layout can only depend on an element's indices", "Compute other offsets yourself.", self.span)
+        everywhere: dict[ir.Expr, Any] = dict(zip(point, np.indices(buffer.extents, sparse=True), strict=True))
+        extents = [int(np.max(numeric.evaluate(place, everywhere))) + 1 for place in places]
+        offset = ir.index.flatten(places, extents)
+        taken = np.unique(numeric.evaluate(offset, everywhere))
+        if len(taken) < buffer.count or taken[0] < 0:
+            problem = f"this layout does not give each element of {buffer.name} a place of its own"
+            fail(problem, "Check its function.", self.span)
+        return point, offset, math.prod(extents)
 
     def get_input_shape(self) -> list[Number]:
         return list(self.shape)

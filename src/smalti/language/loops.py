@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from smalti import ir
 from smalti.ir import LoopKind, index, values
-from smalti.language import layouts, scalars, tracer
+from smalti.language import hints, layouts, scalars, signs, state, tracer
 from smalti.language.branches import decide
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
@@ -17,8 +17,8 @@ from smalti.language.tracer import fail
 class Step:
     """A loop's or a block's index, on its way to a name. As a sequence it has one item, so `(i,)` can name it too."""
 
-    def __init__(self, value: ir.Expr, var: ir.Var | None = None) -> None:
-        self.value, self.var = value, var
+    def __init__(self, value: ir.Expr, var: ir.Var | None = None, is_negative: bool = False) -> None:
+        self.value, self.var, self.is_negative = value, var, is_negative
 
     def __iter__(self) -> Iterator[Step]:
         yield self
@@ -26,7 +26,7 @@ class Step:
     def named(self, name: str) -> Value:
         if self.var is not None:
             self.var.name = name
-        return Value(self.value, ir.dtypes.INT32 if self.value.is_index else None)
+        return Value(self.value, ir.dtypes.INT32 if self.value.is_index else None, is_negative=self.is_negative)
 
 
 class Steps(tuple[Step, ...]):
@@ -58,11 +58,27 @@ class Running:
         self._items, self.at_run_time = items, at_run_time
         self._entry = tracer.current().block
 
-    def __iter__(self) -> Iterator[Any]:
+    def steps(self, reach: state.Reach, keep_names: Callable[[], Callable[[], None]]) -> Iterator[Any]:
+        """A run-time loop that changes Python's state is traced again, as a later step would find that state."""
         trace = tracer.current()
         for item in self._items:
             trace.step()
+            if not self.at_run_time:
+                yield item
+                continue
+            watch, rewind, restore_names = state.Watch(reach), trace.mark(), keep_names()
             yield item
+            if changes := watch.changes():
+                watch.undo()
+                rewind()
+                restore_names()
+                watch.forget(changes)
+                self.test_again()
+                yield item
+                watch.end()
+
+    def test_again(self) -> None:
+        """Evaluate what runs between two steps."""
 
     def jump(self, kind: Literal["break", "continue"]) -> bool:
         """Trace `break` or `continue`, and say whether Python should do it too."""
@@ -105,6 +121,10 @@ class WhileLoop(Running):
 
     def __init__(self, test: Callable[[], Any]) -> None:
         super().__init__(self._trace(test), at_run_time=False)
+        self._test = test
+
+    def test_again(self) -> None:
+        tracer.current().collect(lambda: decide(self._test()))
 
     def _trace(self, test: Callable[[], Any]) -> Iterator[None]:
         trace = tracer.current()
@@ -143,7 +163,9 @@ class _Serial(Loop):
             origin, start, stop = start, origin, _count(start, stop, stride)
         var = ir.Var.ranging("i", stop, start)
         span = trace.open("loop").span
-        yield Step(origin + var * stride, var)
+        first, last, _ = self.bounds
+        ends_below = signs.is_negative(last) or (type(last) is int and last == 0)
+        yield Step(origin + var * stride, var, signs.is_negative(first) and ends_below)
         body = trace.close()
         if body and not index.proves_ordered(stop, start):
             trace.emit(ir.For(var, start, stop, body, self.kind, self.stages, span=span))
@@ -217,7 +239,16 @@ class grid(Loop):
 class Persistent(Loop):
     """The tiles `index`, `index + wave_size`, ... of a domain, in groups of `group_size` columns."""
 
-    def __init__(self, domain: Sequence[Number], wave_size: Number, index: Number, group_size: Number = 8) -> None:
+    def __init__(
+        self,
+        domain: Sequence[Number],
+        wave_size: Number,
+        index: Number,
+        group_size: Number = 8,
+        num_stages: int = 0,
+        *,
+        annotations: Any = None,
+    ) -> None:
         self.domain, self.numbers = domain, (wave_size, index, group_size)
 
     def trace(self) -> Iterator[Step | Steps]:
@@ -247,7 +278,7 @@ class Parallel(Loop):
     ) -> None:
         if not extents:
             fail("T.Parallel needs at least one extent", "Write T.Parallel(rows, columns).")
-        self.extents, self.layout = extents, loop_layout
+        self.extents, self.layout = extents, hints.keyword(annotations, "parallel_loop_layout", loop_layout)
         self.vars: tuple[ir.Var, ...] = ()
         self.before: list[ir.Statement] = []  # what its body needs done around the loop
         self.after: list[ir.Statement] = []
@@ -308,6 +339,7 @@ def spread(
         short = isinstance(extent, ir.Const) and extent.value <= 256
         return ir.build.repeat("k", extent, lambda var: nest((*point, var)), kind if short else "serial")
 
+    tracer.launch().tile_loops.add(tracer.here())
     trace.is_building = True
     if alone or trace.parallel:
         body = tuple(nest(()))

@@ -43,6 +43,8 @@ def _decode_float4(code: Value) -> Value:
 def _encode_power(value: Value) -> Value:
     """Rounds the magnitude up, and saturates."""
     bits = cast(_bits(value) & 0x7FFFFFFF, INT32)
+    if value.type.bits >= 32 and value.type is not FLOAT32:  # float32 may have rounded it down to a power of two
+        bits += abs(value) > cast(cast(abs(value), FLOAT32), value.type)
     rounded = scalars.binary("min", (scalars.binary("min", bits, 0x7F000000) + 0x7FFFFF) >> 23, 254)
     return select(bits > 0x7F800000, 255, select(bits <= 0x400000, 0, rounded))
 

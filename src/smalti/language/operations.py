@@ -6,7 +6,7 @@ from typing import Any
 from smalti import ir
 from smalti.ir import index, values
 from smalti.ir.tiles import Combiner
-from smalti.language import buffers, copies, loops, scalars, tracer
+from smalti.language import buffers, copies, hints, loops, scalars, tracer
 from smalti.language.buffers import Slice, show_shape
 from smalti.language.scalars import Number
 from smalti.language.tracer import fail
@@ -152,6 +152,7 @@ def reduce(
         fail(f"{name} takes integers, not {target.buffer.dtype}", "Use an integer buffer.")
     if alone[0] != alone[1]:
         fail(f"{name} cannot mix a local buffer with one that the block shares", "Use T.alloc_fragment for both.")
+    nan_propagate = bool(hints.keyword(annotations, "nan_propagate", nan_propagate))
     operation = ir.Reduce(source, target, combiner, axis, bool(clear), reduce_type.startswith("abs"), nan_propagate)
     if alone[0]:
         _reduce_alone(operation, kept, results)
@@ -196,7 +197,7 @@ def _reduction(kind: str) -> Any:
         nan_propagate: bool = False,
         annotations: Any = None,
     ) -> None:
-        reduce(buffer, out, kind, dim, clear, batch, nan_propagate)
+        reduce(buffer, out, kind, dim, clear, batch, nan_propagate, annotations)
 
     operation.__name__ = operation.__qualname__ = f"reduce_{kind}"
     operation.__doc__ = reduce.__doc__

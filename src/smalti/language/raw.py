@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from smalti import ir
-from smalti.language import buffers, launches, loops, memory, scalars, tracer, warps
+from smalti.language import buffers, externs, launches, loops, memory, scalars, tracer, warps
+from smalti.language.convergence import WARP
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
 
@@ -36,9 +37,15 @@ class comm_reducer(NamedTuple):
     identity: Sequence[Number]
 
 
+def attr(node: Any, key: str, value: Any) -> contextlib.AbstractContextManager[None]:
+    """`with T.attr(reducer, "reduce_scope", 0):` says how T.tvm_thread_allreduce combines. Most keys are hints."""
+    if key == "pragma_import_c":
+        externs.import_source(value)
+    return _scope(node, key)
+
+
 @contextlib.contextmanager
-def attr(node: Any, key: str, value: Any) -> Iterator[None]:
-    """`with T.attr(reducer, "reduce_scope", 0):` says how T.tvm_thread_allreduce combines. Other keys are hints."""
+def _scope(node: Any, key: str) -> Iterator[None]:
     launch = tracer.launch()
     outer, launch.reducer = launch.reducer, node if key == "reduce_scope" else launch.reducer
     yield
@@ -69,7 +76,7 @@ def _across(value: Value, dim: int, reducer: comm_reducer) -> Value:
     """Shuffle within a warp as far as the dimension allows; the rest meets in shared memory."""
     launch = tracer.launch()
     extent, stride = launch.threads[dim], math.prod(launch.threads[:dim])
-    lanes = math.gcd(extent, warps.WARP // stride) if warps.WARP % stride == 0 else 1
+    lanes = math.gcd(extent, WARP // stride) if WARP % stride == 0 else 1
     for step in range(lanes.bit_length() - 1):
         value = scalars.bind(value, "total")
         value = scalars.cast(reducer.combiner(value, warps.shfl_xor(value, stride << step)), value.type)

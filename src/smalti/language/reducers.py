@@ -140,5 +140,7 @@ def reducer_update(target: Any, value: Number) -> None:
 def finalize_reducer(reducer: Any, dst: Any = None, batch: int = 1, annotations: Any = None) -> None:
     """End a reduction, with its result in the reducer or in `dst`."""
     _reducer(reducer)
+    if "seed" in (annotations or {}):
+        fail("T.finalize_reducer takes no seed", "Pass it to T.reducer_init.")
     if dst is not None:
         copies.copy(reducer, dst)

@@ -1,6 +1,6 @@
 """Rewriting a function so that its control flow and assignments go through a `Scope`, which traces them.
 
-    if c: A           b = scope.branch(c)           x, y = e      scope["x"], scope["y"] = e
+    if c: A           b = scope.branch(c, ...)      x, y = e      scope["x"], scope["y"] = e
     else: B           if b.then(): A                              x = scope["x"]; y = scope["y"]
                       if b.otherwise(): B           x             scope.read("x", x)
                       b.end()                       a and b       scope.both(a, lambda: b)
@@ -20,6 +20,7 @@ SCOPE = "smalti·scope"  # a name that no user writes
 
 _Node = TypeVar("_Node", bound=ast.AST)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_SUMS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub"}
 
 
 def own_nodes(body: Iterable[ast.AST]) -> list[ast.AST]:
@@ -62,6 +63,17 @@ def _later(value: ast.expr) -> ast.Lambda:
     return _at(value, ast.Lambda(ast.arguments([], [], None, [], [], None, []), value))
 
 
+def _reach(place: Any, nodes: Iterable[ast.AST]) -> ast.Lambda:
+    """A function that mentions the names, attributes and strings of some code. Call it before that is rewritten."""
+    parts = [part for node in nodes for part in ast.walk(node)]
+    names = dict.fromkeys(part.id for part in parts if isinstance(part, ast.Name))
+    words = [part.attr for part in parts if isinstance(part, ast.Attribute)]
+    words += [part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)]
+    attributes = (ast.Attribute(_name(place, SCOPE), word, ast.Load()) for word in {*words} if word.isidentifier())
+    mentioned: list[ast.expr] = [*(_name(place, name) for name in names), *(_at(place, each) for each in attributes)]
+    return _later(_at(place, ast.Tuple(mentioned, ast.Load())))
+
+
 def _assign(place: Any, name: str, value: ast.expr) -> ast.stmt:
     return _at(place, ast.Assign([_name(place, name, store=True)], value))
 
@@ -85,7 +97,9 @@ class Rewriter(ast.NodeTransformer):
             _assign(given, given.arg, _call(given, "enter", given.arg, _name(given, given.arg)))
             for given in parameters(function.args)
         ]
-        return entry + self.body(function.body)
+        first = function.body[0]
+        begin = _at(first, ast.Expr(_call(first, "begin", _reach(first, function.body))))
+        return [begin, *entry, *self.body(function.body)]
 
     def body(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
@@ -163,7 +177,15 @@ class Rewriter(ast.NodeTransformer):
         node.target = _name(node, running, store=True)
         result = _at(node, ast.Assign([_slot(node, name, ast.Store())], _name(node, running)))
         first = _assign(node, running, self.visit(_name(node, name)))
-        return [first, node, result, _assign(node, name, _slot(node, name, ast.Load()))]
+        update: ast.stmt = node
+        if operation := _SUMS.get(type(node.op)):
+            update = _assign(node, running, _call(node, "summed", f"i{operation}", _name(node, running), node.value))
+        return [first, update, result, _assign(node, name, _slot(node, name, ast.Load()))]
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        operation = _SUMS.get(type(node.op))
+        return _call(node, "summed", operation, node.left, node.right) if operation else node
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         node.value = _call(node, "assign", node.target.id, self.visit(node.value))
@@ -187,36 +209,40 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_If(self, node: ast.If) -> list[ast.stmt]:
         branch, test = self.fresh(), node.test
-        result = [_assign(test, branch, _call(test, "branch", self.visit(test)))]
+        reach = _reach(test, (*node.body, *node.orelse))
+        result = [_assign(test, branch, _call(test, "branch", self.visit(test), reach))]
         for method, body in ("then", node.body), ("otherwise", node.orelse):
             if body:
                 result.append(_at(test, ast.If(_call(test, method, on=branch), self.body(body), [])))
         return [*result, _at(test, ast.Expr(_call(test, "end", on=branch)))]
 
     def loop(
-        self, node: ast.For | ast.While, start: ast.expr, target: ast.expr, first: list[ast.stmt]
+        self, node: ast.For | ast.While, reach: ast.expr, start: ast.expr, target: ast.expr, first: list[ast.stmt]
     ) -> list[ast.stmt]:
         loop = self.fresh()
         self.loops.append(loop)
         body = first + self.body(node.body)
         self.loops.pop()
         last = [_at(start, ast.Expr(_call(start, "finished", on=loop))), *self.body(node.orelse)] if node.orelse else []
-        return [_assign(start, loop, start), _at(start, ast.For(target, _name(start, loop), body, last))]
+        steps = _call(start, "steps", _name(start, loop), reach)
+        return [_assign(start, loop, start), _at(start, ast.For(target, steps, body, last))]
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
-        steps = node.iter
+        steps, reach = node.iter, _reach(node.iter, (node.target, *node.body))
         if isinstance(steps, ast.Call) and isinstance(steps.func, ast.Name) and steps.func.id == "range":
             steps.func = _call(steps.func, "counter", steps.func)
         start = _call(steps, "loop", self.visit(steps))
         first = self.rebind([node.target])
-        return self.loop(node, start, self.target(node.target), first)
+        return self.loop(node, reach, start, self.target(node.target), first)
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         test = node.test
         if isinstance(test, ast.Constant) and test.value:
             span = Span(self.file, test.lineno, test.col_offset, test.end_col_offset or 0)
             raise CompileError("this loop has no condition", span, "Loop on a variable from T.alloc_var, and set it.")
-        return self.loop(node, _call(test, "repeat", _later(self.visit(test))), _name(test, self.fresh(), True), [])
+        reach = _reach(test, (test, *node.body))
+        start = _call(test, "repeat", _later(self.visit(test)))
+        return self.loop(node, reach, start, _name(test, self.fresh(), True), [])
 
     def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
         leaves = _call(node, "jump", type(node).__name__.lower(), on=self.loops[-1])
@@ -225,7 +251,9 @@ class Rewriter(ast.NodeTransformer):
     visit_Continue = visit_Break
 
     def visit_With(self, node: ast.With) -> ast.stmt:
-        body = self.body(node.body)
+        place, end = node.items[-1].context_expr, self.fresh()
+        watch = _assign(place, end, _call(place, "watch", _reach(place, node.body)))
+        body = [watch, *self.body(node.body), _at(place, ast.Expr(_at(place, ast.Call(_name(place, end), [], []))))]
         for item in reversed(node.items):
             item.context_expr = self.visit(item.context_expr)
             if item.optional_vars is not None:
@@ -260,7 +288,7 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn):
+        if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn | ast.Is | ast.IsNot):
             return node
         links: list[ast.expr | str] = []
         for op, operand in zip(node.ops, node.comparators, strict=True):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
+import ml_dtypes
 import numpy as np
 
 from smalti import ir
 from smalti.errors import CompileError
 from smalti.ir import index, values
 from smalti.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT64
-from smalti.language import dtypes, tracer
+from smalti.language import dtypes, signs, tracer
 from smalti.language.tracer import fail
 
 if TYPE_CHECKING:
@@ -27,7 +29,8 @@ _LARGEST_INLINE = 48  # in nodes: an index expression past this gets a name when
 _LARGEST = 400  # and any expression past this gets one at once
 _BITWISE = ("and", "or", "xor", "shl", "shr")
 _OF_INTEGERS = (*_BITWISE, "floordiv", "floormod", "truncdiv", "truncmod")
-_TRANSPARENT = ("add", "sub", "mul", "neg", "cast", "lt", "le", "eq", "ne", "and", "or", "not")
+_TRANSPARENT = ("add", "sub", "mul", "neg", "cast", "lt", "le", "eq", "ne", "and", "or", "not", "pow")
+_STAYS_NARROW = ("and", "or", "xor", "shr", "min", "max", "floordiv", "floormod")  # on 8 or 16 bits they need no more
 
 
 def _operators(name: str) -> tuple[Callable[[Value, Number], Value], Callable[[Value, Number], Value]]:
@@ -42,15 +45,19 @@ class Value:
     """A number that is known only when the kernel runs.
 
     It means what its expression meant where it was made. If it reads memory and is used after a later write, it gets
-    a name back at that place. `type` is its dtype to the user: an index stays int32 when its expression has widened.
+    a name back at that place. `type` is its dtype to the user, and its expression may be wider: an index that has
+    outgrown int32, or arithmetic on 8 or 16 bits, which is done in 32 as in C, and wraps when it is named or cast.
     `origin` is the element that it was read from, for the operations that take a place rather than a number.
+    `is_negative` says that it is written as a negative, so that as an index it counts from the end.
     """
 
-    __slots__ = ("_block", "_clock", "_expr", "_position", "origin", "type")
+    __slots__ = ("_block", "_clock", "_expr", "_position", "is_negative", "origin", "type")
     __array_ufunc__ = None  # NumPy's scalars then leave the operation to this class
 
-    def __init__(self, expr: ir.Expr, kind: ir.DType | None = None, origin: Slice | None = None) -> None:
-        self.type, self.origin = kind or expr.dtype, origin
+    def __init__(
+        self, expr: ir.Expr, kind: ir.DType | None = None, origin: Slice | None = None, is_negative: bool = False
+    ) -> None:
+        self.type, self.origin, self.is_negative = kind or expr.dtype, origin, is_negative
         self._block = None
         if (trace := tracer.active()) is not None:
             if expr.size > _LARGEST and trace.launch and not trace.is_building:
@@ -144,7 +151,7 @@ class Value:
 
     def __neg__(self) -> Value:
         kind = INT32 if self.type is BOOL else self.type
-        return Value(values.arithmetic("neg", [self.expr], kind), kind)
+        return Value(_computed("neg", [self.expr], kind), kind, is_negative=not self.is_negative)
 
     def __pos__(self) -> Value:
         return self
@@ -152,10 +159,12 @@ class Value:
     def __invert__(self) -> Value:
         if self.type.is_float:
             fail(f"`~` takes an integer or a boolean, not {self.type}", "Get the bits with T.reinterpret.")
-        return Value(values.apply("not", [self.expr], self.type))
+        return Value(_computed("not", [self.expr], self.type), self.type, is_negative=not self.is_negative)
 
     def __abs__(self) -> Value:
-        return self if self.type.kind in ("uint", "bool") else Value(values.apply("abs", [self.expr], self.type))
+        if self.expr.dtype.kind in ("uint", "bool"):
+            return self
+        return Value(_computed("abs", [self.expr], self.type), self.type)
 
     def __pow__(self, other: Number) -> Value:
         return power(self, other)
@@ -169,6 +178,11 @@ class Value:
 
 def is_number(thing: object) -> bool:
     return isinstance(thing, Value | int | float | np.number | np.bool_)
+
+
+def is_int(thing: object) -> TypeGuard[int]:
+    """Whether it is a Python integer."""
+    return isinstance(thing, int) and not isinstance(thing, bool)
 
 
 def lift(number: Number) -> Value:
@@ -195,7 +209,11 @@ def convert(number: Number, kind: ir.DType) -> ir.Expr:
     """The number's expression in a dtype. A Python float keeps all its digits for float64."""
     if isinstance(number, float) and (kind.bits == 64 or not kind.is_float) and math.isfinite(number):
         return values.const(number, kind)
-    return values.cast(lift(number).expr, kind)
+    expr = lift(number).expr
+    if kind.is_float and isinstance(expr, ir.Op) and expr.name == "pow" and expr.operands[1].low < 0:  # as in 2 ** -n
+        fraction = values.cast(values.apply("pow", expr.operands, kind if kind.bits == 64 else FLOAT32), kind)
+        return values.select(values.less(expr.operands[1], 0), fraction, values.cast(expr, kind))
+    return values.cast(expr, kind)
 
 
 def cast(value: Number, dtype: Any) -> Value:
@@ -207,9 +225,8 @@ def cast(value: Number, dtype: Any) -> Value:
 
         return FORMATS[dtypes.dtype(dtype)].rounded(value)
     kind = dtypes.element_type(dtype)
-    if isinstance(value, Value) and value.type is kind:
-        return Value(value.expr, kind)
-    return Value(convert(value, kind))
+    expr = value.expr if isinstance(value, Value) and value.type is kind is INT32 else convert(value, kind)
+    return Value(expr, kind, is_negative=signs.is_negative(value))
 
 
 def promote(left: ir.DType, right: ir.DType) -> ir.DType:
@@ -227,13 +244,31 @@ def promote(left: ir.DType, right: ir.DType) -> ir.DType:
 
 
 def common(operands: Sequence[Number]) -> tuple[list[ir.Expr], ir.DType]:
-    """The operands in their promoted dtype. Indices that have widened are left so."""
+    """The operands in their promoted dtype. Those that are of that type already keep a wider expression."""
     lifted = [lift(operand) for operand in operands]
     kind = lifted[0].type
     for value in lifted[1:]:
         kind = promote(kind, value.type)
+    if kind.is_float and any(is_int(each) and abs(each) > _largest(kind) for each in operands):
+        kind = promote(kind, FLOAT32)
     pairs = zip(operands, lifted, strict=True)
-    return [value.expr if value.type is kind is INT32 else convert(given, kind) for given, value in pairs], kind
+    return [value.expr if value.type is kind else convert(given, kind) for given, value in pairs], kind
+
+
+@functools.cache
+def _largest(kind: ir.DType) -> float:
+    return float(ml_dtypes.finfo(kind.name).max)  # type: ignore[no-untyped-call]
+
+
+def _is_promoted(kind: ir.DType) -> bool:
+    return kind.is_integer and kind.bits < INT32.bits
+
+
+def _computed(name: str, operands: Sequence[ir.Expr], kind: ir.DType) -> ir.Expr:
+    """An operation on values of one type. Integers of 8 and 16 bits are promoted to 32, where that may matter."""
+    if _is_promoted(kind) and not (name in _STAYS_NARROW and all(operand.dtype is kind for operand in operands)):
+        return values.apply(name, operands, INT32)
+    return values.arithmetic(name, operands, kind)
 
 
 def binary(name: str, left: Number, right: Number) -> Value:
@@ -242,6 +277,8 @@ def binary(name: str, left: Number, right: Number) -> Value:
     operands, kind = common((left, right))
     if name == "div" and not kind.is_float:
         fail("`/` is ambiguous on two integers", "Use `//`, or cast one side with T.float32.")
+    if name == "truncmod" and kind.is_float:
+        name = "fmod"
     if name in _OF_INTEGERS and kind.is_float:
         fail(f"this operation takes integers, not {kind}", "Cast to an integer type, or use T.floor or T.fmod.")
     if name.endswith(("div", "mod")) and not kind.is_float and index.constant(operands[1]) == 0:
@@ -251,14 +288,14 @@ def binary(name: str, left: Number, right: Number) -> Value:
             name = "and" if name == "min" else "or"
         else:
             kind = INT32
-    return Value(values.arithmetic(name, operands, kind), kind)
+    return Value(_computed(name, operands, kind), kind, is_negative=signs.gives_negative(name, left, right))
 
 
 def _as_bits(number: Number, other: Number) -> Number:
     """In a bit operation, a literal takes the other side's type if it has room."""
-    if type(number) is int and isinstance(other, Value) and other.type.is_integer:
+    if is_int(number) and isinstance(other, Value) and not other.type.is_float:
         bits = other.type.bits
-        if -(1 << bits - 1) <= number < 1 << bits:
+        if number in (0, 1) if other.type is BOOL else -(1 << bits - 1) <= number < 1 << bits:
             return Value(values.const(number, other.type))
     return number
 
@@ -268,16 +305,34 @@ def compare(name: str, left: Number, right: Number) -> Value:
     first, second = operands
     if isinstance(first, ir.Const) and isinstance(second, ir.Const) and not kind.is_float:
         return lift(getattr(operator, name)(first.value, second.value))
+    if first.dtype is not second.dtype and _is_promoted(kind):
+        first, second = (values.cast(side, INT32) for side in operands)
     return Value(values.compare(name, first, second))
 
 
 def power(base: Number, exponent: Number) -> Value:
-    """base ** exponent. A small whole exponent becomes products, which are exact for negative bases too."""
-    if type(exponent) is int and 0 <= exponent <= 8:
-        factor = lift(base)
-        return math.prod([factor] * (exponent - 1), start=factor) if exponent else cast(1, factor.type)
+    """base ** exponent. Of integers it is exact, and wraps. A small whole exponent becomes products."""
+    factor = lift(base)
+    if is_int(exponent) and 0 <= exponent <= 8:
+        product = math.prod([factor] * (exponent - 1), start=factor) if exponent else cast(1, factor.type)
+        return cast(product, factor.type) if _is_promoted(factor.type) else product
+    if is_int(exponent) and factor.type.is_float:  # which might not hold the exponent, or its parity
+        work = promote(factor.type, FLOAT32)
+        size = Value(values.apply("pow", [convert(base, work), convert(exponent, work)], work))
+        is_exact = abs(exponent) <= 1 << 24
+        return cast(size if is_exact or exponent % 2 == 0 else _with_sign(size, cast(base, work)), factor.type)
     operands, kind = common((base, exponent))
-    return Value(values.apply("pow", operands, kind if kind.is_float else FLOAT32))
+    if not kind.is_float and is_int(exponent) and exponent < 0:
+        return power(cast(base, FLOAT32), exponent)
+    if kind.is_float:
+        return Value(values.apply("pow", operands, kind))
+    result = INT32 if kind is BOOL else factor.type if is_int(exponent) and factor.type is not BOOL else kind
+    whole = values.apply("pow", [factor.expr, lift(exponent).expr], promote(kind, INT32))
+    return Value(values.cast(whole, result))
+
+
+def _with_sign(size: Value, sign: Value) -> Value:
+    return Value(values.apply("copysign", [size.expr, sign.expr], size.type))
 
 
 def condition(number: Number) -> ir.Expr:
@@ -287,12 +342,15 @@ def condition(number: Number) -> ir.Expr:
 
 def select(test: Number, chosen: Number, otherwise: Number) -> Value:
     operands, kind = common((chosen, otherwise))
-    return Value(values.select(condition(test), *operands), kind)
+    sides = [values.cast(side, kind) for side in operands] if _is_promoted(kind) else operands
+    return Value(
+        values.select(condition(test), *sides), kind, is_negative=all(map(signs.is_negative, (chosen, otherwise)))
+    )
 
 
 def as_index(number: Number, what: str = "an index") -> ir.Expr:
-    if type(number) is int:
-        return lift(number).expr if abs(number) >> 62 else index.lift(number)
+    if is_int(number):
+        return lift(number).expr if abs(number) >> 62 else index.lift(int(number))
     value = lift(number)
     if value.type.is_float:
         fail(f"{what} must be an integer, not {value.type}", "Use `//` rather than `/`, or cast with T.int32.")
@@ -356,10 +414,10 @@ def _stays_inline(expr: ir.Expr) -> bool:
 
 def bind(value: Value, name: str) -> Value:
     """The value as it is now, for `name = value`."""
-    trace, expr = tracer.active(), value.expr
+    trace, expr = tracer.active(), convert(value, value.type) if _is_promoted(value.type) else value.expr
     if trace and trace.launch:
         if expr.dtype in (INT32, INT64) or isinstance(expr, ir.Address):
             expr = without_loads(expr, name)
         if not _stays_inline(expr) and not isinstance(expr, ir.Address):  # a name would hide what it points to
             expr = trace.let(name, expr)
-    return Value(expr, value.type, value.origin)
+    return Value(expr, value.type, value.origin, value.is_negative)

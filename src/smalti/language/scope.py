@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,7 @@ from smalti import ir
 from smalti.errors import CompileError, Span
 from smalti.ir import values
 from smalti.ir.dtypes import INT32
-from smalti.language import buffers, loops, scalars, tracer
+from smalti.language import buffers, loops, scalars, signs, state, tracer
 from smalti.language.branches import Branch, decide, lazy_select
 from smalti.language.buffers import Tile, Variable
 from smalti.language.scalars import Value
@@ -36,6 +38,7 @@ class Scope:
         self._entry = self._trace.block
         self._references = references
         self._names: dict[str, _Binding] = {}
+        self._adopted: set[str] = set()
 
     # Names
 
@@ -48,6 +51,16 @@ class Scope:
             value = value.origin.load()
         return self.assign(name, value)
 
+    def begin(self, reach: Any) -> None:
+        """`reach` mentions every name of the function."""
+        self._trace.reaches[reach.__code__] = reach
+        for name, cell in zip(reach.__code__.co_freevars, reach.__closure__ or (), strict=True):
+            self._trace.own_names.setdefault(id(cell), functools.partial(self._has_assigned, cell, name))
+
+    def _has_assigned(self, cell: object, name: str, value: Any) -> bool:
+        """The cell is passed along so that its id stays taken."""
+        return name in self._names and name not in self._adopted and self._names[name].value is value
+
     def declare(self, name: str, annotation: Any) -> Any:
         """`name: annotation` as a statement, which gives an eager-style parameter its type."""
         if self._trace.call is None or self._trace.macros:
@@ -57,6 +70,7 @@ class Scope:
     def adopt(self, name: str, read: Callable[[], Any]) -> None:
         """Take over a nonlocal name."""
         self._names[name] = _Binding(read(), self._entry)
+        self._adopted.add(name)
 
     def __getitem__(self, name: str) -> Any:
         return self._names[name].value
@@ -76,7 +90,7 @@ class Scope:
             return
         else:
             value = _named(value, name)
-            if old and _is_same(old.value, value) and (old.block.is_open or not old.span):
+            if old and state.is_same(old.value, value) and (old.block.is_open or not old.span):
                 old.value = value
                 return
             if old and not (isinstance(old.value, Tile) and scalars.is_number(value)):  # that only reuses the name
@@ -116,11 +130,25 @@ class Scope:
         """What `thing[key] = x` or `thing.name = x` assigns to."""
         return thing if isinstance(thing, Tile | buffers.Slice | Value) else _Holder(thing)
 
+    summed = staticmethod(signs.summed)
+
     # Control flow
 
     branch = Branch
     loop = staticmethod(loops.run)
     repeat = loops.WhileLoop
+
+    def steps(self, loop: loops.Running, reach: state.Reach) -> Iterator[Any]:
+        return loop.steps(reach, self._keep_names)
+
+    def _keep_names(self) -> Callable[[], None]:
+        names = {name: dataclasses.replace(binding) for name, binding in self._names.items()}
+        return functools.partial(setattr, self, "_names", names)
+
+    def watch(self, reach: state.Reach) -> Callable[[], None]:
+        """For the body of a `with`, which may be a run-time branch. Gives what to call at its end."""
+        block = self._trace.block
+        return state.Watch(reach).end if block.kind == "branch" and not block.is_watched else lambda: None
 
     @staticmethod
     def counter(function: Any) -> Any:
@@ -184,8 +212,8 @@ _COMPARISONS = {
     "NotEq": operator.ne,
     "LtE": operator.le,
     "GtE": operator.ge,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
+    "Is": lambda left, right: state.known(left) is state.known(right),
+    "IsNot": lambda left, right: state.known(left) is not state.known(right),
 }
 
 
@@ -200,11 +228,8 @@ def _truth(thing: Any) -> Any:
 
 
 def _is_stored(value: Any) -> bool:
-    return scalars.is_number(value) and not (isinstance(value, Variable) and not value.is_claimed)
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and isinstance(old, int | float | str) and old == new)
+    is_number = scalars.is_number(value) or isinstance(value, state.Unknown)  # storing that is an error
+    return is_number and not (isinstance(value, Variable) and not value.is_claimed)
 
 
 def _named(value: Any, name: str) -> Any:
@@ -216,7 +241,7 @@ def _named(value: Any, name: str) -> Any:
     elif isinstance(value, Value):
         value = scalars.bind(value, name)
         if isinstance(value.expr, ir.Const) and value.type is INT32:
-            return value.value
+            return value.value if value.is_negative else signs.Position(value.value)
     return value
 
 
@@ -238,7 +263,8 @@ class _Holder:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         thing = object.__getattribute__(self, "thing")
-        old = thing.get(key) if isinstance(thing, dict) else thing[key] if isinstance(thing, list) else None
+        held = thing.held if isinstance(thing, state.Unknown) else thing
+        old = held.get(key) if isinstance(held, dict) else thing[key] if isinstance(thing, list) else None
         _replace(old, value, "item", lambda new: thing.__setitem__(key, new))
 
 

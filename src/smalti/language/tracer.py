@@ -40,6 +40,9 @@ class Block:
     statements: list[ir.Statement] = field(default_factory=list)
     late: dict[int, list[ir.Statement]] = field(default_factory=dict)  # to go before the statement at each position
     is_open: bool = True
+    is_watched: bool = False  # for changes of Python's state
+    side: tuple[ir.Expr, Block] | None = None  # of a branch: its condition, and the block that will hold it
+    members: tuple[ir.Expr | None] | None = None  # the lanes of a warp that run it, once that has been asked
     loop: Any = None  # what the loop that made it wants to remember
 
     def body(self) -> ir.Body:
@@ -70,9 +73,13 @@ class Launch:
     preludes: list[str]
     panel: tuple[int, Literal["row", "column"]] | None = None
     layouts: dict[ir.Buffer, ir.ThreadMap] = field(default_factory=dict)
+    storage: dict[ir.Buffer, Any] = field(default_factory=dict)  # the T.Layout of each other buffer that has one
     fragments: set[ir.Buffer] = field(default_factory=set)  # those that are used at all
     tiled: set[ir.Buffer] = field(default_factory=set)  # the roots that a tile operation or parallel loop touches
     spare: set[ir.Var] = field(default_factory=set)  # bindings and results that may turn out to have no use
+    has_lost_lanes: bool = False  # whether only some lanes of a warp may have returned
+    warp_totals: set[ir.Var] = field(default_factory=set)  # the results of warp reductions
+    tile_loops: set[Span | None] = field(default_factory=set)  # where tile operations became loops over elements
     generator: Any = None  # the state of T.rng_init
     reducer: Any = None  # that of the open T.attr
 
@@ -98,6 +105,9 @@ class Trace:
         self.call: Any = None  # the arguments of an eager-style function
         self.clock = 0  # ticks whenever memory may have changed
         self.macros = 0
+        self.reaches: dict[CodeType, Callable[[], Any]] = {}  # for each function, one that mentions all its names
+        self.own_names: dict[int, Callable[[Any], bool]] = {}  # by a cell's id: whether a `Scope` gave it this value
+        self.cleanup = contextlib.ExitStack()  # runs when the trace ends
         self.is_building = False  # while IR is built for a loop that is no open block
         self._statements = 0
         self._steps = 0
@@ -148,9 +158,31 @@ class Trace:
             self.parallel = None
         return block.body()
 
-    def collect(self, action: Callable[[], Any]) -> tuple[Any, ir.Body]:
-        """The result of an action that may or may not run, and the statements that it made."""
-        self.open("branch")
+    def mark(self) -> Callable[[], None]:
+        """A function that drops all that is traced from now on. The same block must be open when it is called."""
+        block, statements = self.block, self._statements
+        lists: list[list[Any]] = [block.statements, self.workspaces, self.outputs]
+        lists += [self.parallel.loop.before, self.parallel.loop.after] if self.parallel else []
+        lengths, late = list(map(len, lists)), {position: [*lets] for position, lets in block.late.items()}
+
+        def rewind() -> None:
+            for items, length in zip(lists, lengths, strict=True):
+                del items[length:]
+            block.late = {position: lets for position, lets in block.late.items() if position < lengths[0]} | late
+            self._statements = statements
+            self.tick()
+
+        return rewind
+
+    def open_side(self, condition: ir.Expr, span: Span | None = None, host: Block | None = None) -> Block:
+        """Open a side of a branch, which `host` or else the open block will hold."""
+        side = condition, host or self.block
+        self.open("branch", span).side = side
+        return self.block
+
+    def collect(self, action: Callable[[], Any], condition: ir.Expr = ir.TRUE) -> tuple[Any, ir.Body]:
+        """The result of an action that runs under a condition, and the statements that it made."""
+        self.open_side(condition)
         result = action()
         return result, self.close()
 
@@ -167,6 +199,8 @@ def tracing(trace: Trace | None) -> Iterator[None]:
         yield
     finally:
         _active.reset(token)
+        if trace is not None:
+            trace.cleanup.close()
 
 
 def current() -> Trace:

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from smalti import ir
+from smalti.ir import values
 from smalti.ir.dtypes import BOOL, INT8, INT32, UINT32
-from smalti.language import arithmetic, buffers, loops, memory, scalars, tracer
+from smalti.language import arithmetic, buffers, convergence, loops, memory, scalars, tracer
+from smalti.language.convergence import EVERY_LANE, WARP
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
 
-WARP = 32
 GROUP = 128
-_EVERY_LANE = 0xFFFFFFFF
 _NAMED_BARRIERS = 16
 
 
@@ -107,34 +107,50 @@ def shuffle_elect(thread_extent: int) -> Value:
 
 
 def _mask(mask: Number) -> ir.Expr | None:
-    return None if type(mask) is int and mask & _EVERY_LANE == _EVERY_LANE else scalars.convert(mask, UINT32)
+    return None if scalars.is_int(mask) and mask & EVERY_LANE == EVERY_LANE else scalars.convert(mask, UINT32)
+
+
+def _lanes(mask: Number) -> ir.Expr | None:
+    """The lanes that a mask names. The default one names those that get here."""
+    return _mask(mask) or convergence.members()
 
 
 def _shuffle(kind: Any, value: Number, lane: Number, width: Number, mask: Number) -> Value:
+    """A lane whose source is outside its segment, or takes no part, gets its own value."""
     _converged("a shuffle")
     lanes = scalars.static(width, "a shuffle's width", least=1)
     if lanes & (lanes - 1) or lanes > 2 * WARP:
         fail(f"a shuffle cannot have width {lanes}", f"Use a power of two, up to {WARP}.")
+    if (named := _mask(mask)) is not None or lanes > WARP or (members := convergence.members()) is None:
+        return _exchange(kind, value, lane, lanes, named)
+    own, amount = get_lane_idx(), scalars.cast(lane, INT32) % WARP
+    first = own - own % lanes
+    source = {"index": first + amount % lanes, "xor": own ^ amount, "up": own - amount, "down": own + amount}[kind]
+    is_inside = source >= first if kind == "up" else source < first + lanes
+    is_present = is_inside & (Value(members) >> source % WARP & 1 != 0)
+    return _exchange("index", value, scalars.select(is_present, source, own), WARP, members)
+
+
+def _exchange(kind: Any, value: Number, lane: Number, width: int, mask: ir.Expr | None) -> Value:
     given = scalars.lift(value)
-    result = ir.Var("shuffled", given.type)
-    expr = scalars.convert(given, given.type)
-    tracer.emit(ir.Shuffle(result, kind, expr, scalars.convert(lane, INT32), lanes, _mask(mask)))
+    result, expr = ir.Var("shuffled", given.type), scalars.convert(given, given.type)
+    tracer.emit(ir.Shuffle(result, kind, expr, scalars.convert(lane, INT32), width, mask))
     return Value(result)
 
 
-def shfl_sync(value: Number, srcLane: Number, width: Number = WARP, mask: Number = _EVERY_LANE) -> Value:
+def shfl_sync(value: Number, srcLane: Number, width: Number = WARP, mask: Number = EVERY_LANE) -> Value:
     return _shuffle("index", value, srcLane, width, mask)
 
 
-def shfl_xor(value: Number, delta: Number, width: Number = WARP, mask: Number = _EVERY_LANE) -> Value:
+def shfl_xor(value: Number, delta: Number, width: Number = WARP, mask: Number = EVERY_LANE) -> Value:
     return _shuffle("xor", value, delta, width, mask)
 
 
-def shfl_down(value: Number, delta: Number, width: Number = WARP, mask: Number = _EVERY_LANE) -> Value:
+def shfl_down(value: Number, delta: Number, width: Number = WARP, mask: Number = EVERY_LANE) -> Value:
     return _shuffle("down", value, delta, width, mask)
 
 
-def shfl_up(value: Number, delta: Number, width: Number = WARP, mask: Number = _EVERY_LANE) -> Value:
+def shfl_up(value: Number, delta: Number, width: Number = WARP, mask: Number = EVERY_LANE) -> Value:
     return _shuffle("up", value, delta, width, mask)
 
 
@@ -146,28 +162,29 @@ def mask_first(kind: str) -> Callable[..., Value]:
 def _vote(kind: Any, predicate: Number, mask: Number) -> Value:
     _converged("a vote")
     result = ir.Var("vote", UINT32 if kind == "ballot" else BOOL)
-    tracer.emit(ir.Vote(result, kind, scalars.condition(predicate), _mask(mask)))
+    tracer.emit(ir.Vote(result, kind, scalars.condition(predicate), _lanes(mask)))
     return Value(result)
 
 
-def any_sync(predicate: Number, mask: Number = _EVERY_LANE) -> Value:
+def any_sync(predicate: Number, mask: Number = EVERY_LANE) -> Value:
     return scalars.cast(_vote("any", predicate, mask), INT32)
 
 
-def all_sync(predicate: Number, mask: Number = _EVERY_LANE) -> Value:
+def all_sync(predicate: Number, mask: Number = EVERY_LANE) -> Value:
     return scalars.cast(_vote("all", predicate, mask), INT32)
 
 
-def ballot_sync(predicate: Number, mask: Number = _EVERY_LANE) -> Value:
+def ballot_sync(predicate: Number, mask: Number = EVERY_LANE) -> Value:
     """One bit for each lane that meets the condition."""
     return scalars.cast(_vote("ballot", predicate, mask), "uint64")
 
 
-def match_any_sync(value: Number, mask: Number = _EVERY_LANE) -> Value:
+def match_any_sync(value: Number, mask: Number = EVERY_LANE) -> Value:
     """One bit for each lane whose value has the same bits as this lane's. It takes one vote for each of them."""
     given = scalars.lift(value)
     bits = scalars.bind(arithmetic.reinterpret(given, f"uint{given.type.bits}"), "bits")
     same = buffers.temporary("same", UINT32)
+    mask = Value(lanes_here) if (lanes_here := _lanes(mask)) else mask
     same.store(mask)
     for place in loops.unroll(given.type.bits).trace():
         is_set = scalars.bind((bits >> scalars.cast(place.named("bit"), bits.type) & 1) != 0, "is_set")
@@ -176,22 +193,38 @@ def match_any_sync(value: Number, mask: Number = _EVERY_LANE) -> Value:
     return scalars.bind(Value(same.load().expr), "matching")
 
 
-def match_all_sync(value: Number, mask: Number = _EVERY_LANE) -> Value:
+def match_all_sync(value: Number, mask: Number = EVERY_LANE) -> Value:
     """The mask if all its lanes have the same value, else 0."""
     matching = match_any_sync(value, mask)
-    return scalars.select(matching == scalars.cast(mask, UINT32), matching, 0)
+    return scalars.select(matching == Value(_lanes(mask) or values.const(EVERY_LANE, UINT32)), matching, 0)
 
 
 def warp_reduction(combiner: str) -> Callable[[Number], Value]:
     def function(value: Number) -> Value:
-        """The values of all the warp's lanes, combined, in each of them."""
-        total = scalars.lift(value)
+        """The values of the warp's lanes that get here, combined, in each of them."""
+        _converged("a warp's reduction")
+        total, members = scalars.lift(value), convergence.members()
         for distance in (16, 8, 4, 2, 1):
             total = scalars.bind(total, "total")
-            total = scalars.binary(combiner, total, shfl_xor(total, distance))
-        return total
+            if members is None:
+                total = scalars.binary(combiner, total, _exchange("xor", total, distance, WARP, None))
+            else:
+                total = _with_any_partner(combiner, total, distance, members)
+        result = tracer.current().let("total", scalars.convert(total, total.type))
+        tracer.launch().warp_totals.add(result)
+        return Value(result)
 
     return function
+
+
+def _with_any_partner(combiner: str, total: Value, distance: int, members: ir.Expr) -> Value:
+    """One step of a butterfly with lanes missing. Lanes that are equal modulo twice the distance hold the same sum."""
+    period = 2 * distance
+    alike = scalars.cast(sum(1 << lane for lane in range(0, WARP, period)), UINT32)
+    partners = scalars.bind(Value(members) & alike << (get_lane_idx() ^ distance) % period, "partners")
+    source = scalars.select(partners != 0, WARP - 1 - arithmetic.of_bits("clz")(partners), get_lane_idx())
+    other = _exchange("index", total, source, WARP, members)
+    return scalars.select(partners != 0, scalars.binary(combiner, total, other), total)
 
 
 def dp4a(A: Any, B: Any, C: Any) -> None:
@@ -214,4 +247,5 @@ def loop_break() -> None:
 def thread_return() -> None:
     """End this thread."""
     _converged("T.thread_return")
+    convergence.note_return()
     tracer.emit(ir.Jump("return"))

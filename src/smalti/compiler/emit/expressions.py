@@ -300,9 +300,9 @@ class Expressions:
                 return self.narrowed(call("sm_round_to_odd", self.code(value)), dtype)
             return self.narrowed(self.convert(self.widened(value), source, FLOAT32), dtype)
         if source.is_float and dtype.is_integer and dtype.bits < 32:
-            low, high = dtype.limits
-            whole = self.convert(self.widened(value), source, INT32)
-            return self.convert(self.typed("min", INT32, self.typed("max", INT32, whole, low), high), INT32, dtype)
+            return self.integer(values.cast(value, INT32 if dtype.kind == "int" else UINT32), dtype)
+        if source.is_float and (saturating := f"sm_{SHORT[source]}_to_{SHORT[dtype]}") in self.helpers:
+            return call(saturating, self.widened(value))
         return self.convert(self.widened(value), source, dtype)
 
     def _reinterpret(self, value: Expr, dtype: DType) -> Code:
@@ -328,11 +328,15 @@ class Expressions:
         if name in _DIVISIONS:
             return self._division(name, first, last, promoted, dtype)
         if name in ("shl", "shr"):
-            count = self.code(last)
-            if last.low < 0 or last.high >= promoted.bits:
-                count = infix(count, "&", Code(str(promoted.bits - 1)))
             work = unsigned if name == "shl" else promoted
-            return self.convert(infix(self.integer(first, work), "<<" if name == "shl" else ">>", count), work, dtype)
+            if last.low >= 0 and last.high < promoted.bits:
+                code = infix(self.integer(first, work), "<<" if name == "shl" else ">>", self.code(last))
+            else:
+                code = self.typed(name, work, self.integer(first, work), self.integer(last, unsigned))
+            return self.convert(code, work, dtype)
+        if name == "pow":
+            code = self.typed("power", promoted, self.integer(first, promoted), self.integer(last, promoted))
+            return self.convert(code, promoted, dtype)
         if name in ("popcount", "clz"):
             bits = self.integer(values.cast(first, dtypes.DTYPES[f"uint{dtype.bits}"]), unsigned)
             count, padding = self.typed(name, unsigned, bits), unsigned.bits - dtype.bits

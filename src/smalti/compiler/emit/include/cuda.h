@@ -8,6 +8,10 @@ struct alignas(64) sm_tensor_map { sm_u64 words[16]; };
 
 SM_INLINE unsigned sm_window(const void* shared) { return (unsigned)__cvta_generic_to_shared(shared); }
 
+// The hardware's shifts take any count.
+SM_INLINE unsigned sm_shl_u32(unsigned a, unsigned count) { return __funnelshift_lc(0, a, count); }
+SM_INLINE unsigned sm_shr_u32(unsigned a, unsigned count) { return __funnelshift_rc(a, 0, count); }
+
 SM_INLINE float sm_fast_exp(float x) { return sm_fast_exp2(x * 1.442695f); }
 SM_INLINE float sm_fast_exp10(float x) { return sm_fast_exp2(x * 3.321928f); }
 SM_INLINE float sm_fast_log(float x) { return sm_fast_log2(x) * 0.6931472f; }

@@ -37,6 +37,28 @@ SM_INLINE int sm_popcount_u64(sm_u64 a) { return __builtin_popcountll(a); }
 SM_INLINE int sm_clz_u32(unsigned a) { return a ? __builtin_clz(a) : 32; }
 SM_INLINE int sm_clz_u64(sm_u64 a) { return a ? __builtin_clzll(a) : 64; }
 
+// Shifts by any count.
+
+SM_INLINE unsigned sm_shl_u32(unsigned a, unsigned count) { return count < 32 ? a << count : 0; }
+SM_INLINE sm_u64 sm_shl_u64(sm_u64 a, sm_u64 count) { return count < 64 ? a << count : 0; }
+SM_INLINE unsigned sm_shr_u32(unsigned a, unsigned count) { return count < 32 ? a >> count : 0; }
+SM_INLINE sm_u64 sm_shr_u64(sm_u64 a, sm_u64 count) { return count < 64 ? a >> count : 0; }
+SM_INLINE int sm_shr_i32(int a, unsigned count) { return a >> sm_min_u32(count, 31); }
+SM_INLINE sm_i64 sm_shr_i64(sm_i64 a, sm_u64 count) { return a >> sm_min_u64(count, 63); }
+
+// Powers that wrap. With a negative exponent they are truncated.
+
+SM_INLINE sm_u64 sm_power_u64(sm_u64 base, sm_u64 exponent) {
+  sm_u64 result = 1;
+  for (; exponent; exponent >>= 1, base *= base) result *= exponent & 1 ? base : 1;
+  return result;
+}
+SM_INLINE sm_i64 sm_power_i64(sm_i64 base, sm_i64 exponent) {
+  return exponent >= 0 ? sm_power_u64(base, exponent) : base == 1 || base == -1 ? sm_power_u64(base, exponent & 1) : 0;
+}
+SM_INLINE unsigned sm_power_u32(unsigned base, unsigned exponent) { return (unsigned)sm_power_u64(base, exponent); }
+SM_INLINE int sm_power_i32(int base, int exponent) { return (int)sm_power_i64(base, exponent); }
+
 // Division that is defined for every pair of operands.
 
 SM_INLINE unsigned sm_truncdiv_u32(unsigned a, unsigned b) { return b ? a / b : 0; }

@@ -1,0 +1,173 @@
+"""Negative indices, partial warps, layouts that can be seen, and the hints that change a result."""
+
+import numpy as np
+import pytest
+from conformance.data import any_bits, assert_equal, integers
+from conformance.targets import BY_NAME
+
+import smalti
+import smalti.language as T
+from smalti.layout import make_swizzled_layout
+
+INTERPRET = BY_NAME["interpret"]
+
+
+def previous(position):
+    return position - 1
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_an_index_means_the_same_at_every_size(n):
+    @T.prim_func
+    def lag(A: T.Tensor(n, "int32"), Out: T.Tensor((n, 10), "int32"), Sums: T.Tensor(n, "int32")):
+        with T.Kernel(n, threads=1) as b:
+            tile, start = T.alloc_shared(1, "int32"), b * 1
+            before, lagged = start - 1, start
+            lagged -= 1
+            Out[b, 0], Out[b, 1], Out[b, 2] = A[b - 1], A[before], A[previous(start)]
+            Out[b, 3], Out[b, 4], Out[b, 5] = A[-1 + b], A[lagged], A[T.min(b, 5) + T.int32(-1)]
+            for column, source in enumerate((A[b - 1], A[b - 1 : b], A[b - 2 : b][1:])):
+                T.copy(source, tile)
+                Out[b, 6 + column] = tile[0]
+            Out[b, 9] = A[n - 2] if b == n - 1 else 0
+            T.atomic_add(Sums[b - 1], 1)
+
+    a, out, sums = np.arange(1, n + 1, dtype=np.int32), np.full((n, 10), -1, np.int32), np.zeros(n, np.int32)
+    INTERPRET.run(lag, a, out, sums)
+    assert_equal(out, np.arange(n)[:, None])
+    assert_equal(sums, np.arange(n) < n - 1)
+
+
+@pytest.mark.parametrize("n", [1, 3])
+def test_an_index_that_is_written_as_a_negative_counts_from_the_end(n):
+    @T.prim_func
+    def ends(A: T.Tensor(4, "int32"), Out: T.Tensor((n, 8), "int32")):
+        with T.Kernel(n, threads=1) as i:
+            last, back = -1, -1 - i
+            Out[i, 0], Out[i, 1], Out[i, 2], Out[i, 3] = A[back], A[-(i + 1)], A[~i], A[last - i]
+            Out[i, 4], Out[i, 5], Out[i, 6] = A[last - 1], A[-3:][0], A[1:-1][-1]
+            for j in range(-2, 0):
+                Out[i, 7] = A[j]
+
+    a = np.int32([5, 6, 7, 8])
+    assert_equal(INTERPRET.run(ends, a), [[*[a[-1 - i]] * 4, 7, 6, 7, 8] for i in range(n)])
+
+
+@pytest.mark.needs("warps")
+@pytest.mark.parametrize(("threads", "how"), [(53, "all"), (64, "first"), (64, "data"), (53, "data"), (64, "return")])
+def test_a_partial_warp_works_among_the_lanes_that_are_there(target, threads, how):
+    @T.macro
+    def together(t, x, out):
+        results = [T.warp_reduce_sum(x), T.warp_reduce_max(-x), T.shfl_down(x, 3), T.shfl_xor(x, 1)]
+        results += [T.all_sync(x > 0), T.ballot_sync(x > 9), T.match_any_sync(T.cast(x & 1, "uint8"))]
+        for row, result in enumerate(results):
+            out[row, t] = result
+
+    @T.prim_func
+    def warps(values: T.Tensor(threads, "int32"), out: T.Tensor((7, threads), "int64")):
+        with T.Kernel(1, threads=threads):
+            t = T.get_thread_binding()
+            x = values[t]
+            if how == "return" and x % 3 == 0:
+                T.thread_return()
+            if t >= 43 if how == "first" else how == "data" and x % 3 == 0:
+                pass
+            else:
+                together(t, x, out)
+
+    x, lanes = integers((threads,), low=1, high=20), np.arange(threads)
+    out, expected = np.zeros((2, 7, threads), np.int64)
+    there = {"all": lanes >= 0, "first": lanes < 43}.get(how, x % 3 != 0)
+    for t in lanes[there]:
+        warp = lanes[there & (lanes // 32 == t // 32)]
+        moved = [x[source if source in warp else t] for source in (t + 3, t ^ 1)]
+        votes = [sum(1 << int(lane) % 32 for lane in warp[met]) for met in (x[warp] > 9, x[warp] % 2 == x[t] % 2)]
+        expected[:, t] = x[warp].sum(), -x[warp].min(), *moved, 1, *votes
+    target.run(warps, x, out)
+    assert_equal(out, expected)
+
+
+def test_whole_warps_pay_nothing_for_a_branch():
+    @T.prim_func
+    def rows(A: T.Tensor((4, 32), "int32"), B: T.Tensor(4, "int32")):
+        with T.Kernel(1):
+            row, lane = T.get_warp_idx(), T.get_lane_idx()
+            if T.get_thread_binding() < 96 and A[row, 0] > 0 and T.warp_reduce_max(A[row, lane]) > 1:
+                B[row] = T.warp_reduce_sum(A[row, lane])
+
+    assert not smalti.ir.walk.contains(rows.kernels[0].body, smalti.ir.Vote)
+
+
+def test_lanes_that_a_loop_parts_cannot_be_reduced():
+    @T.prim_func
+    def tail(A: T.Tensor(48, "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.serial(T.get_thread_binding(), 48, 32):
+                A[i] = T.warp_reduce_sum(A[i])
+
+    with pytest.raises(smalti.KernelFault, match="does not reach"):
+        INTERPRET.run(tail, np.ones(48, np.int32))
+
+
+_DUMP = "static {}void dump(int* to, int* from, int count) {{ for (int i = 0; i < count; i++) to[i] = from[i]; }}"
+ROWS, COLUMNS = np.indices((16, 32))
+LAYOUTS = {
+    "transposed": (lambda tile: T.Layout((16, 32), lambda i, j: (j, i)), COLUMNS * 16 + ROWS),
+    "padded": (lambda tile: lambda i, j: i * 33 + j, ROWS * 33 + COLUMNS),
+    "swizzled": (make_swizzled_layout, ROWS * 32 + (COLUMNS // 4 ^ ROWS % 8) * 4 + COLUMNS % 4),
+}
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda/sm_90a", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_c_code_sees_a_shared_tile_in_its_layout(where, name):
+    make, offsets = LAYOUTS[name]
+    size, prelude = int(offsets.max()) + 1, _DUMP.format("" if where == "cpu" else "__device__ ")
+
+    @T.prim_func
+    def dumped(A: T.Tensor((16, 32), "int32"), Raw: T.Tensor(size + 1, "int32"), Seen: T.Tensor((2, 512), "int32")):
+        with T.Kernel(1, threads=32, prelude=prelude):
+            tile = T.alloc_shared((16, 32), "int32")
+            T.annotate_layout({tile: make(tile)})
+            T.copy(A, tile)
+            T.cumsum(tile, dim=1)
+            flat, halves = T.reshape(tile, 512), T.view(tile, 1024, "int16")
+            T.sync_threads()
+            if T.get_thread_binding() == 0:
+                T.call_extern("void", "dump", T.address_of(Raw[0]), T.access_ptr(tile, "r"), size)
+                T.call_extern("void", "dump", T.address_of(Raw[size]), T.address_of(tile[3, 5]), 1)
+            for i in T.Parallel(512):
+                Seen[0, i], Seen[1, i] = flat[i], halves[2 * i + 1]
+
+    a = any_bits((16, 32), "int32")
+    raw, seen = BY_NAME[where].run(dumped, a)
+    sums = a.cumsum(1, np.int32)
+    assert_equal(raw[offsets], sums)
+    assert_equal(seen, [sums.ravel(), sums.ravel() >> 16])
+    assert raw[size] == sums[3, 5]
+
+
+def test_a_global_tensor_lies_in_its_layout(target):
+    @T.prim_func
+    def transposed(A: T.Tensor((6, 8), "int32"), B: T.Tensor((8, 8), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((8, 8), "int32")
+            T.annotate_layout({A: T.Layout((6, 8), lambda i, j: (j, i))})
+            T.annotate_safe_value({A: -1})
+            T.copy(A[0, 0], tile)
+            T.copy(tile, B)
+
+    a = any_bits((6, 8), "int32")
+    assert_equal(target.run(transposed, a), np.vstack((a.reshape(8, 6).T, np.full((2, 8), -1))))
+
+
+def test_annotations_stand_for_keywords():
+    @T.prim_func
+    def largest(A: T.Tensor(8), B: T.Tensor(1)):
+        with T.Kernel(1, threads=32):
+            tile, top = T.alloc_fragment(8, "float32"), T.alloc_fragment(1, "float32")
+            T.copy(A, tile)
+            T.reduce_max(tile, top, annotations={"nan_propagate": True})
+            T.copy(top, B)
+
+    assert np.isnan(INTERPRET.run(largest, np.float32([1, np.nan, *range(6)]))).all()
