@@ -29,7 +29,7 @@ Values: TypeAlias = Iterable[Node | None]
 _UNKNOWN = (None,)
 _LONGEST_PATH = 48
 _MOST_VALUES = 256  # of one variable
-_MOST_FUNCTIONS, _MOST_FOREIGN = 2000, 32
+_MOST_FUNCTIONS, _MOST_REMOTE_FUNCTIONS = 2000, 32
 _ONLY_WRITE = frozenset(("append", "appendleft", "extend", "insert", "add", "update", "clear"))
 _COLLECTIONS = (list, dict, set)
 _ABSENT = object()
@@ -50,6 +50,7 @@ class _Frame:
     function: Node
     globals: Node
     facts: Iterable[Fact]
+    is_remote: bool
     variables: dict[str, _Variable] = field(default_factory=dict)
     result: _Variable = field(default_factory=lambda: _Variable({None: None}))
     has_escaped: bool = False
@@ -65,7 +66,6 @@ class Flow:
         self._frames: dict[Node, _Frame] = {}
         self._dirty: dict[_Frame, None] = {}
         self._current: _Frame | None = None
-        self._foreign = 0
 
     @property
     def may_change(self) -> bool:
@@ -74,13 +74,14 @@ class Flow:
     def follow(self, function: Node, arguments: Sequence[Values], keywords: Mapping[str, Values]) -> None:
         """Guard all that a call may read, and all of its result."""
         while True:
-            self._current = None
+            self._current, self._escapes.is_remote = None, False
             self.escape(self._call(function, arguments, keywords))
             if not self._dirty and not self._escapes.settle():
                 return
             while self._dirty:
                 self._current = frame = next(iter(self._dirty))
                 del self._dirty[frame]
+                self._escapes.is_remote = frame.is_remote
                 for fact in frame.facts:
                     self._apply(frame, fact)
 
@@ -269,13 +270,18 @@ class Flow:
                 return self.escape(*arguments[1:])
         return None
 
+    def _is_remote(self, function: Node) -> bool:
+        return self._escapes.is_remote or kinds.is_library(function.value)
+
     def _is_followed(self, function: Node) -> bool:
         """Any installed package may hold a kernel's helpers, but one call must not lead through all of a large one."""
-        if function in self._frames or not kinds.is_library(function.value):
-            return function in self._frames or len(self._frames) < _MOST_FUNCTIONS
-        is_foreign = kinds.is_foreign(function.value)
-        self._foreign += is_foreign
-        return is_foreign and self._foreign <= _MOST_FOREIGN
+        if function in self._frames:
+            return True
+        if kinds.is_library(function.value) and not kinds.is_foreign(function.value):
+            return False
+        if not self._is_remote(function):
+            return len(self._frames) < _MOST_FUNCTIONS
+        return sum(frame.is_remote for frame in self._frames.values()) < _MOST_REMOTE_FUNCTIONS
 
     def _frame(self, function: Node) -> _Frame:
         if function not in self._frames:
@@ -286,7 +292,7 @@ class Flow:
                 steps.attribute(function, "__globals__")
             summary = _summary(value)
             self._escapes.names |= summary.names
-            self._frames[function] = frame = _Frame(function, space, summary.facts)
+            self._frames[function] = frame = _Frame(function, space, summary.facts, self._is_remote(function))
             self._dirty[frame] = None
         return self._frames[function]
 

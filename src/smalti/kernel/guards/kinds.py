@@ -14,7 +14,9 @@ from smalti.language.dtypes import dtype
 
 _SCALARS = frozenset((int, float, str, bytes, bool, type(None)))
 _HOLDERS = (MethodType, BuiltinFunctionType, MethodWrapperType, CodeType, weakref.ref, slice, memoryview, np.void)
-_FRAMEWORKS = frozenset(("smalti", "numpy", "ml_dtypes", "torch", "jax", "jaxlib", "cupy", "sympy", "triton"))
+_FRAMEWORKS = frozenset(
+    ("smalti", "numpy", "ml_dtypes", "torch", "jax", "jaxlib", "cupy", "sympy", "triton", "_pytest")
+)
 _STANDARD_FOLDER = os.path.dirname(os.__file__)
 _IMMUTABLE_TYPE = 1 << 8
 _MOST_DEPTH = 16

@@ -3,6 +3,9 @@
 A container is guarded with all its items. An instance, a class or a module is guarded in those attributes whose names
 the user's code has anywhere. It is guarded whole if a library's code may look inside, or if anything is read by a
 computed name.
+
+An object of a foreign package may lead to a whole application. What is reached only by looking inside one, or through
+such a package's code, is *remote*, and only the nearest remote objects are guarded.
 """
 
 import array
@@ -40,6 +43,7 @@ _REFLECTION = frozenset(
     )
 )
 _REFLECTIVE_ATTRIBUTES = ("__dict__", "__getattribute__", "__match_args__")
+_MOST_REMOTE = 300
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque, MappingProxyType)
 _TRANSPARENT = (object, *_CONTAINERS, collections.OrderedDict, collections.defaultdict, SimpleNamespace)
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -66,7 +70,9 @@ class Escapes:
     def __init__(self, steps: Steps, run: Callable[[Node], None]) -> None:
         self._steps, self._run = steps, run
         self._seen: set[Node] = set()
-        self._pending: list[Node] = []
+        self._pending: collections.deque[Node] = collections.deque()
+        self._remote: set[Node] = set()
+        self.is_remote = False  # whether what escapes now is
         self._holders: dict[Node, set[str]] = {}  # with the attributes that are guarded so far
         self._whole: set[Node] = set()
         self._is_reflective = False  # whether any attribute may be read by a computed name
@@ -74,25 +80,34 @@ class Escapes:
         self.may_change = False  # whether the trace itself could change something that is guarded
 
     def add(self, node: Node | None) -> None:
-        if node is not None and node not in self._seen:
-            self._seen.add(node)
-            self._pending.append(node)
+        if node is None or node in self._seen or kinds.is_atom(node.value):
+            return
+        if self.is_remote:
+            if len(self._remote) >= _MOST_REMOTE:
+                return
+            self._remote.add(node)
+        self._seen.add(node)
+        self._pending.append(node)
 
     def settle(self) -> bool:
         """Guard what has escaped, or been named, since the last time. False if there was nothing."""
         self._is_reflective |= not self.names.isdisjoint(_REFLECTIVE_ATTRIBUTES)
         for node, done in list(self._holders.items()):
+            is_foreign = any(map(kinds.is_foreign, type(node.value).__mro__))
             for name in sorted(self._readable(node) - done):
                 done.add(name)
+                self.is_remote = node in self._remote or (is_foreign and name not in self.names)
                 self.add(self._steps.attribute(node, name))
         found = bool(self._pending)
         while self._pending:
-            self._guard(self._pending.pop())
+            self.is_remote = self._pending[0] in self._remote
+            self._guard(self._pending.popleft())
+        self.is_remote = False
         return found
 
     def _guard(self, node: Node) -> None:
         value, kind, steps = node.value, type(node.value), self._steps
-        if kinds.is_atom(value) or issubclass(kind, NoNumber):  # a buffer belongs to the trace that made it
+        if issubclass(kind, NoNumber):  # a buffer belongs to the trace that made it
             return
         if kind is FunctionType and (not kinds.is_library(value) or kinds.is_foreign(value)):
             self._run(node)
@@ -175,6 +190,7 @@ class Escapes:
         if node in self._holders or (kinds.is_definition(value) and kinds.is_own(value)):
             return
         self._holders[node] = set()
+        self._remote.update([node] if self.is_remote else [])
         has_dict = isinstance(value, type) or bool(type(value).__dictoffset__)
         if has_dict and not _is_librarys(value) and (own := self._steps.attribute(node, "__dict__")):
             self._steps.length(own)
