@@ -171,3 +171,32 @@ def test_annotations_stand_for_keywords():
             T.copy(top, B)
 
     assert np.isnan(INTERPRET.run(largest, np.float32([1, np.nan, *range(6)]))).all()
+
+
+def test_without_safe_access_an_index_runs_into_the_next_row(target):
+    @T.prim_func
+    def flat(A: T.Tensor((4, 6), "int32"), B: T.Tensor((4, 6), "int32"), C: T.Tensor((2, 8), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(24):
+                B[0, i] = A[0, i + 1]
+            own = T.alloc_local((2, 8), "int32")
+            T.copy(A[0, 0], own)
+            T.copy(own, C)
+
+    a = any_bits((4, 6), "int32")
+    shifted, copied = target.run(flat, a, pass_configs={smalti.PassConfigKey.TL_DISABLE_SAFE_MEMORY_ACCESS: True})
+    assert_equal(shifted.ravel(), [*a.ravel()[1:], 0])
+    assert_equal(copied, np.pad(a[:2], ((0, 0), (0, 2))))
+
+
+def test_tensors_that_are_not_restrict_may_be_one():
+    @T.prim_func
+    def chain(A: T.Tensor(8, "int32"), B: T.Tensor(8, "int32")):
+        T.annotate_restrict_buffers(A, B)
+        with T.Kernel(1, threads=1):
+            for i in range(7):
+                B[i + 1] = A[i] + 1
+
+    a = np.zeros(8, np.int32)
+    smalti.compile(chain, target="cpu")(a, a)
+    assert_equal(a, np.arange(8))

@@ -69,12 +69,15 @@ class Options:
         return [(name, other) for name, others in (self.may_alias or {}).items() for other in _as_list(others)]
 
     def over(self, own: Mapping[str, Any]) -> "Options":
-        """These options on top of the `pass_configs` and `compile_flags` that a program's body asks for."""
+        """These options on top of the `pass_configs`, `compile_flags` and aliases that a program's body asks for."""
         if not own:
             return self
         settings = {**read_pass_configs(own.get("pass_configs")), **self.settings}
         flags = _as_list(own.get("compile_flags")) + _as_list(self.compile_flags)
-        return dataclasses.replace(self, pass_configs=settings, compile_flags=flags)
+        shared, aliases = own.get("not_restrict", ()), {**(self.may_alias or {})}
+        for name in shared:
+            aliases[name] = sorted({*_as_list(aliases.get(name)), *shared} - {name})
+        return dataclasses.replace(self, pass_configs=settings, compile_flags=flags, may_alias=aliases or None)
 
     def with_outputs(self, program: "Program") -> "Program":
         """The program with the outputs that `out_idx` names. Its options name the tensors of `may_alias`."""

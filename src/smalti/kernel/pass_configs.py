@@ -26,6 +26,9 @@ class PassConfigKey(enum.StrEnum):
     TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
     TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
     TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
+    TL_CPU_PARALLEL = "tl.cpu_parallel"
+    TL_CPU_PARALLEL_MIN_TRIP = "tl.cpu_parallel_min_trip"
+    TL_CUDA_COMPILER = "tl.cuda_compiler"
     TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
@@ -48,6 +51,8 @@ class PassConfigKey(enum.StrEnum):
     TL_EMIT_LINE_DIRECTIVES = "tl.emit_line_directives"
     TL_ENABLE_AGGRESSIVE_SHARED_MEMORY_MERGE = "tl.enable_aggressive_shared_memory_merge"
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
+    TL_ENABLE_AUTO_SCHEDULE = "tl.enable_auto_schedule"
+    TL_ENABLE_AUTO_WARP_SPECIALIZATION = "tl.enable_auto_warp_specialization"
     TL_ENABLE_DUMP_IR = "tl.enable_dump_ir"
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
     TL_ENABLE_LOWER_LDGSTG = "tl.enable_lower_ldgstg"
@@ -85,4 +90,8 @@ def read_pass_configs(pass_configs: Mapping[Any, object] | None) -> dict[str, ob
             close = difflib.get_close_matches(key, known, 1)
             remedy = f"Did you mean {close[0]!r}?" if close else "Use a member of smalti.PassConfigKey."
             raise CompileError(f"{key!r} is not a key of pass_configs", remedy=remedy)
+    if settings.get(PassConfigKey.TIR_ADD_LOWER_PASS):
+        raise CompileError(
+            "smalti cannot run passes that are written for TVM", remedy="Write the change in the kernel."
+        )
     return dict(sorted(settings.items()))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from smalti import ir
 from smalti.compiler.prepare.bare_barriers import join_bare_barriers
 from smalti.compiler.prepare.checks import check
+from smalti.compiler.prepare.unguarded import run_past_rows
 
 
 def settle_meaning(program: ir.Program, settings: Mapping[str, object]) -> ir.Program:
@@ -14,4 +15,6 @@ def settle_meaning(program: ir.Program, settings: Mapping[str, object]) -> ir.Pr
     kernels = program.kernels
     if settings.get("tl.disable_thread_storage_sync"):
         kernels = tuple(map(join_bare_barriers, kernels))
+    if settings.get("tl.disable_safe_memory_legalize"):
+        kernels = tuple(map(run_past_rows, kernels))
     return program if kernels == program.kernels else replace(program, kernels=kernels)
