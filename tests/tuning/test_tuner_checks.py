@@ -1,7 +1,10 @@
 """Ways in which a wrong kernel could win a search, or be recalled. The largest `chunk` is always the fastest."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 
 import smalti
 import smalti.language as T
@@ -214,3 +217,33 @@ def test_a_record_of_a_vote_follows_every_voter():
 
     assert search({1: 4, 2: 32, 3: 32, 4: 32}) == 4
     assert search({1: 4, 2: 4, 3: 4, 4: 32}) == 3
+
+
+@pytest.mark.parametrize("ignored", [(), ("unused",)])
+def test_a_tuned_function_follows_what_its_kernel_reads(clock, ignored):
+    state = SimpleNamespace(size=64)
+
+    @smalti.autotune(configs={"chunk": [2, 4, 32]}, do_not_specialize=ignored)
+    @smalti.jit(out_idx=[-1], target="interpret")
+    def tuned(unused, chunk):
+        return doubling(state.size, True, chunk)
+
+    for state.size, chunk, searched in [(64, 32, True), (60, 4, True), (64, 32, False), (60, 4, False)]:
+        clock.clear()
+        assert (tuned(0).config, bool(clock)) == ({"chunk": chunk}, searched)
+
+
+def test_a_tuned_function_follows_what_its_reference_reads_a_few_times():
+    state, runs = SimpleNamespace(length=32), []
+
+    def reference(values):
+        runs.append(1)
+        return 2 * values * (torch.arange(60) < state.length)
+
+    function = smalti.jit(out_idx=[-1], target="interpret")(doubling)
+    tuned = smalti.autotune(configs={"chunk": [4, 32]}, ref_prog=reference, rep=1, warmup=0)(function)
+    assert tuned(60, True).config == {"chunk": 32}
+    for state.length in range(60, 70):
+        runs.clear()
+        assert tuned(60, True).config == {"chunk": 4}
+    assert not runs

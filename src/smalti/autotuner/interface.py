@@ -5,15 +5,14 @@ import contextvars
 import functools
 import inspect
 import itertools
-import threading
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from smalti import forks
 from smalti.autotuner.candidates import Candidate, Config
-from smalti.autotuner.inputs import digest
-from smalti.autotuner.records import SWITCHES, Outcome, with_switches
+from smalti.autotuner.memory import Captured, Choice, Memory
+from smalti.autotuner.records import SWITCHES, with_switches
 from smalti.autotuner.settings import AutotuneError, Settings
 from smalti.autotuner.tuning import Tuning, arguments_of, options_of, overridden, positional_names
 from smalti.kernel.jit import JitFunction
@@ -29,22 +28,13 @@ Configs: TypeAlias = Space | Callable[..., Space]
 
 MOST_CONFIGS = 100_000
 
-_WATCHED_CAPTURES = 4
-
-
-class _Captured(list[Any]):
-    @functools.cached_property
-    def digest(self) -> str:
-        return digest(self)
-
-
-_captured: contextvars.ContextVar[_Captured | None] = contextvars.ContextVar("autotune inputs", default=None)
+_captured: contextvars.ContextVar[Captured | None] = contextvars.ContextVar("autotune inputs", default=None)
 
 
 @contextlib.contextmanager
 def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
     """Tune on these inputs, given one by one or as a list, instead of on random ones. They are not changed."""
-    token = _captured.set(_Captured(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else inputs))
+    token = _captured.set(Captured(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else inputs))
     try:
         yield
     finally:
@@ -74,31 +64,6 @@ class AutotuneResult:
         return self.kernel.program
 
 
-@dataclass(frozen=True)
-class _Choice:
-    """The function with the winner's switches, the winner's arguments, and the search, unless there was none."""
-
-    function: JitFunction
-    arguments: Config
-    outcome: Outcome | None
-
-
-class _InputWatch:
-    """Notices that set_autotune_inputs has brought other values. It looks only the first few times, so that a program
-    that passes new inputs at every step does not search at every step.
-    """
-
-    def __init__(self) -> None:
-        self._seen: list[tuple[weakref.ref[_Captured], str]] = []
-
-    def has_changed(self, captured: _Captured) -> bool:
-        if len(self._seen) == _WATCHED_CAPTURES or any(earlier() is captured for earlier, _ in self._seen):
-            return False
-        is_new = all(captured.digest != earlier for _, earlier in self._seen[-1:])
-        self._seen.append((weakref.ref(captured), captured.digest))
-        return is_new
-
-
 class TunedFunction:
     """Called like the @jit function below it, less the tuned arguments. Passing one fixes it, unless `ignored`."""
 
@@ -109,9 +74,8 @@ class TunedFunction:
         self._settings = settings
         self._ignored = frozenset([ignored] if isinstance(ignored, str) else ignored)
         self._names = positional_names(self.function)
-        self._choices: dict[Hashable, _Choice] = {}
-        self._watches: dict[Hashable, _InputWatch] = {}
-        self._lock = threading.RLock()
+        self._memories: dict[Hashable, Memory] = {}
+        self._lock = forks.Lock()
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         choice = self._choose(arguments, keywords)
@@ -135,24 +99,30 @@ class TunedFunction:
     def _run_time(self) -> frozenset[str]:
         return frozenset(runtime_parameters(self.function.function) or ())
 
-    def _choose(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Choice:
+    def _choose(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Choice:
         """The key only picks a config. The kernel always comes from the call's own arguments."""
         passed = dict(zip(self._names, arguments, strict=False)) | keywords
         key = tuple(
             (name, None if name in self._ignored else _mark(value, name in self._run_time))
             for name, value in (*passed.items(), *(("*", extra) for extra in arguments[len(self._names) :]))
         )
-        if (captured := _captured.get()) is not None and not self._ignored:
+        if (captured := None if self._ignored else _captured.get()) is not None:
             key += tuple(("input", _mark(value, True)) for value in captured)
-            if self._watches.setdefault(key, _InputWatch()).has_changed(captured):
-                self._choices.pop(key, None)
-        if not (choice := self._choices.get(key)):
-            with self._lock:
-                if not (choice := self._choices.get(key)):
-                    choice = self._choices[key] = self._search(arguments, keywords, set(passed) - self._ignored)
-        return choice
+        memory = self._memories.get(key) or self._memories.setdefault(key, Memory(self._names, self._pinned(passed)))
+        if choice := memory.find(arguments, keywords, captured):
+            return choice
+        with self._lock:
+            if not (choice := memory.find(arguments, keywords, captured)):
+                choice, settings = self._search(arguments, keywords, set(passed) - self._ignored), self._settings
+                checks = settings.ref_prog, settings.manual_check_prog, settings.supply_prog
+                memory.add(choice, arguments, keywords, [*filter(callable, (*checks, self._configs))])
+            return choice
 
-    def _search(self, arguments: tuple[Any, ...], keywords: dict[str, Any], passed: set[str]) -> _Choice:
+    def _pinned(self, passed: Config) -> Config | None:
+        names = self._ignored.intersection(passed)
+        return None if names & self._run_time else {name: passed[name] for name in names}
+
+    def _search(self, arguments: tuple[Any, ...], keywords: dict[str, Any], passed: set[str]) -> Choice:
         configs = list_configs(_call(self._configs, arguments, keywords)) if callable(self._configs) else self._configs
         tuned = {name for config in configs for name in arguments_of(config)}
         parameters = self.function.signature.parameters
@@ -162,12 +132,12 @@ class TunedFunction:
                 f"the configs have {', '.join(unknown)}, and the function takes {', '.join(parameters)}"
             )
         if tuned and tuned <= passed and not self._settings.switches and not any(SWITCHES in one for one in configs):
-            return _Choice(self.function, {}, None)
+            return Choice(self.function, {}, None)
         rest = ({name: value for name, value in config.items() if name not in passed} for config in configs)
         distinct = list({repr(sorted(config.items())): config for config in rest}.values())
         outcome = Tuning(self.function, arguments, keywords, distinct, self._settings, _captured.get()).outcome()
         function = self.function.with_options(pass_configs=options_of(self.function, outcome.config).pass_configs)
-        return _Choice(function, arguments_of(outcome.config), outcome)
+        return Choice(function, arguments_of(outcome.config), outcome)
 
 
 def _mark(value: Any, run_time: bool) -> Hashable:
@@ -176,7 +146,7 @@ def _mark(value: Any, run_time: bool) -> Hashable:
     return value is None if run_time else repr(value)
 
 
-def _labelled(kernel: Kernel, choice: _Choice) -> Kernel:
+def _labelled(kernel: Kernel, choice: Choice) -> Kernel:
     if outcome := choice.outcome:
         kernel.config, kernel.latency, kernel.ref_latency = dict(outcome.config), outcome.latency, outcome.ref_latency
     return kernel
