@@ -1,18 +1,20 @@
 """Optional rewrites for speed. Each takes its legality from declared effects, and notes why it declined."""
 
 SWITCHES = {
-    "last_wave": "share the steps of the last, partial wave of tiles among the idle multiprocessors",
+    "last_wave": "share the steps of the last, partial wave of tiles among the idle SMs",
     "splitting": "skip a mask in the steps in which it keeps every element",
     "late_reduction": "keep a running sum per thread until its loop ends",
-    "epilogue": "send an accumulator to global memory in slices, through a small relay",
-    "producer": "have another warp load tiles by TMA, into rings",
-    "prefetch": "load the tiles of later steps by cp.async",
+    "epilogue": "send an accumulator to global memory in slices, through a small staging buffer",
+    "producer": "have another warp load tiles by TMA, into channels",
+    "transform": "have another warpgroup compute a gemm's operand from the loaded tiles",
+    "prefetch": "load the tiles of later steps by cp.async, or into registers",
     "interleaving": "issue a step's cp.async copies within its gemm",
     "rotation": "move a loop's last gemm behind the next step's first",
     "deferred_wait": "leave a step's gemms running while the next step starts its own",
     "sunk_waits": "wait for a gemm only where its operands or its result are needed",
     "multicast": "pair blocks that load the same tiles",
     "persistence": "have each block loop over tiles",
+    "tile_counter": "have such blocks take their tiles from a counter",
     "turns": "have warpgroups take turns at the tensor cores",
     "tma_store": "store shared tiles by TMA",
 }

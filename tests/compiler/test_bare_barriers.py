@@ -2,18 +2,17 @@
 
 import numpy as np
 import pytest
-from conformance.targets import BY_NAME
+from compiler.lowered import GPU, HOPPER, INTERPRET, on
 
 import smalti
 import smalti.language as T
 
 SETTING = {smalti.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True}
-TARGETS = ["interpret", "simulate/sm_90a", pytest.param("cuda/sm_90a", marks=pytest.mark.gpu)]
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@on(INTERPRET, HOPPER, GPU)
 @pytest.mark.parametrize("threads", [256, 384])
-def test_roles_meet_at_bare_barriers(name, threads):
+def test_roles_meet_at_bare_barriers(target, threads):
     """The reader comes first in the text, and a third group of threads has no barrier at all."""
 
     @T.prim_func
@@ -27,6 +26,6 @@ def test_roles_meet_at_bare_barriers(name, threads):
                 tile[thread - 128] = source[thread - 128]
                 T.sync_threads()
 
-    target, source, out = BY_NAME[name], np.arange(128, dtype="int32"), np.full(128, -1, "int32")
+    source, out = np.arange(128, dtype="int32"), np.full(128, -1, "int32")
     target.call(target.compile(program, SETTING), source, out)
     np.testing.assert_array_equal(out, source[::-1])

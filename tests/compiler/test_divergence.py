@@ -2,15 +2,18 @@
 
 import numpy as np
 import pytest
+from compiler.lowered import AMPERE, GPU, HOPPER, INTERPRET
 from conformance.data import assert_equal, integers
-from conformance.targets import Target
 
 import smalti
 import smalti.language as T
+from smalti import ir
+from smalti.compiler import pipeline
+from smalti.ir import walk
 
 ROW, ROWS = T.Tensor((64,), "int32"), T.Tensor((3, 64), "int32")
 SOURCE = integers((3, 64), "int32", -9, 9)
-each_chip = pytest.mark.parametrize("chip", [Target("simulate/sm_90a", ""), Target("simulate/sm_80", "")], ids=str)
+each_chip = pytest.mark.parametrize("chip", [HOPPER, AMPERE, GPU], ids=str)
 
 
 def run(chip, program):
@@ -149,18 +152,126 @@ def test_a_tile_operation_whose_threads_are_known_only_at_run_time_is_refused():
         smalti.lower(by_warps, target="cuda/sm_80")
 
 
-def test_a_loop_in_which_no_barrier_can_stand_is_warned_of():
+@each_chip
+@pytest.mark.parametrize("scope", ["shared", "global"])
+def test_a_tree_sum_in_a_loop_that_threads_run_different_numbers_of_times(chip, scope):
     @T.prim_func
-    def uneven(source: ROWS, out: ROW):
+    def total(source: ROWS, out: ROW):
         with T.Kernel(1, threads=64):
-            tile, thread = T.alloc_shared((64,), "int32"), T.get_thread_binding()
-            T.copy(source[0, :], tile)
-            for _ in T.serial(thread):
-                tile[thread] += tile[63 - thread]
-            T.copy(tile, out)
+            thread, stride = T.get_thread_binding(), T.alloc_var("int32", 32)
+            tile = T.alloc_shared((64,), "int32") if scope == "shared" else out
+            tile[thread] = source[0, thread]
+            while thread < stride:
+                tile[thread] += tile[thread + stride]
+                stride //= 2
+            out[thread] = tile[0]
 
-    with pytest.warns(smalti.PerformanceWarning, match="no barrier can stand"):
-        smalti.compile(uneven, target="simulate/sm_80").build()
+    assert_equal(chip.run(total, SOURCE), np.full(64, SOURCE[0].sum()))
+
+
+@each_chip
+@pytest.mark.parametrize("jump", ["none", "continue", "break", "return"])
+def test_nested_divergent_loops_run_in_lockstep(chip, jump):
+    @T.prim_func
+    def uneven(source: ROWS, out: ROWS):
+        with T.Kernel(1, threads=64):
+            tile, thread, count = T.alloc_shared((64,), "int32"), T.get_thread_binding(), T.alloc_var("int32")
+            T.copy(source[0, :], tile)
+            if source[1, thread] > -5:
+                for step in T.serial(thread % 3, thread % 5):
+                    count = step
+                    while count < 3:
+                        tile[thread] += tile[63 - thread]
+                        count += 1
+                        if source[2, thread] > 3 and jump != "none":
+                            if jump == "continue":
+                                continue
+                            if jump == "break":
+                                break
+                            T.thread_return()
+                        out[1, thread] += tile[(thread + 7) % 64]
+            else:
+                tile[thread] = tile[(thread + 1) % 64]
+            out[0, thread] = tile[(thread + 33) % 64]
+
+    assert_equal(run(chip, uneven), run(INTERPRET, uneven))
+
+
+def test_a_strided_loop_over_a_threads_own_elements_gets_no_barrier():
+    @T.prim_func
+    def doubling(row: T.Tensor(T.dynamic("n"), "int32")):
+        with T.Kernel(4, threads=64) as block:
+            at = T.alloc_var("int32", block * 64 + T.get_thread_binding())
+            while at < row.shape[0]:
+                row[at] *= 2
+                at += 256
+
+    assert not walk.contains(pipeline.lower(doubling, "sm_80", {}).program.kernels[0].body, ir.Barrier)
+
+
+@each_chip
+def test_threads_pass_values_in_vector_loops_and_slices(chip):
+    @T.prim_func
+    def mirrored(source: ROWS, out: ROWS):
+        with T.Kernel(1, threads=16):
+            tile, thread = T.alloc_shared((64,), "int32"), T.get_thread_binding()
+            for lane in T.vectorized(4):
+                tile[thread * 4 + lane] = source[0, thread * 4 + lane]
+                out[0, thread * 4 + lane] = tile[(15 - thread) * 4 + lane]
+            tile[thread * 4 : thread * 4 + 4] = tile[(15 - thread) * 4 : (15 - thread) * 4 + 4]
+            T.copy(tile, out[1, :])
+
+    assert_equal(run(chip, mirrored)[:2], np.stack([SOURCE[0].reshape(16, 4)[::-1].ravel()] * 2))
+
+
+@each_chip
+@pytest.mark.parametrize("bound", [-10, 0, 9])
+def test_a_tile_operation_runs_if_any_thread_takes_its_branch(chip, bound):
+    @T.prim_func
+    def some(source: ROWS, out: ROWS):
+        with T.Kernel(1, threads=64):
+            thread = T.get_thread_binding()
+            own = T.alloc_var("int32", source[0, thread])
+            if own > bound:
+                out[2, thread] = 1
+                T.copy(source[0, :], out[0, :])
+            elif thread < 50:
+                if own > 100:
+                    T.fill(out[0, :], 5)
+                T.copy(source[1, :], out[1, :])
+
+    taken = SOURCE[0] > bound
+    assert_equal(run(chip, some), np.stack([SOURCE[0] * taken.any(), SOURCE[1] * (~taken[:50]).any(), taken]))
+
+
+def counted_by_shuffles():
+    """Each warp sums the same row, which no analysis can tell."""
+
+    @T.prim_func
+    def program(counts: ROW, source: ROWS, out: ROW):
+        with T.Kernel(1, threads=64):
+            tile, total = T.alloc_shared((64,), "int32"), T.alloc_fragment((64,), "int32")
+            steps = T.warp_reduce_sum(counts[T.get_thread_binding()])
+            T.clear(total)
+            if steps > 0:
+                for step in T.Pipelined(steps, num_stages=2):
+                    T.copy(source[step, :], tile)
+                    for i in T.Parallel(64):
+                        total[i] += tile[63 - i]
+            T.copy(total, out)
+
+    return program
+
+
+@each_chip
+def test_a_loop_around_tile_operations_may_have_a_bound_that_is_uniform_only_in_fact(chip):
+    counts = np.int32([1, 1] + [0] * 30 + [2] + [0] * 31)
+    assert_equal(chip.run(counted_by_shuffles(), counts, SOURCE), SOURCE[:2].sum(0)[::-1])
+
+
+def test_threads_that_disagree_on_such_a_bound_stop_the_kernel():
+    with pytest.raises(smalti.KernelFault, match="the threads disagree"):
+        HOPPER.run(counted_by_shuffles(), np.int32([1, 1] + [0] * 30 + [3] + [0] * 31), SOURCE)
 
 
 @each_chip

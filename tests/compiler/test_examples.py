@@ -1,7 +1,9 @@
 """What the compiler makes of the examples at full size."""
 
+import functools
 import re
 import warnings
+from collections import Counter
 
 import pytest
 from attention import attention
@@ -11,6 +13,7 @@ from variations import gated_matmul, grouped_matmul, window_attention
 
 import smalti
 from smalti.compiler import pipeline
+from smalti.compiler.schedule.verify import verify_schedule
 from smalti.ir.verify import verify
 
 PRODUCT = {"producer", "epilogue", "sunk_waits", "persistence", "multicast"}
@@ -38,6 +41,7 @@ def test_the_rewrites_apply_and_every_pass_keeps_the_rules(function, sizes, rewr
     assert not [note for note in lowered.notes if note.kind in ("fallback", "cliff")]
     for kernel in seen:
         verify(program, kernel)
+        verify_schedule(kernel)
     for kernel in lowered.program.kernels:
         verify(program, kernel, is_thread_ir=True)
 
@@ -57,6 +61,28 @@ def test_chips_without_wgmma_get_a_pipelined_matmul(arch):
     assert all(word in build.source for word in ("mma.sync", "ldmatrix", "cp.async"))
 
 
+def test_a_loop_gets_fewer_stages_where_shared_memory_is_short():
+    passes = []
+    lowered = pipeline.lower(matmul.get_tir(4096, 4096, 4096), "sm_86", {}, lambda name, _: passes.append(name))
+    assert lowered.program.kernels[0].shared_bytes == 2 * (128 * 64 + 64 * 256) * 2
+    assert any(note.topic == "stages" and "2 here, not 3" in note.text for note in lowered.notes)
+
+
+def test_a_shortage_of_shared_memory_repeats_only_the_passes_that_it_changes(monkeypatch):
+    runs = Counter()
+
+    def counted(step):
+        return functools.wraps(step)(lambda *arguments: runs.update([step.__name__]) or step(*arguments))
+
+    kept = pipeline.schedule_tiles, pipeline.limit_stages
+    monkeypatch.setattr(pipeline, "PASSES", tuple(step if step in kept else counted(step) for step in pipeline.PASSES))
+    lowered = pipeline.lower(matmul.get_tir(4096, 4096, 4096, tile_n=192, tile_k=128, stages=3), "sm_90a", {})
+    assert lowered.program.kernels[0].shared_bytes <= 227 * 1024
+    assert runs["assign_layouts"] == runs["lower_to_threads"] == len(lowered.program.kernels) < runs["allocate"]
+
+
 def test_too_much_shared_memory_names_the_tiles_and_the_line():
-    with pytest.raises(smalti.CompileError, match=r"(?s)sm_86 has 99.*matmul\.py:\d+.*x 3 stages.*num_stages"):
-        matmul(4096, 4096, 4096).build("cuda/sm_86")
+    with pytest.raises(
+        smalti.CompileError, match=r"(?s)sm_86 has 99.*matmul\.py:\d+.*right_tile takes 128 KiB.*smaller"
+    ):
+        matmul(4096, 4096, 4096, tile_k=256).build("cuda/sm_86")

@@ -2,14 +2,12 @@
 
 import numpy as np
 import pytest
-from conformance.targets import BY_NAME, Target
+from compiler.lowered import AMPERE, GPU, GPU_MMA, HOPPER, INTERPRET, on
 
 import smalti.language as T
 from smalti.compiler import pipeline
 
-HOPPER, AMPERE = Target("simulate/sm_90a", ""), Target("simulate/sm_80", "")
-GPUS = [pytest.param(BY_NAME[name], marks=pytest.mark.gpu) for name in ("cuda/sm_90a", "cuda/sm_90a+mma")]
-each_target = pytest.mark.parametrize("target", [HOPPER, AMPERE, *GPUS], ids=str)
+each_target = on(HOPPER, AMPERE, GPU, GPU_MMA)
 
 
 def running_sum(factor):
@@ -50,7 +48,7 @@ def test_a_row_sum_stays_in_parts_only_under_finite_factors(factor, is_late):
     assert [note.kind for note in notes if note.topic == "late_reduction"] == ["applied" if is_late else "declined"]
     result = HOPPER.run(program, source, gains)
     assert np.isfinite(result).all() if is_late else np.isposinf(result).all()
-    np.testing.assert_allclose(result, Target("interpret", "").run(program, source, gains), rtol=1e-6)
+    np.testing.assert_allclose(result, INTERPRET.run(program, source, gains), rtol=1e-6)
 
 
 def product(form):

@@ -2,13 +2,12 @@
 
 import numpy as np
 import pytest
+from compiler.lowered import AMPERE, HOPPER
 from conformance.data import assert_equal, integers, wide
-from conformance.targets import Target
 
 import smalti
 import smalti.language as T
 
-HOPPER, AMPERE = Target("simulate/sm_90a", ""), Target("simulate/sm_80", "")
 TILE, TILES = T.Tensor((64, 32), "float16"), T.Tensor((3, 32, 32), "float16")
 SUMS = T.Tensor((64, 32), "float32")
 QUERY, KEYS = integers((64, 32), "float16", -1, 1), integers((3, 32, 32), "float16", -1, 1, seed=1)

@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from compiler.lowered import simulated_sms
 from conformance.data import assert_equal, integers
 from conformance.targets import BY_NAME, Target, as_dtype
 from fuzz import reach
@@ -23,6 +24,7 @@ import smalti
 from smalti import ir
 from smalti.compiler import pipeline
 from smalti.compiler.lowering.allocation import SharedMemoryError
+from smalti.compiler.schedule.verify import verify_schedule
 from smalti.ir import numeric
 from smalti.ir.verify import verify
 from smalti.schedule import SWITCHES
@@ -32,7 +34,7 @@ SAFEGUARDS = ("barriers", "guards")  # without one, a kernel may be wrong, and t
 FEATURES = [name for name in pipeline.FEATURES if name not in SAFEGUARDS]
 FLIPS = 0.05
 LONGEST = 20_000  # statements, about a second in a simulator
-_RARE = ("turns", "deferred_wait", "interleaving", "last_wave", "multicast", "rotation", "alignment")
+_RARE = ("turns", "deferred_wait", "interleaving", "last_wave", "multicast", "rotation", "alignment", "transform")
 
 
 @dataclass
@@ -102,7 +104,7 @@ class Trial:
     def __init__(self, source, longest=math.inf):
         module = execute(source)
         self.source, self.program, self.values = source, module["program"], module["values"]
-        self.longest = longest
+        self.longest, self.sms = longest, module.get("sms", 2)
         self.expected = self._results(ORACLE, ORACLE.compile(self.program))
 
     def _results(self, target, kernel):
@@ -119,12 +121,13 @@ class Trial:
                 if kernel not in seen:
                     seen.add(kernel)
                     verify(program, kernel)
+                    verify_schedule(kernel)
 
             made.append(lower(program, arch, settings, watch=check))
             return made[-1]
 
         try:
-            with mock.patch.object(pipeline, "lower", lower_and_verify):
+            with mock.patch.object(pipeline, "lower", lower_and_verify), simulated_sms(self.sms):
                 kernel = target.compile(self.program, configs(switches))
             if target.name.startswith("simulate") and reach.work(made[0].program) > self.longest:
                 return None, None

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from smalti import ir, simulate
 from smalti.compiler import pipeline
 from smalti.ir import numeric
 
@@ -13,8 +14,10 @@ def lowered(function, arch, *arguments, **switches):
 
 
 def random_arguments(program):
-    random = np.random.default_rng(0)
+    random, sizes = np.random.default_rng(0), {ir.PROCESSORS: simulate.DEFAULT_PROCESSORS}
     return {
-        tensor.name: random.standard_normal(tensor.extents).astype(numeric.numpy_dtype(tensor.dtype))
+        tensor.name: random.standard_normal([numeric.evaluate(each, sizes) for each in tensor.shape]).astype(
+            numeric.numpy_dtype(tensor.dtype)
+        )
         for tensor in (*program.parameters, *program.workspaces)
     }

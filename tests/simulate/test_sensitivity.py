@@ -15,13 +15,14 @@ from smalti.ir import walk
 
 ORDERING = ir.Barrier, ir.Wait, ir.Await, ir.Fence
 PERSISTENT, ONE_TILE = {"persistence": True}, {"persistence": False}
+SPLIT = PERSISTENT | {"last_wave": True, "multicast": False}
 
 # The sizes make every ring wrap, and give each persistent block several tiles.
 CASES = {
     "matmul-persistent": (matmul, "sm_90a", (256, 256, 256, 128, 128, 64, 3), PERSISTENT | {"multicast": True}),
     "matmul-one-tile": (matmul, "sm_90a", (128, 256, 256, 128, 256, 64, 3), ONE_TILE),
     "matmul-no-producer": (matmul, "sm_90a", (128, 256, 256, 128, 256, 64, 3), {"producer": False}),
-    "matmul-last-wave": (matmul, "sm_90a", (128, 128, 1024, 128, 128, 32, 2), {"last_wave": True}),
+    "matmul-last-wave": (matmul, "sm_90a", (640, 128, 128, 128, 128, 32, 2), SPLIT),
     "matmul-sm_80": (matmul, "sm_80", (64, 128, 160, 64, 128, 32, 3, 128), {}),
     "attention-persistent": (attention, "sm_90a", (1, 2, 256, 64, False, 128, 64), PERSISTENT),
     "attention-causal": (attention, "sm_90a", (1, 1, 384, 64, True, 128, 128), ONE_TILE),

@@ -119,7 +119,8 @@ def test_other_vendors_chips_have_their_own_products_and_no_bank_model():
 
 
 def test_each_launch_has_its_own_report(no_compiler):
-    aligned, unaligned = matmul(256, 256, T.dynamic("k"), 64, 64, 64, 2, 128).explain("cuda/sm_90a").kernels
+    aligned, fix_up, unaligned = matmul(256, 256, T.dynamic("k"), 64, 64, 64, 2, 128).explain("cuda/sm_90a").kernels
+    assert fix_up.name.endswith("fix_up")
     assert "k % 8" in dict(aligned.summary)["runs when"]
     assert "TMA" in remarks(aligned, "T.copy(left[", "instruction")
     assert "TMA" not in remarks(unaligned, "T.copy(left[", "instruction")
@@ -291,7 +292,7 @@ def größe(werte: T.Tensor((64,), "int32")):
         (["64", "64"], "'k'"),
         (["64", "64", "64", "-t", "cpu"], "no schedule or layouts"),
         (["64", "64", "64", "-t", "sm_11"], "sm_11"),
-        (["4096", "4096", "4096", "stages=9", "-t", "sm_80"], "shared memory"),
+        (["4096", "4096", "4096", "tile_k=512", "-t", "sm_80"], "shared memory"),
         (["64", "64", "64", "64", "64", "--html", "absent/page.html"], "cannot write absent/page.html"),
         (["64", "64", "64", "64", "64", "--html", "absent/kernel.py"], "is Python source"),
     ],

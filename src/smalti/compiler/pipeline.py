@@ -1,7 +1,7 @@
 """From tile IR to thread IR: the passes, in order."""
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from smalti import ir
@@ -9,7 +9,10 @@ from smalti.compiler.analysis.context import Context, Note
 from smalti.compiler.lowering.allocation import SharedMemoryError, allocate
 from smalti.compiler.lowering.barriers import insert_barriers
 from smalti.compiler.lowering.bounds import assume_bounds
+from smalti.compiler.lowering.convergence import converge_loops
+from smalti.compiler.lowering.interleaving import interleave_copies
 from smalti.compiler.lowering.reductions import exchange_between_warps
+from smalti.compiler.lowering.registers import share_registers
 from smalti.compiler.lowering.threads import lower_to_threads
 from smalti.compiler.lowering.transfers import choose_transfers
 from smalti.compiler.prepare.fragments import place_fragments, remove_views
@@ -20,51 +23,64 @@ from smalti.compiler.prepare.operands import simplify_operations
 from smalti.compiler.prepare.ranges import split_live_ranges
 from smalti.compiler.prepare.roles import find_roles
 from smalti.compiler.prepare.tf32 import round_operands
+from smalti.compiler.prepare.uniform_control import make_control_uniform
 from smalti.compiler.prepare.variants import specialise
-from smalti.compiler.schedule.carrying import carry_in_registers
+from smalti.compiler.schedule.deferred_wait import defer_waits
 from smalti.compiler.schedule.epilogue import slice_epilogues
-from smalti.compiler.schedule.grid import arrange_blocks
-from smalti.compiler.schedule.interleaving import interleave_copies
+from smalti.compiler.schedule.expander.loops import expand_loops
+from smalti.compiler.schedule.expander.mbarriers import lower_channels
+from smalti.compiler.schedule.expander.roles import split_roles
+from smalti.compiler.schedule.late_reduction import reduce_late
+from smalti.compiler.schedule.loads import limit_stages
 from smalti.compiler.schedule.prefetch import prefetch
-from smalti.compiler.schedule.producer import add_producer, share_registers
-from smalti.compiler.schedule.rings import open_rings
+from smalti.compiler.schedule.producer import add_producer
 from smalti.compiler.schedule.rotation import rotate
 from smalti.compiler.schedule.splitting import split_steps
-from smalti.compiler.schedule.sums import reduce_late
+from smalti.compiler.schedule.sunk_waits import sink_waits
+from smalti.compiler.schedule.tiles.scheduler import schedule_tiles
+from smalti.compiler.schedule.tiles.split_k import SplitLoop, make_splittable
+from smalti.compiler.schedule.transform import add_transform_role
 from smalti.compiler.schedule.turns import take_turns
-from smalti.compiler.schedule.waits import defer_waits, sink_waits
-from smalti.compiler.schedule.waves import split_last_wave
 from smalti.compiler.targets import Chip, get_target
 from smalti.errors import CompileError, Span
+from smalti.ir import walk
 from smalti.schedule import SWITCHES
 
 Pass = Callable[[ir.Kernel, Context], ir.Kernel]
 Watch = Callable[[str, ir.Kernel], None]
 
 PASSES: tuple[Pass, ...] = (
+    # prepare
     remove_jumps,
     find_roles,
+    make_control_uniform,
     split_live_ranges,
     protect_operands,
     place_fragments,
     simplify_operations,
     remove_views,
-    carry_in_registers,
     assign_layouts,
     round_operands,
+    # schedule: rewrites of single statements, then the policies, the expander, and what orders its gemms
     reduce_late,
     split_steps,
+    limit_stages,
     slice_epilogues,
     add_producer,
+    add_transform_role,
     prefetch,
     rotate,
     defer_waits,
+    schedule_tiles,
+    split_roles,
+    expand_loops,
     sink_waits,
-    arrange_blocks,
     take_turns,
-    open_rings,
+    lower_channels,
+    # lowering
     choose_transfers,
     exchange_between_warps,
+    converge_loops,
     assume_bounds,
     allocate,
     share_registers,
@@ -91,8 +107,8 @@ _DISABLING = {
     "tl.disable_tma_lower": "producer",
     "tl.disable_shared_memory_reuse": "reuse",
 }
-_THRIFT = ("persistence", "epilogue", "producer", "operands")
-"""The rewrites to do without, one more each time, while shared memory does not suffice."""
+_SHARED_MEMORY_FALLBACKS = ("transform", "tile_counter", "persistence", "epilogue", "producer", "operands")
+"""What to do without, one more each time, while shared memory does not suffice. After those, a stage goes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,35 +124,63 @@ class Lowered:
 def lower(program: ir.Program, arch: str, settings: Mapping[str, object], watch: Watch | None = None) -> Lowered:
     """`settings` are the `pass_configs`. `watch` is given each pass's name, and the kernel after it."""
     switches = read_switches(settings)
-    context = Context(_chip(arch, switches), switches)
-    fast_math = bool(settings.get("tl.enable_fast_math"))
+    chip, fast_math = _chip(arch, switches), bool(settings.get("tl.enable_fast_math"))
+    notes: list[Note] = []
     kernels: list[ir.Kernel] = []
-    workspaces = program.workspaces
     for number, kernel in enumerate(program.kernels):
-        launches, added = split_last_wave(kernel, context, f"$sums{number}_")
-        workspaces += added
-        variants = (variant for launch in launches for variant in specialise(launch, context))
-        kernels += (replace(_lower_kernel(variant, context, watch), fast_math=fast_math) for variant in variants)
-    lowered = replace(program, kernels=tuple(kernels), workspaces=workspaces)
-    return Lowered(lowered, tuple(dict.fromkeys(context.notes)))
+        context = Context(chip, switches, notes, f"${number}_")
+        kernels += (replace(launch, fast_math=fast_math) for launch in _launches(kernel, context, watch))
+    workspaces = (*program.workspaces, *(each for kernel in kernels for each in kernel.workspaces))
+    return Lowered(replace(program, kernels=tuple(kernels), workspaces=workspaces), tuple(dict.fromkeys(notes)))
 
 
-def _lower_kernel(kernel: ir.Kernel, context: Context, watch: Watch | None) -> ir.Kernel:
-    for count in range(len(_THRIFT) + 1):
-        attempt = Context(context.chip, context.switches, spared=frozenset(_THRIFT[:count]))
-        results = [("trace", kernel)]
+def _launches(kernel: ir.Kernel, context: Context, watch: Watch | None) -> Iterator[ir.Kernel]:
+    """Only the first variant, which is the fast one, is worth the time that a split loop takes to compile."""
+    for number, variant in enumerate(specialise(kernel, context)):
+        variant, split = (variant, None) if number else make_splittable(variant, context)
+        lowered = _lower_kernel(variant, replace(context, prefix=f"{context.prefix}{number}_"), split, watch)
+        yield replace(lowered, fix_up=None)
+        if lowered.fix_up:
+            yield _lower_kernel(lowered.fix_up, context, None, watch)
+
+
+@dataclass(frozen=True, slots=True)
+class _Result:
+    name: str
+    kernel: ir.Kernel
+    notes: tuple[Note, ...] = ()
+
+
+def _lower_kernel(kernel: ir.Kernel, context: Context, split: SplitLoop | None, watch: Watch | None) -> ir.Kernel:
+    results = [_Result("trace", kernel)]
+    while len(results) <= len(PASSES):
+        step, own, last = PASSES[len(results) - 1], replace(context, notes=[]), results[-1].kernel
         try:
-            for step in PASSES:
-                results.append((step.__name__, step(results[-1][1], attempt)))
-            break
+            after = schedule_tiles(last, own, split) if step is schedule_tiles else step(last, own)
+            results.append(_Result(step.__name__, after, tuple(own.notes)))
         except SharedMemoryError:
-            if count == len(_THRIFT) or not (context.chip.tma or context.chip.wgmma):
+            if (smaller := _with_less_shared_memory(context, results)) is None:
                 raise
-    context.notes.extend(replace(note, kernel=kernel.name) for note in attempt.notes)
-    if watch:
-        for name, result in results:
-            watch(name, result)
-    return results[-1][1]
+            context, results = smaller
+    context.notes.extend(replace(note, kernel=kernel.name) for result in results for note in result.notes)
+    for result in results if watch else ():
+        assert watch
+        watch(result.name, result.kernel)
+    return results[-1].kernel
+
+
+def _with_less_shared_memory(context: Context, results: list[_Result]) -> tuple[Context, list[_Result]] | None:
+    """The next thing to try, and the results that still hold: those before the first pass that it changes."""
+    topics = [{note.topic for note in result.notes if note.kind != "declined"} for result in results]
+    for fallback in _SHARED_MEMORY_FALLBACKS:
+        users = [position for position, used in enumerate(topics) if fallback in used]
+        if users and fallback not in context.dropped:
+            return replace(context, dropped=context.dropped | {fallback}), results[: users[0]]
+    position = 1 + PASSES.index(limit_stages)
+    stages = max((loop.stages for loop in walk.find(results[position].kernel.body, ir.For)), default=0)
+    if stages < 2 or not any("prefetch" in used for used in topics):
+        return None
+    return replace(context, dropped=context.dropped & {"operands"}, most_stages=stages - 1), results[:position]
 
 
 def read_switches(settings: Mapping[str, object]) -> dict[str, bool]:

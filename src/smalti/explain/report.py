@@ -30,6 +30,9 @@ class Remark(NamedTuple):
     text: str
 
 
+_LONGEST_FORMULA = 24  # nodes
+
+
 @dataclass(frozen=True, slots=True)
 class Line:
     file: str
@@ -126,7 +129,9 @@ def _summary(
     kernel: ir.Kernel, usage: Usage | None, fits: Occupancy, accesses: list[Access] | None, chip: Chip
 ) -> Iterator[tuple[str, str]]:
     clusters = f", in clusters of {shape_text(kernel.cluster)}" * (kernel.cluster != (1, 1, 1))
-    yield "launch", f"{shape_text(kernel.grid)} blocks of {kernel.threads} threads{clusters}"
+    is_short = all(extent.size <= _LONGEST_FORMULA for extent in kernel.grid)
+    blocks = f"{shape_text(kernel.grid)} blocks" if is_short else "as many blocks as each call needs,"
+    yield "launch", f"{blocks} of {kernel.threads} threads{clusters}"
     if kernel.when is not ir.TRUE:
         yield "runs when", str(kernel.when)
     if usage:

@@ -30,7 +30,7 @@ _ACTIONS: dict[type, Callable[[Lanes, Any], Marked | None]] = {
     ir.Arrive: barriers.arrive,
     ir.Barrier: barriers.enter,
 }
-_WITHOUT_EFFECT = (ir.Await, ir.Commit, ir.Expect, ir.Fence, ir.Pin, ir.SetRegisters, ir.Wait)
+_WITHOUT_EFFECT = (ir.Await, ir.ChannelOp, ir.Commit, ir.Expect, ir.Fence, ir.Pin, ir.SetRegisters, ir.Wait)
 
 
 class Machine:

@@ -33,7 +33,7 @@ class Call:
         for buffer in walk.buffers(body):
             self.grains[buffer.root] = min(buffer.dtype.bytes, self.grains.get(buffer.root, 8))
         read = {region.buffer.root for region in walk.effects(*body).reads}
-        fresh = {*program.workspaces, *read.intersection(program.outputs)}
+        fresh = {*(each for each in program.workspaces if not each.zeroed), *read.intersection(program.outputs)}
         self.memories: dict[ir.Buffer, Memory] = {}
         for thing in (*program.sizes, *program.parameters, *program.workspaces):
             value = values.get(thing.name)

@@ -1,7 +1,8 @@
 """The intermediate representation, at two levels.
 
-Tile IR is what tracing gives: `statements`, `tiles` and `asynchrony`. Thread IR is what is printed and simulated:
-`statements`, `asynchrony` and `instructions`. `index`, `values` and `build` make nodes, and `walk` visits them.
+Tile IR is what tracing gives: `statements`, `tiles` and `asynchrony`. A schedule adds `channels` to it. Thread IR is
+what is printed and simulated: `statements`, `asynchrony` and `instructions`. `index`, `values` and `build` make
+nodes, and `walk` visits them.
 """
 
 from smalti.errors import Span
@@ -9,6 +10,7 @@ from smalti.errors import Span
 from smalti.ir import expr  # isort: skip  (first, because `index` and it need each other)
 from smalti.ir import build, dtypes, index, values, walk
 from smalti.ir.asynchrony import Arrive, Await, Commit, Expect, Fence, Pin, SetRegisters, Wait
+from smalti.ir.channels import Channel, ChannelOp, ConsumerRelease, ConsumerWait, ProducerAcquire, ProducerCommit
 from smalti.ir.dtypes import DType
 from smalti.ir.expr import FALSE, TRUE, Address, Atom, Buffer, Const, Expr, Index, Load, Op, Sum, Var
 from smalti.ir.instructions import (
@@ -25,9 +27,11 @@ from smalti.ir.instructions import (
     TensorStore,
     Wgmma,
 )
+from smalti.ir.order import Order, SyncScope
 from smalti.ir.program import PROCESSORS, Kernel, Program
 from smalti.ir.statements import (
     CLOCK,
+    AddedRole,
     Assert,
     Atomic,
     Barrier,
@@ -39,6 +43,7 @@ from smalti.ir.statements import (
     Jump,
     Let,
     LoopKind,
+    Placement,
     Print,
     Region,
     Shuffle,
@@ -55,6 +60,7 @@ __all__ = [
     "FALSE",
     "PROCESSORS",
     "TRUE",
+    "AddedRole",
     "Address",
     "Arrive",
     "Assert",
@@ -66,8 +72,12 @@ __all__ = [
     "Barrier",
     "Body",
     "Buffer",
+    "Channel",
+    "ChannelOp",
     "Commit",
     "Const",
+    "ConsumerRelease",
+    "ConsumerWait",
     "Copy",
     "DType",
     "Descriptor",
@@ -91,10 +101,14 @@ __all__ = [
     "Mma",
     "Move",
     "Op",
+    "Order",
     "Parallel",
     "Pin",
+    "Placement",
     "PrefetchMap",
     "Print",
+    "ProducerAcquire",
+    "ProducerCommit",
     "Program",
     "Reduce",
     "Region",
@@ -106,6 +120,7 @@ __all__ = [
     "Statement",
     "Store",
     "Sum",
+    "SyncScope",
     "TensorLoad",
     "TensorMap",
     "TensorStore",

@@ -3,6 +3,7 @@
 from typing import Literal, TypeAlias
 
 from smalti.ir.expr import Expr
+from smalti.ir.order import Order, SyncScope
 from smalti.ir.statements import Effects, Region, Statement, statement
 
 Queue: TypeAlias = Literal["copy", "gemm", "store"]
@@ -14,6 +15,9 @@ class Commit(Statement):
     """Close the queue's open group, even an empty one."""
 
     queue: Queue
+
+    def ordering(self) -> Order:
+        return Order.both_ways(SyncScope.ROLE)
 
 
 @statement
@@ -32,18 +36,26 @@ class Wait(Statement):
     def effects(self) -> Effects:
         return Effects(self.reads, self.writes)
 
+    def ordering(self) -> Order:
+        """One that names no regions may complete anything."""
+        return Order() if self.reads or self.writes else Order.both_ways(SyncScope.ROLE)
+
 
 @statement
 class Fence(Statement):
     """Order this thread's earlier accesses before later ones of another kind.
 
-    - "proxy": its writes to shared memory, before TMA's and wgmma's accesses.
+    - "proxy": its accesses to shared memory, before TMA's and wgmma's.
+    - "global_proxy": the accesses to global memory that it knows of, before TMA's; and TMA's before its own.
     - "gemm": its accesses to registers, before wgmma's (wgmma.fence).
     - "barriers": its mbarrier initialisations, before their use across the cluster.
     - "block", "device", "system": its memory accesses, as those threads see them.
     """
 
-    kind: Literal["proxy", "gemm", "barriers", "block", "device", "system"]
+    kind: Literal["proxy", "global_proxy", "gemm", "barriers", "block", "device", "system"]
+
+    def ordering(self) -> Order:
+        return Order.both_ways(SyncScope[self.kind.upper()] if self.kind in ("device", "system") else SyncScope.BLOCK)
 
 
 @statement
@@ -57,6 +69,9 @@ class Arrive(Statement):
     block: Expr | None = None
     after_copies: bool = False
 
+    def ordering(self) -> Order:
+        return Order(releases=SyncScope.BLOCK if self.block is None else SyncScope.CLUSTER)
+
 
 @statement
 class Expect(Statement):
@@ -65,6 +80,9 @@ class Expect(Statement):
     barrier: Region
     bytes: Expr
 
+    def ordering(self) -> Order:
+        return Order(releases=SyncScope.BLOCK)
+
 
 @statement
 class Await(Statement):
@@ -72,6 +90,9 @@ class Await(Statement):
 
     barrier: Region
     parity: Expr
+
+    def ordering(self) -> Order:
+        return Order(acquires=SyncScope.BLOCK)
 
 
 @statement
@@ -87,3 +108,6 @@ class SetRegisters(Statement):
 
     count: int
     increase: bool
+
+    def ordering(self) -> Order:
+        return Order.both_ways(SyncScope.BLOCK)

@@ -269,6 +269,7 @@ class Buffer:
     strides: tuple[Expr, ...] | None = None  # of a global tensor that is not row-major, in elements
     base: Buffer | None = None  # a view reads the bytes of `base`, which is not a view, in row-major order
     address: Expr | None = None  # of a global tensor made from a pointer: a uint64 with no loads
+    zeroed: bool = False  # whether a workspace holds zeros when a call starts
     arrivals: tuple[int, ...] = ()  # for each mbarrier, the arrivals that complete a phase
     # Of a tensor of bytes that encode a narrower type: that type's name, and the shape and strides that callers see.
     declared: tuple[str, tuple[Expr, ...], tuple[Expr, ...] | None] | None = None

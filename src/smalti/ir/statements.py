@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar, dataclass_transform
 from smalti.errors import Span
 from smalti.ir import index
 from smalti.ir.expr import Buffer, Expr, Index, Var
+from smalti.ir.order import Order, SyncScope
 
 _Kind = TypeVar("_Kind")
 
@@ -63,9 +64,41 @@ class Effects(NamedTuple):
     writes: tuple[Region, ...] = ()
 
 
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class AddedRole:
+    """Threads that the schedule adds to the user's block."""
+
+    name: str
+    threads: int  # whole warps, or 1 for the first lane of a warp
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Placement(NamedTuple):
+    """Who runs a statement and when, once the expander has followed the schedule.
+
+    A statement of stage -2 runs two steps ahead of its loop, and one of stage 1 a step behind. Within a step,
+    statements run by their `position`. One that is `speculative` repeats the last step, rather than test for the end.
+    """
+
+    role: AddedRole | None = None  # None is the user's threads
+    stage: int = 0
+    position: int = 0
+    speculative: bool = False
+
+
+UNPLACED = Placement()
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Statement:
     span: Span | None = field(default=None, kw_only=True)
+    placement: Placement = field(default=UNPLACED, kw_only=True)
+
+    def ordering(self) -> Order:
+        """How this statement, without its bodies, is ordered with others."""
+        return Order()
 
     def effects(self) -> Effects:
         """The regions that this statement names. `walk.effects` adds the loads in its expressions and its bodies."""
@@ -105,6 +138,9 @@ class Store(Statement):
     def effects(self) -> Effects:
         return Effects(writes=(Region.at(self.buffer, *self.indices),))
 
+    def ordering(self) -> Order:
+        return Order(completion="wait group" if self.asynchronous else "at once")
+
 
 @statement
 class Atomic(Statement):
@@ -129,6 +165,12 @@ class Atomic(Statement):
     def effects(self) -> Effects:
         element = (Region.at(self.buffer, *self.indices),)
         return Effects(element, () if self.operation == "load" else element)
+
+    def ordering(self) -> Order:
+        scope = SyncScope[self.reach.upper()] if self.buffer.scope == "global" else SyncScope.BLOCK
+        acquires = self.order not in ("relaxed", "release") and self.operation != "store"
+        releases = self.order not in ("relaxed", "acquire") and self.operation != "load"
+        return Order(scope if acquires else SyncScope.NONE, scope if releases else SyncScope.NONE)
 
 
 @statement
@@ -158,10 +200,11 @@ class For(Statement):
 
 @statement
 class While(Statement):
-    """The condition is evaluated anew before each step."""
+    """The condition is evaluated anew before each step. The `kind` is as for a `For`."""
 
     condition: Expr
     body: Body
+    kind: Literal["serial", "blocks"] = "serial"
 
 
 @statement
@@ -179,12 +222,18 @@ class Assert(Statement):
     message: str = ""
     assumed: bool = False
 
+    def ordering(self) -> Order:
+        return Order(is_visible=not self.assumed)
+
 
 @statement
 class Print(Statement):
     """Each thread that gets here prints one line: the texts and values, with nothing between them."""
 
     parts: tuple[str | Expr, ...]
+
+    def ordering(self) -> Order:
+        return Order(is_visible=True)
 
 
 @statement
@@ -194,6 +243,9 @@ class Extern(Statement):
     function: str
     arguments: tuple[str | Expr, ...]  # a str is a string literal
     result: Var | None = None
+
+    def ordering(self) -> Order:
+        return Order(SyncScope.BLOCK, SyncScope.BLOCK, is_visible=True)
 
 
 CLOCK = "sm_microseconds"
@@ -227,7 +279,8 @@ class Barrier(Statement):
     """Wait for the other threads of the warp, block, cluster or grid, and see what they wrote.
 
     In a block, a barrier with a `name` counts `threads` threads, and one that does not `wait` only arrives.
-    One with no name is for the whole block in thread IR, and for the enclosing role in tile IR.
+    One with no name is for the whole block in thread IR, and for the enclosing role in tile IR. A grid's barrier with
+    a name is reached by the first `threads` threads of each block, which meet at the barrier of that name.
     """
 
     among: Literal["warp", "block", "cluster", "grid"] = "block"
@@ -235,3 +288,8 @@ class Barrier(Statement):
     threads: int | None = None
     wait: bool = True
     is_bare: bool = False  # whether the user wrote it as `T.sync_threads()`
+
+    def ordering(self) -> Order:
+        is_role = self.among == "block" and self.name is None
+        scope = SyncScope.ROLE if is_role else SyncScope["DEVICE" if self.among == "grid" else self.among.upper()]
+        return Order(scope if self.wait else SyncScope.NONE, scope)

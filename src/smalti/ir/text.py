@@ -61,7 +61,8 @@ class _Text:
     def body(self, body: Body, depth: int) -> Iterator[str]:
         for statement in body:
             place = f"  # {statement.span}" if self.lines and statement.span else ""
-            yield f"{'  ' * depth}{self.head(statement)}{place}"
+            scheduled = ", ".join(f"{key}={value}" for key, value in statement.placement._asdict().items() if value)
+            yield f"{'  ' * depth}{self.head(statement)}{scheduled and f'  [{scheduled}]'}{place}"
             for position, inner in enumerate(walk.bodies(statement)):
                 if position and inner:
                     yield f"{'  ' * depth}else:"
@@ -83,7 +84,7 @@ class _Text:
         shown = []
         for field in dataclasses.fields(node):
             value = getattr(node, field.name)
-            if field.name not in ("span", *hidden) and value != field.default and value != {}:
+            if field.name not in ("span", "placement", *hidden) and value != field.default and value != {}:
                 shown.append(f"{field.name}={self.part(value)}")
         return ", ".join(shown)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
 from smalti.ir.expr import FALSE, Buffer, Expr, Var
+from smalti.ir.order import Order
 from smalti.ir.statements import Body, Effects, Region, Statement, statement
 
 Combiner: TypeAlias = Literal["add", "mul", "min", "max", "and", "or", "xor"]
@@ -71,6 +72,11 @@ class Copy(TileOp):
         relay = (Region.whole(self.relay),) if self.relay else ()
         return Effects((self.source,), (self.target, *relay))
 
+    def ordering(self) -> Order:
+        if self.via == "tma":
+            return Order(proxy="async", completion="wait group" if self.target.buffer.scope == "global" else "mbarrier")
+        return Order(completion="wait group" if self.via == "async" else "at once")
+
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
@@ -113,6 +119,10 @@ class Gemm(TileOp):
         kept = () if self.clear.low else (self.total.region,)
         return Effects((self.left.region, self.right.region, *kept), (self.total.region,))
 
+    def ordering(self) -> Order:
+        is_wgmma = getattr(self.layout, "instruction", "") == "wgmma"
+        return Order(proxy="async" if is_wgmma else "generic", completion="at once" if self.wait else "wait group")
+
 
 @statement
 class Reduce(TileOp):
@@ -153,11 +163,11 @@ class Role(Statement):
     """The body is run by `count` threads of the enclosing role from `first` on, which `thread` numbers from 0.
 
     The front end never makes these: they come from branches on the thread index, and from the schedule.
-    A role that `feeds` only runs ahead of the others to fill their rings.
+    One that `is_added` runs beside the user's threads from the start, and meets them only through channels.
     """
 
     first: int
     count: int
     thread: Var
     body: Body
-    feeds: bool = False
+    is_added: bool = False

@@ -29,7 +29,9 @@ def _fields(node: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
 @functools.cache
 def _fields_of_class(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of a class's operands, and of its bodies."""
-    names = [field.name for field in dataclasses.fields(kind) if field.name not in ("span", "layout", *_BINDERS)]
+    names = [
+        field.name for field in dataclasses.fields(kind) if field.name not in ("span", "placement", "layout", *_BINDERS)
+    ]
     return tuple(name for name in names if name not in _BODIES), tuple(name for name in names if name in _BODIES)
 
 

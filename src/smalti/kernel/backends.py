@@ -107,12 +107,15 @@ def _write_threads(job: Job) -> tuple[str, Plan]:
 
 
 def _simulate(job: Job) -> Build:
-    from smalti.simulate import run
+    from smalti.kernel.step_races import with_step_races
+    from smalti.simulate import chips, run
 
     program, plan, cliffs = lower(job)
     warn(cliffs)
-    call = logged(job.program.name, job.target)(lambda values: run(program, values, job.target.arch))
-    return Build(job.target, PythonCode(plan, call), ir.show(program))
+    processors = chips.DEFAULT_PROCESSORS
+    call = with_step_races(job.program, lambda values: run(program, values, job.target.arch, processors))
+    call = logged(job.program.name, job.target)(call)
+    return Build(job.target, PythonCode(plan, call, processors), ir.show(program))
 
 
 def _cpu() -> Backend:

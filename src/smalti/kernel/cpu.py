@@ -5,7 +5,8 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from smalti.compiler.emit import cpu
+from smalti.compiler import cpu
+from smalti.compiler.emit.c import print_program
 from smalti.errors import PerformanceWarning, Span
 from smalti.kernel.backends import Build, Job, find_backend, postprocessed
 from smalti.kernel.pass_configs import PassConfigKey
@@ -26,7 +27,7 @@ _said: dict[Any, Any] = {}  # Python's record of the warnings that it has shown
 def write(job: Job) -> tuple[str, Plan]:
     """The C source, and the plan that calls it."""
     program = cpu.lower(job.program, bool(job.options.settings.get(PassConfigKey.TL_ENABLE_FAST_MATH)))
-    return cpu.print_program(program), with_launches(job.signature, program)
+    return print_program(program), with_launches(job.signature, program)
 
 
 def build(job: Job) -> Build:

@@ -167,7 +167,7 @@ def _tensor(program: ir.Program, buffer: ir.Buffer) -> plan.TensorParameter:
     dtype, shape, steps = buffer.declared or (buffer.dtype.name, buffer.shape, buffer.strides)
     tensor = plan.TensorParameter(buffer.name, dtype, formulas(shape), None if steps is None else formulas(steps))
     if buffer in program.workspaces:
-        return replace(tensor, origin="workspace")
+        return replace(tensor, origin="workspace", zeroed=buffer.zeroed)
     return replace(tensor, origin="output") if buffer in program.outputs else tensor
 
 

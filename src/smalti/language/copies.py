@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,6 +18,8 @@ Point = tuple[ir.Expr, ...]
 Write = Callable[[Point, ir.Expr], ir.Body]
 Via = Literal["any", "threads", "async", "tma"]
 _ONE = index.lift(1)
+
+_HELD_BY_A_THREAD, _HELD_BY_A_BLOCK = 256, 1 << 16  # elements
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,8 @@ def _inside(point: Point, side: Side) -> ir.Expr:
 
 def each_pair(left: Side, right: Side, write: Write, alone: bool, fills: bool = False, layout: Any = None) -> None:
     """Loop over what both sides hold. If it `fills`, the rest of the right side gets the left one's safe value."""
+    if _may_overwrite(left, right, alone):
+        left = _read_first(left, alone)
 
     def body(point: Point) -> ir.Body:
         value, present = left.tile.loaded(left.at(point)), _inside(point, left)
@@ -148,6 +153,22 @@ def each_pair(left: Side, right: Side, write: Write, alone: bool, fills: bool = 
 
     extents = _span_of_both(left, right, fills)
     loops.spread(extents, body, alone, layouts.thread_map(layout, extents))
+
+
+def _may_overwrite(source: Side, target: Side, alone: bool) -> bool:
+    """Whether a copy within one buffer may write elements that it has yet to read, and is small enough to hold."""
+    sizes = [index.constant(extent) or 0 for extent in source.extents]
+    is_moved = (source.region, source.dims) != (target.region, target.dims)
+    fits = 1 < math.prod(sizes) <= (_HELD_BY_A_THREAD if alone or tracer.current().parallel else _HELD_BY_A_BLOCK)
+    return source.buffer.root is target.buffer.root and is_moved and fits and not source.tile.narrow
+
+
+def _read_first(side: Side, alone: bool) -> Side:
+    """A copy of a side in registers."""
+    scope: ir.expr.Scope = "local" if alone or tracer.current().parallel else "fragment"
+    held = ir.build.allocate(f"{side.buffer.name}_held", side.buffer.dtype, side.extents, scope, tracer.here())
+    loops.spread(side.extents, lambda point: [ir.build.store(held, point, side.tile.loaded(side.at(point)))], alone)
+    return Side(Tile(held), ir.Region.whole(held), tuple(range(len(side.dims))))
 
 
 def each_element(part: Slice, value: Number, write: Write, alone: bool) -> None:

@@ -70,9 +70,10 @@ class PythonCode(Code):
     """
 
     run: Run
+    processors: int = 1  # of the device that `run` stands for
 
     def load(self, device: Device) -> object:
-        return _Helper(Table(self.plan), device, self.run).executable(_IN_PYTHON)
+        return _Helper(Table(self.plan, self.processors), device, self.run).executable(_IN_PYTHON)
 
 
 def _check_platform(plan: Plan, platform: str, device: Device) -> None:

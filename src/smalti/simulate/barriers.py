@@ -74,9 +74,10 @@ def _settle_cluster(cluster: Cluster) -> None:
         cluster.gate.open()
 
 
-def _settle_grid(launch: Launch) -> None:
+def _settle_grid(launch: Launch, threads: int | None) -> None:
+    """With a number of `threads`, only each block's first so many take part."""
     blocks = {block for block, _, _ in launch.gate.arrived}
-    if len(blocks) == launch.block_count and all((block.held == block.alive).all() for block in blocks):
+    if len(blocks) == launch.block_count and all(block.held[:threads][block.alive[:threads]].all() for block in blocks):
         launch.order_all()
         launch.gate.open()
 
@@ -160,7 +161,7 @@ def barrier(statement: ir.Barrier, expressions: Expressions) -> Iterator[Step]:
 
     def in_grid(strand: Strand) -> None:
         strand.block.launch.gate.arrive(strand.block, strand.lanes.ids, strand.lanes.count, True)
-        _settle_grid(strand.block.launch)
+        _settle_grid(strand.block.launch, statement.threads)
 
     if statement.among == "warp":
         yield from _warp_barrier(expressions.launch.chip.warp)
@@ -170,6 +171,14 @@ def barrier(statement: ir.Barrier, expressions: Expressions) -> Iterator[Step]:
         yield from _block_barrier(statement, expressions)
     if statement.among == "grid":
         yield from (in_grid, _until_open("the whole grid at a barrier"))
+
+
+def _fence_global_proxy(cluster: Cluster, threads: Array) -> None:
+    """TMA may read what these threads know to be written, and what their own TMA stores landed counts as theirs."""
+    clocks = cluster.clocks
+    for thread in cluster.landed.keys() & set(threads.tolist()):
+        clocks.own[clocks.columns.landing + thread] = cluster.landed[thread]
+    cluster.global_fences.update(dict.fromkeys(threads.tolist(), clocks.release(threads)))
 
 
 def fence(statement: ir.Fence, expressions: Expressions) -> Iterator[Step]:
@@ -186,6 +195,8 @@ def fence(statement: ir.Fence, expressions: Expressions) -> Iterator[Step]:
                 mbarrier.fence(strand, kind)
             if kind == "proxy":
                 block.cluster.clocks.fence_proxy(threads)
+        elif kind == "global_proxy":
+            _fence_global_proxy(block.cluster, threads)
         else:
             block.cluster.handoff.fence(threads, kind)
 
@@ -213,6 +224,8 @@ def wait(statement: ir.Wait, expressions: Expressions) -> Iterator[Step]:
         clocks, threads = strand.block.cluster.clocks, strand.lanes.ids + strand.block.first
         own = threads + (columns.copy if queue == "copy" else columns.store)
         clocks.own[own] = np.maximum(clocks.own[own], clocks.committed(queue, threads, statement.pending))
+        if statement.landed:
+            strand.block.cluster.landed.update(zip(threads.tolist(), clocks.own[own].tolist(), strict=True))
 
     def for_products(strand: Strand) -> None:
         """The lanes of a warp take this step together, so it also orders them."""

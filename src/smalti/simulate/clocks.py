@@ -6,8 +6,8 @@ the time up to which that agent's accesses are known to be over. A signal carrie
 those who wait for it take the maximum with their own. So the result does not depend on the order in which the
 simulator happened to run the threads.
 
-A second copy of the threads' and the copies' columns says which of their writes a proxy fence has made visible to TMA
-and wgmma.
+A second copy of the threads' and the copies' columns says which of their accesses a proxy fence has ordered before
+those of TMA and wgmma.
 
 Threads that synchronise together know the same, so they share one row of `table`. Only what a thread knows of its own
 columns is kept apart, in `own`.
@@ -46,7 +46,8 @@ class Columns:
         self.warpgroups = -(-threads // (4 * warp))
         self.copy = self.count
         self.store = self.copy + self.count * ("copy" in queues)  # the columns before this one use the generic proxy
-        self.gemm = self.store + self.count * ("store" in queues)
+        self.landing = self.store + self.count * ("store" in queues)  # the writes of TMA stores, if any are awaited
+        self.gemm = self.landing + self.count * ("landing" in queues)
         self.load = self.gemm + self.warpgroups * blocks
         self.mbarriers = mbarriers
         self.news = self.load + mbarriers * blocks  # what has been heard from other clusters
@@ -140,7 +141,7 @@ class Clocks:
         self.row[threads] = free
 
     def fence_proxy(self, threads: Array) -> None:
-        """Make the writes that these threads know of visible to TMA and wgmma."""
+        """Order the accesses that these threads know of before those of TMA and wgmma."""
         columns, rows = self.columns, self.row[threads]
         if not columns.fenced:
             return

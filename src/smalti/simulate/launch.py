@@ -19,7 +19,7 @@ from smalti.simulate.clocks import Clocks, Columns
 from smalti.simulate.code import Code
 from smalti.simulate.expressions import Expressions
 from smalti.simulate.handoff import Handoff
-from smalti.simulate.lanes import Lanes
+from smalti.simulate.lanes import Array, Lanes
 from smalti.simulate.memory import WIDEST, Memory, Tensor
 from smalti.simulate.races import Shadow
 from smalti.simulate.strands import Block, Strand
@@ -44,6 +44,8 @@ class Cluster:
         self.clocks: Clocks = Clocks(launch.columns, launch.time)
         self.handoff = Handoff(self.number, self.clocks, launch.rank.past)
         self.gate = barriers.OrderingGate(self)
+        self.global_fences: dict[int, Array] = {}  # what each thread knew at its last proxy fence for global memory
+        self.landed: dict[int, int] = {}  # the time until which it has waited for its TMA stores to land
         places = (launch.legend.block_index(position, member) for member in range(launch.cluster_size))
         self.blocks = [Block(self, member, index) for member, index in enumerate(places)]
 
@@ -226,7 +228,7 @@ def _queues(statement: ir.Statement) -> tuple[str, ...]:
         case ir.AsyncMove() | ir.Store(asynchronous=True) | ir.Arrive(after_copies=True):
             return ("copy",)
         case ir.Wait():
-            return (statement.queue,)
+            return (statement.queue, "landing") if statement.landed else (statement.queue,)
         case ir.TensorStore():
             return "store", "proxy"
         case ir.TensorLoad() | ir.Wgmma():

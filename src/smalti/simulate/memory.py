@@ -175,7 +175,8 @@ def global_tensors(
     program: ir.Program, values: Mapping[str, Any], common: Sequence[tuple[Extent, Memory]]
 ) -> dict[ir.Buffer | ir.Var, Tensor]:
     """The tensors of a call. Those that overlap share one memory, which may be one that other ranks reach too."""
-    given, fresh, tensors = arrays_of(program, values), {*program.outputs, *program.workspaces}, {}
+    given, tensors = arrays_of(program, values), {}
+    fresh = {*program.outputs, *(each for each in program.workspaces if not each.zeroed)}
     for own in extents(given.values()):
         things = [thing for thing, array in given.items() if any(array is each for each in own.arrays)]
         found = next((pair for pair in common if pair[0].overlaps(own)), None)

@@ -133,16 +133,25 @@ class Engine(Actor):
     def known(self, rows: Array, columns: Array) -> Array:
         return self.clock[columns]
 
-    def check_proxy(self, stamps: Array) -> None:
-        """These writes to shared memory are ordered before this access. Threads' own also need a proxy fence."""
+    def check_proxy(self, stamps: Array, access: str = "write to", did: str = "wrote it") -> None:
+        """These accesses to shared memory are ordered before this one. Threads' own also need a proxy fence."""
         layout, columns = self.cluster.clocks.columns, _column(stamps)
         generic = stamps[columns < layout.store]
         unfenced = generic[self.clock[_column(generic) + layout.proxied] < generic >> _TIME_SHIFT]
         if len(unfenced):
             _, agent = layout.describe(self.columns)
-            problem = f"no proxy fence lies between a write to {self.name} and its use by {agent}"
-            remedy = "The writers need a proxy fence after their writes, and before the barrier."
-            raise self.fault("fence", problem, 0, int(unfenced[0]), "wrote it", remedy)
+            problem = f"no proxy fence lies between a {access} {self.name} and its use by {agent}"
+            remedy = "The threads need a proxy fence after their accesses, and before the barrier."
+            raise self.fault("fence", problem, 0, int(unfenced[0]), did, remedy)
+
+    def check_global_proxy(self, stamps: Array) -> None:
+        """These writes to global memory are ordered before this load. Its thread must have known so at a fence."""
+        issuer = self.strand.block.first + int(self.strand.lanes.ids[self.issuer])
+        known = self.cluster.global_fences.get(issuer, self.cluster.clocks.blank())
+        if late := Engine(self.strand, self.name, self.columns, known, self.issuer).unordered(stamps, False):
+            problem = f"no proxy fence lies between a write to {self.name} and its use by a TMA load"
+            remedy = "The loading thread needs a proxy fence for global memory, after the barrier or the acquire."
+            raise self.fault("fence", problem, 0, int(stamps[late][0]), "wrote it", remedy)
 
 
 class Shadow:
@@ -200,8 +209,8 @@ class Shadow:
         if late := actor.unordered(stamps, self.shared):
             for position in np.flatnonzero(~self._agreed[cells[late]])[:1]:
                 raise actor.race(does, int(late[0][position]), int(stamps[late][position]), "wrote it")
-        if self.shared and isinstance(actor, Engine):
-            actor.check_proxy(stamps)
+        if isinstance(actor, Engine):
+            actor.check_proxy(stamps) if self.shared else actor.check_global_proxy(stamps * ~self._agreed[cells])
 
     def _after_others(self, actor: Actor, cells: Array, does: str, did: str) -> None:
         if did in self._others:
@@ -269,6 +278,8 @@ class Shadow:
                 earlier[~changed] = 0
                 if found := actor.unordered(earlier, self.shared):
                     raise actor.race("write", int(found[0][0]), int(earlier[found][0]), did)
+                if self.shared and isinstance(actor, Engine):
+                    actor.check_proxy(earlier[earlier != 0], "read of", did)
                 others[cells[changed]] = 0
         self.writer[cells] = mine = actor.stamps()
         winners = self.writer[cells]

@@ -148,7 +148,8 @@ def store(statement: ir.TensorStore, expressions: Expressions) -> Iterator[Step]
                 raise strand.refuse_poison(stored.reshape(1, -1), f"what is stored to {tensor.name}")
         if not tensor.array.flags.writeable:
             raise strand.fault("bounds", f"this writes to {tensor.name}, which is read-only")
-        writer = Engine(strand, tensor.name, columns.never, clock, 0)
+        landing = column - columns.store + columns.landing if columns.landing < columns.gemm else columns.never
+        writer = Engine(strand, tensor.name, landing, clock, 0)
         tensor.memory.write(writer, offsets, raw.reshape(-1, box.size)[inside], GLOBAL_HOLDER, None)
 
     def step(strand: Strand) -> None:

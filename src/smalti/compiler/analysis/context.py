@@ -24,7 +24,9 @@ class Context:
     chip: Chip
     switches: Mapping[str, bool] = field(default_factory=dict)
     notes: list[Note] = field(default_factory=list)
-    spared: frozenset[str] = frozenset()  # the rewrites for which shared memory did not suffice
+    prefix: str = ""  # for the names of the workspaces that the schedule adds
+    dropped: frozenset[str] = frozenset()  # the rewrites for which shared memory did not suffice
+    most_stages: int | None = None  # the most of any loop, if it did not suffice even without them
 
     def is_on(self, switch: str, default: bool = True) -> bool:
         return self.switches.get(switch, default)
@@ -32,7 +34,7 @@ class Context:
     def chooses(self, switch: str, span: Span | None, text: str, illegal: str = "", unwise: str = "") -> bool:
         """Decide on a rewrite, and note it. A switch overrides a reason why it is `unwise`, never an `illegal` one."""
         forced = self.switches.get(switch)
-        illegal = illegal or ("shared memory does not suffice" if switch in self.spared else "")
+        illegal = illegal or ("shared memory does not suffice" if switch in self.dropped else "")
         reason = "it is switched off" if forced is False else illegal or ("" if forced else unwise)
         self.notes.append(Note("declined" if reason else "applied", switch, reason or text, span))
         return not reason

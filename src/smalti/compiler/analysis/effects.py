@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from smalti import ir
 from smalti.ir import Body, Buffer, Region, Statement, index, walk
@@ -22,21 +22,6 @@ def touches(*body: Statement) -> set[Buffer]:
     return {region.buffer.root for region in effects.reads + effects.writes}
 
 
-def commute(first: Iterable[Statement], second: Iterable[Statement]) -> bool:
-    """Whether two runs of statements may swap places."""
-    first, second = tuple(first), tuple(second)
-    if is_ordered(first) or is_ordered(second):
-        return False
-    if walk.free_vars(second) & {var for statement in first for var in walk.bound(statement)}:
-        return False
-    return not (writes(*first) & touches(*second) or reads(*first) & writes(*second))
-
-
-def is_ordered(body: Body) -> bool:
-    """Whether it does something that regions do not describe, and so must keep its place."""
-    return walk.contains(body, ir.Jump, ir.Extern, ir.Print, ir.Barrier, ir.Arrive, ir.Await, ir.Fence, ir.Wait)
-
-
 def jumps_out(body: Body) -> bool:
     """Whether a jump may leave the body, rather than only a loop within it."""
     return any(
@@ -54,19 +39,20 @@ def is_hand_scheduled(body: Body) -> bool:
 
 def meets_others(body: Body) -> bool:
     """Whether it waits for, signals or trades registers with threads outside its role."""
-    return any(
-        isinstance(each, ir.Arrive | ir.Await | ir.Expect | ir.SetRegisters)
-        or (isinstance(each, ir.Barrier) and (each.name is not None or each.among in ("cluster", "grid")))
-        for each in walk.statements(body)
-    )
+    is_grid = (isinstance(step, ir.Barrier) and step.among == "grid" for step in walk.statements(body))
+    return any(map(is_role_synchronisation, walk.statements(body))) or any(is_grid)
 
 
-def after_signals(body: Body) -> set[Statement]:
-    """The statements that may run after a signal from another device, which may then have written any tensor."""
-    for position, step in enumerate(body):
-        if any(atomic.reach == "system" and atomic.result for atomic in walk.find([step], ir.Atomic)):
-            return set(walk.statements(body[position:]))
-    return set()
+def is_role_synchronisation(step: Statement) -> bool:
+    """Whether it is for certain threads of a block or a cluster, so that no role can be added beside them."""
+    if isinstance(step, ir.Barrier):
+        return step.name is not None or step.among == "cluster"
+    return isinstance(step, ir.Arrive | ir.Await | ir.Expect | ir.SetRegisters)
+
+
+def has_added_roles(body: Body) -> bool:
+    """Whether a kernel's body is the role of the user's threads, and then those that the schedule added."""
+    return any(isinstance(step, ir.Role) and step.is_added for step in body)
 
 
 def may_overlap(first: Region, second: Region) -> bool:

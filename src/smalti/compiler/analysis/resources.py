@@ -1,5 +1,6 @@
 """Estimates of registers and shared memory, and how many blocks a multiprocessor can hold with them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from smalti import ir
@@ -15,7 +16,7 @@ _SCHEDULERS = 4  # each has its own share of the register file
 _GRANULE = 8
 _BESIDE_A_WGMMA = 30
 _MOST_SET = 240
-_FEEDER_REGISTERS = (40, 24)
+_PRODUCER_REGISTERS = (40, 24)
 
 
 def fragment_layout(kernel: ir.Kernel, buffer: Buffer) -> FragmentLayout:
@@ -49,12 +50,12 @@ def launch_registers(body: Body) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Occupancy:
-    """How a block with a feeding role uses a multiprocessor."""
+    """How a block with added roles uses an SM."""
 
     blocks: int
-    registers: int  # for each working thread
-    feeder_threads: int
-    feeder_registers: int = 0  # what the feeders shrink to, handing the rest over; 0 if they keep theirs
+    registers: int  # for each of the user's threads
+    added_threads: int
+    producer_registers: int = 0  # what the producer shrinks to, handing the rest over; 0 if it keeps its own
 
 
 def register_limit(threads: int, blocks: int, chip: Chip) -> int:
@@ -64,16 +65,19 @@ def register_limit(threads: int, blocks: int, chip: Chip) -> int:
     return min(chip.thread_registers, share // _GRANULE * _GRANULE)
 
 
-def occupancy(threads: int, needed: int, shared_bytes: int, chip: Chip, at_launch: int = 0) -> Occupancy:
-    """The most blocks that fit, each with `threads` workers that need so many registers, and a feeder."""
+def occupancy(
+    threads: int, roles: Sequence[ir.AddedRole], needed: int, shared_bytes: int, chip: Chip, at_launch: int = 0
+) -> Occupancy:
+    """The most blocks that fit, each with `threads` that need so many registers, and with the added roles."""
+    added = sum(max(role.threads, chip.warp) for role in roles)
     most = chip.shared_per_processor // (shared_bytes + chip.shared_reserved)
     options: list[Occupancy] = []
-    for blocks in range(max(1, min(most, chip.processor_threads // (threads + GROUP_THREADS))), 0, -1):
-        options = [Occupancy(blocks, register_limit(threads + chip.warp, blocks, chip), chip.warp)]
+    for blocks in range(max(1, min(most, chip.processor_threads // (threads + max(added, GROUP_THREADS)))), 0, -1):
+        options = [Occupancy(blocks, register_limit(threads + added, blocks, chip), added)]
         even = register_limit(threads + GROUP_THREADS, blocks, chip)
-        if chip.set_registers and threads % GROUP_THREADS == 0 and even >= at_launch:
+        if chip.set_registers and added == chip.warp and threads % GROUP_THREADS == 0 and even >= at_launch:
             pool = even * (threads + GROUP_THREADS)
-            for kept in _FEEDER_REGISTERS:
+            for kept in _PRODUCER_REGISTERS:
                 share = min(_MOST_SET, (pool - kept * GROUP_THREADS) // threads // _GRANULE * _GRANULE)
                 if share > options[-1].registers:
                     options.append(Occupancy(blocks, share, GROUP_THREADS, kept))

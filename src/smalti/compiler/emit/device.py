@@ -111,6 +111,8 @@ class DevicePrinter(Statements):
                 return set()
             if isinstance(statement, ir.Atomic | ir.Fence) and _reach(statement) == "system":
                 return set()
+            if statement.ordering().acquires >= ir.SyncScope.DEVICE and not isinstance(statement, ir.Barrier):
+                return set()
         aliased = cast(tuple[str, ...], self.program.options.get("may_alias", ()))
         tensors = (each for each in (*self.program.parameters, *self.program.workspaces) if isinstance(each, ir.Buffer))
         return {tensor for tensor in tensors if tensor not in changing and tensor.name not in aliased}
@@ -305,6 +307,10 @@ class DevicePrinter(Statements):
     def on_barrier(self, barrier: ir.Barrier) -> None:
         if barrier.among == "warp":
             self.do("sm_sync_warp", self.lanes(None))
+        elif barrier.among == "grid" and barrier.name is not None:
+            self.named_barrier(barrier, barrier.name)
+            self.do("sm_meet_other_blocks")
+            self.named_barrier(barrier, barrier.name)
         elif barrier.among != "block":
             self.do(self.helper(f"sm_sync_{barrier.among}", f"barrier for a whole {barrier.among}"))
         elif barrier.name is None:

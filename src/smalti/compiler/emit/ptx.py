@@ -74,6 +74,7 @@ _ORDERING = {  # by the generation that brought them; their operands have 32 bit
     "sm_90": {
         "sync_cluster": "barrier.cluster.arrive; barrier.cluster.wait;",
         "fence_proxy": "fence.proxy.async.shared::cta;",
+        "fence_global_proxy": "fence.proxy.async.global;",
         "fence_barriers": "fence.mbarrier_init.release.cluster;",
         "arrive": "mbarrier.arrive.shared::cta.b64 _, [$barrier];",
         "arrive_at": "{ .reg .b32 far; mapa.shared::cluster.u32 far, $barrier, $block;"

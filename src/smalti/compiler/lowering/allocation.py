@@ -1,6 +1,7 @@
 """Placing shared buffers. Two share memory if they never hold anything at the same time."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from smalti import ir
@@ -8,6 +9,7 @@ from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.liveness import Liveness
 from smalti.compiler.analysis.resources import shared_layout
+from smalti.compiler.analysis.uniformity import Uniformity
 from smalti.compiler.targets.chips import KIB
 from smalti.errors import CompileError
 from smalti.ir import Buffer, walk
@@ -45,21 +47,35 @@ def size_of(kernel: ir.Kernel, buffer: Buffer) -> int:
 
 def _interference(kernel: ir.Kernel, buffers: set[Buffer], context: Context) -> dict[Buffer, set[Buffer]]:
     """Lifetimes follow the order of statements, so buffers that are used out of that order keep their own memory."""
-    feeders = [role for role in walk.find(kernel.body, ir.Role) if role.feeds]
-    body = tuple(step for step in kernel.body if step not in feeders)
+    added = [role for role in walk.find(kernel.body, ir.Role) if role.is_added]
+    body = tuple(step for step in kernel.body if step not in added)
     if not context.is_on("reuse") or (
-        not feeders and effects.is_hand_scheduled(body) and walk.contains(body, ir.Await, ir.Role)
+        not added and effects.is_hand_scheduled(body) and walk.contains(body, ir.Await, ir.Role)
     ):
         return dict.fromkeys(buffers, buffers)
-    fed = effects.writes(*feeders) & buffers
+    fed = effects.writes(*added) & buffers
     unwritten = buffers - effects.writes(*body)
     pinned = walk.escaped(body) & buffers | {buffer for buffer in buffers if buffer.scope == "barrier"}
+    pinned |= (effects.reads(*added) | fed - effects.reads(*body)) & buffers  # the user's threads do not see their ends
     neighbours = defaultdict(lambda: set(pinned), dict.fromkeys(pinned, buffers))
     groups = {frozenset(fed), *(live & buffers for live in Liveness(body).occupied(fed | unwritten))}
-    for group in groups:
+    for group in (*groups, *_without_barriers(kernel, buffers)):
         for buffer in group - pinned:
             neighbours[buffer] |= group
     return neighbours
+
+
+def _without_barriers(kernel: ir.Kernel, buffers: set[Buffer]) -> Iterator[frozenset[Buffer]]:
+    """The buffers of each branch or loop in which no barrier could part one's use of memory from another's."""
+    steps = (step for step, _ in effects.steps(kernel.body) if isinstance(step, ir.If | ir.For | ir.While))
+    groups = {
+        step: frozenset(effects.touches(step) & buffers) for step in steps if not walk.contains([step], ir.TileOp)
+    }
+    crowded = {step: group for step, group in groups.items() if len(group) > 1}
+    uniformity = Uniformity(kernel) if crowded else None
+    for step, group in crowded.items():
+        if getattr(step, "kind", "") == "vector" or (uniformity and uniformity.diverges(step)):
+            yield group
 
 
 def _too_large(kernel: ir.Kernel, total: int, buffers: list[Buffer], context: Context) -> CompileError:

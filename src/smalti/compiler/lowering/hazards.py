@@ -1,25 +1,29 @@
-"""When two accesses to shared or global memory need a barrier between them."""
+"""When two accesses to shared or global memory, by threads of one role, need a barrier between them."""
 
+import functools
+import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
 from smalti import ir
-from smalti.compiler.analysis import effects, gemms
+from smalti.compiler.analysis import effects
 from smalti.compiler.layout import FragmentLayout
 from smalti.compiler.lowering.allocation import size_of
 from smalti.compiler.lowering.matrices import may_move_matrices
 from smalti.compiler.targets import Chip
-from smalti.ir import Buffer, Expr, Region, Statement, Var, build, index, walk
+from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, index, values, walk
 
 
 @dataclass(frozen=True, slots=True)
-class Touch:
-    """An access. Two with the same `owner` reach any one element from the same thread, if both reach it."""
+class Access:
+    """Two with the same `owner` reach any one element from the same thread, if both reach it."""
 
     region: Region
     writes: bool
     owner: Hashable = None
-    by_engine: bool = False  # TMA or wgmma, which see other writes only after a proxy fence
+    is_async: bool = False  # whether TMA or wgmma makes it, through the async proxy
+    is_atomic: bool = False
 
     @property
     def root(self) -> Buffer:
@@ -28,20 +32,21 @@ class Touch:
 
 class Hazards:
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
-        self._chip = chip
+        self._kernel, self._chip = kernel, chip
         self._spans = {each: (start, start + size_of(kernel, each)) for each, start in kernel.offsets.items()}
-        self._written = effects.writes(*kernel.body)
-        escaped = walk.escaped(kernel.body)
-        self._escaped = [Region.whole(buffer) for buffer in self._spans if buffer in escaped]
-        self._known: dict[Statement, list[Touch]] = {}
+        self._known: dict[Statement, list[Access]] = {}
+
+    @functools.cached_property
+    def _written(self) -> set[Buffer]:
+        return effects.writes(*self._kernel.body)
 
     def share_memory(self, first: Buffer, second: Buffer) -> bool:
         if first not in self._spans or second not in self._spans:
-            return first is second
+            return first is second or (first.address is not None and first.address is second.address)
         (a, b), (c, d) = self._spans[first], self._spans[second]
         return a < d and c < b
 
-    def conflict(self, earlier: Touch, later: Touch) -> bool:
+    def conflict(self, earlier: Access, later: Access) -> bool:
         if not (earlier.writes or later.writes):
             return False
         if earlier.root is not later.root:
@@ -49,64 +54,94 @@ class Hazards:
         same_thread = earlier.owner is not None and earlier.owner == later.owner
         return not same_thread and effects.may_overlap(earlier.region, later.region)
 
-    def touches(self, step: Statement, thread: Var) -> list[Touch]:
-        """Of a tile operation, or of a statement without its bodies."""
+    def of(self, step: Statement, thread: Var) -> list[Access]:
+        """The accesses of a tile operation, or of a statement without its bodies."""
         if step not in self._known:
-            self._known[step] = [touch for touch in dict.fromkeys(self._touches(step, thread)) if self._matters(touch)]
+            self._known[step] = [each for each in dict.fromkeys(self._accesses(step, thread)) if self._matters(each)]
         return self._known[step]
 
-    def _matters(self, touch: Touch) -> bool:
-        return touch.root.scope == "shared" or (touch.root.scope == "global" and touch.root in self._written)
+    def within(self, body: Body, thread: Var) -> frozenset[Access]:
+        """All the accesses at any depth."""
+        found: set[Access] = set()
+        for step in body:
+            found.update(self.of(step, thread))
+            if isinstance(step, ir.Role):
+                found.update(replace(each, owner=None) for each in self.within(step.body, step.thread))
+            elif not isinstance(step, ir.Parallel):
+                found.update(*(self.within(inner, thread) for inner in walk.bodies(step)))
+        return frozenset(found)
 
-    def _touches(self, step: Statement, thread: Var) -> Iterator[Touch]:
+    def _matters(self, access: Access) -> bool:
+        root = access.root
+        if root.scope == "global" and root.address is not None:
+            return any(self.share_memory(root, other) for other in self._written)
+        return root.scope == "shared" or (root.scope == "global" and root in self._written)
+
+    def _accesses(self, step: Statement, thread: Var) -> Iterator[Access]:
         if isinstance(step, ir.Copy) and step.via != "tma":
             step = build.as_loop(step)
         if isinstance(step, ir.Parallel):
             assert isinstance(step.layout, FragmentLayout)
             by_warps = may_move_matrices(step, self._chip)  # then lanes reach each other's elements
             for inner in walk.statements(step.body):
-                for touch in self._per_thread(inner, step.vars, step.layout):
-                    yield replace(touch, owner=None) if by_warps else touch
+                for access in self._per_thread(inner, step.vars, step.layout):
+                    yield replace(access, owner=None) if by_warps else access
         elif isinstance(step, ir.TileOp | ir.Wait):
-            engine = isinstance(step, ir.Copy) or gemms.is_wgmma(step)
+            is_async = step.queue == "gemm" if isinstance(step, ir.Wait) else step.ordering().proxy == "async"
             read, written = walk.own_effects(step)
-            yield from (Touch(region, False, by_engine=engine) for region in read)
-            for region in written:  # each warp guards its own part of a relay, and TMA stores are never ordered
+            yield from (Access(region, False, is_async=is_async) for region in read)
+            for region in written:  # each warp guards its own part of a relay
                 is_private = isinstance(step, ir.Copy) and (
                     region.buffer is step.relay or region.buffer.scope == "global"
                 )
-                yield Touch(region, True, "private" if is_private else None, engine)
+                yield Access(region, True, "private" if is_private else None, is_async)
         else:
             yield from self._per_thread(step, (thread,), None)
 
-    def _per_thread(self, step: Statement, names: tuple[Var, ...], layout: FragmentLayout | None) -> Iterator[Touch]:
+    def _per_thread(self, step: Statement, names: tuple[Var, ...], layout: FragmentLayout | None) -> Iterator[Access]:
         if isinstance(step, ir.Extern):
-            yield from (Touch(region, True) for region in self._escaped)
+            escaped = (buffer for buffer in walk.escaped(self._kernel.body) if buffer.scope == "shared")
+            yield from (Access(Region.whole(buffer), True) for buffer in escaped)
         read, written = walk.own_effects(step)
         if isinstance(step, ir.Atomic):  # atomics need no order among themselves, unless a result shows it
             is_blind = step.result is None or step.buffer.scope == "global"
-            yield Touch(
-                read[0], bool(written), ("atomic", step.operation if step.result is None else "") if is_blind else None
-            )
+            owner = ("atomic", step.operation if step.result is None else "") if is_blind else None
+            yield Access(read[0], bool(written), owner, is_atomic=True)
             read, written = read[1:], ()
-        for regions, writes in (read, False), (written, True):
-            for region in regions:
-                is_shared = layout is not None and layout.replicas > 1 and not writes and not self._only_first(step)
-                yield Touch(region, writes, None if is_shared else _owner(region, names, layout))
+        # Only the first replica of a loop's step stores to memory, but all of them run any other statement.
+        only_first = isinstance(step, ir.Store) and step.buffer.scope in ("shared", "global")
+        is_replicated = layout is not None and layout.replicas > 1 and not only_first
+        yield from (Access(each, False, None if is_replicated else self._owner(each, names, layout)) for each in read)
+        yield from (Access(each, True, self._owner(each, names, layout)) for each in written)
 
-    @staticmethod
-    def _only_first(step: Statement) -> bool:
-        """Whether only the first replica of a loop's step runs this statement."""
-        return isinstance(step, ir.Store) and step.buffer.scope in ("shared", "global")
+    def _owner(self, region: Region, names: tuple[Var, ...], layout: FragmentLayout | None) -> Hashable:
+        """How to tell from an element which step or thread touched it; None if one cannot."""
+        start = region.start
+        if layout is None and any(position.loads for position in start):
+            start = walk.substitute(start, self._induction_variables)
+        digits = [_digit(start, var) for var in names if var.high > 0]
+        return None if None in digits else (region.buffer, layout or names, tuple(digits))
+
+    @functools.cached_property
+    def _induction_variables(self) -> dict[Expr, Expr]:
+        """The mutable integers that start from one value and only step on, each as that plus a multiple of the step."""
+        stores: dict[Expr, list[Expr]] = defaultdict(list)
+        escaped = walk.escaped(self._kernel.body)
+        for store in walk.find(self._kernel.body, ir.Store):
+            if store.buffer.scope == "local" and not store.indices and store.buffer.dtype.bits >= 32:
+                if store.buffer.dtype.is_integer and store.buffer not in escaped:
+                    stores[build.load(store.buffer)].append(values.as_index(store.value))
+        found: dict[Expr, Expr] = {}
+        for variable, assigned in stores.items():
+            steps = [value - variable for value in assigned if index.linear(value)[0].get(variable) == 1]
+            starts = [value for value in assigned if index.linear(value)[0].get(variable) != 1]
+            if len(starts) == 1 and not starts[0].loads:
+                found[variable] = starts[0] + Var("steps", ir.dtypes.INT32) * math.gcd(*map(index.divisor, steps))
+        return found
 
 
-def _owner(region: Region, names: tuple[Var, ...], layout: FragmentLayout | None) -> Hashable:
-    """How to tell from an element which step or thread touched it; None if one cannot."""
-    places = [_place(region.start, var) for var in names if var.high > 0]
-    return None if None in places else (region.buffer, layout or names, tuple(places))
-
-
-def _place(indices: tuple[Expr, ...], var: Var) -> tuple[int, int] | None:
+def _digit(indices: tuple[Expr, ...], var: Var) -> tuple[int, int] | None:
+    """The dimension and the weight at which a variable can be read back from an element's indices."""
     for dim, position in enumerate(indices):
         weight = index.linear(position)[0].get(var, 0)
         if weight > 0 and position // weight % (var.high + 1) is var:

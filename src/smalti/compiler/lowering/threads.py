@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from smalti import ir
+from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.lowering.loops import lower_parallel
 from smalti.compiler.lowering.memory import Flattener, Memory, Team
@@ -112,6 +113,8 @@ class _Lowerer:
             return replace(step, reads=(), writes=()), *finished
         if isinstance(step, ir.Barrier) and step.among == "block" and step.name is None:
             return self._barrier(step, team, first)
+        if isinstance(step, ir.Barrier) and step.among == "grid" and effects.has_added_roles(self._kernel.body):
+            return (replace(step, name=index.lift(self._name(step, team, first)), threads=team.count),)
         if isinstance(step, ir.SetRegisters) and not memory.chip.set_registers:
             return ()
         if isinstance(step, ir.For) and step.kind == "vector" and not walk.contains(step.body, ir.Jump):
@@ -136,10 +139,14 @@ class _Lowerer:
             return (barrier,)
         if team.count <= self._memory.chip.warp:
             return (ir.Barrier("warp"),) if team.count > 1 else ()
+        return (ir.Barrier("block", index.lift(self._name(barrier, team, first)), team.count),)
+
+    def _name(self, barrier: ir.Barrier, team: Team, first: int) -> int:
+        """The named barrier of a role."""
         if (first, team.count) not in self._names:
             if not self._free:
                 raise CompileError(
                     "this kernel needs more named barriers than the chip has", barrier.span, "Use fewer roles."
                 )
             self._names[first, team.count] = self._free.pop()
-        return (ir.Barrier("block", index.lift(self._names[first, team.count]), team.count),)
+        return self._names[first, team.count]

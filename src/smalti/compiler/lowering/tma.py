@@ -7,7 +7,7 @@ from dataclasses import replace
 from smalti import ir
 from smalti.compiler.analysis import boxes
 from smalti.compiler.analysis.boxes import Boxes
-from smalti.compiler.analysis.stores import relay_boxes, warp_tiling
+from smalti.compiler.analysis.staging import relay_boxes, warp_tiling
 from smalti.compiler.lowering.loops import lower_parallel
 from smalti.compiler.lowering.memory import Memory, Team
 from smalti.compiler.targets import Tiling

@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from smalti import ir
-from smalti.compiler.analysis import boxes, effects, gemms, stores
+from smalti.compiler.analysis import boxes, effects, gemms
 from smalti.compiler.analysis.context import Context
+from smalti.compiler.analysis.dependence import Dependences
 from smalti.errors import CompileError
 from smalti.ir import Body, Region, Statement, walk
 
 
 def choose_transfers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    by_hand = effects.is_hand_scheduled(kernel.body) and not any(role.feeds for role in walk.find(kernel.body, ir.Role))
-    lone = stores.unordered_stores(kernel.body)
+    by_hand = effects.is_hand_scheduled(kernel.body) and not effects.has_added_roles(kernel.body)
+    lone = Dependences(kernel).unordered_stores() if context.chip.tma else set()
 
     def choose(step: Statement) -> Body | None:
         if isinstance(step, ir.Store) and step.asynchronous and not context.chip.async_copy:
@@ -27,7 +28,7 @@ def choose_transfers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         plan = boxes.of_copy(step, kernel, step.multicast) if context.chip.tma else f"{context.chip.name} has no TMA"
         obstacle = plan if isinstance(plan, str) else ""
         if step.via == "any":
-            obstacle = obstacle or ("" if step in lone else "the kernel touches those elements elsewhere too")
+            obstacle = obstacle or ("" if step in lone else "the kernel touches or releases those elements later")
             if not context.chooses("tma_store", step.span, "this tile leaves by TMA", illegal=obstacle):
                 return None
             return replace(step, via="tma"), *[ir.Wait("store")] * by_hand

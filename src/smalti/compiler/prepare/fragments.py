@@ -29,7 +29,7 @@ def place_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         for buffer in wanted.keys() & effects.touches(step) if isinstance(step, ir.TileOp) else ():
             wanted[buffer] = max(threads, wanted[buffer])
     in_gemms = effects.touches(*walk.find(kernel.body, ir.Gemm))
-    scattered = Uniformity(kernel).scattered_fragments(kernel.body) if wanted else set()
+    scattered = _scattered(kernel) if wanted else set()
     for buffer in wanted:
         if buffer.count > _REPLICATED or buffer in in_gemms or buffer in scattered or not context.is_on("registers"):
             reasons[buffer] = "code outside T.Parallel indexes it"
@@ -45,6 +45,14 @@ def place_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     moved = {buffer: replace(buffer, scope="shared") for buffer in reasons}
     body = walk.rename(kernel.body, moved) if moved else kernel.body
     return replace(kernel, body=body, layouts={**kernel.layouts, **whole})
+
+
+def _scattered(kernel: ir.Kernel) -> set[Buffer]:
+    """The fragments that per-thread code writes, and not in the same way in every thread of the block."""
+    uniformity, in_roles = Uniformity(kernel), set(walk.statements(walk.find(kernel.body, ir.Role)))
+    stores = (step for step, _ in effects.steps(kernel.body) if isinstance(step, ir.Store))
+    apart = (store for store in stores if store in in_roles or not uniformity.is_uniform(store))
+    return {buffer for buffer in effects.writes(*apart) if buffer.scope == "fragment"}
 
 
 def remove_views(kernel: ir.Kernel, context: Context) -> ir.Kernel:

@@ -14,9 +14,12 @@ _LONGEST = 1 << 12  # steps
 
 
 def remove_jumps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Every continue goes, a return outside loops, and a break that only some threads take from a uniform loop."""
+    """Every continue goes, a return before a tile operation, and a break that some threads take from a short loop."""
     if not walk.contains(kernel.body, ir.Jump) or not _is_shared(kernel.body):
         return kernel
+    first = next((at for at, step in enumerate(kernel.body) if returns(step)), len(kernel.body))
+    if walk.contains(kernel.body[first:], ir.TileOp):  # threads that have returned would miss it
+        kernel = replace(kernel, body=_without_returns(kernel.body))
     uniformity = Uniformity(kernel)
 
     def visit(body: Body) -> Iterator[Statement]:
@@ -25,22 +28,26 @@ def remove_jumps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             if not isinstance(inner, ir.For | ir.While) or not _is_shared(inner.body):
                 yield inner
                 continue
-            inner = replace(inner, body=_without(inner.body, "continue"))
+            inner = replace(inner, body=without_jumps(inner.body, "continue"))
             if isinstance(inner, ir.For) and uniformity.diverges(step) and _can_run_out(inner, uniformity):
                 done = build.allocate("done", BOOL, (), "local")
                 yield replace(build.store(done, (), ir.FALSE), span=step.span)
-                rest = build.when(values.negate(build.load(done)), _skipping(inner.body, "break", done))
+                rest = build.when(values.negate(build.load(done)), skipping(inner.body, "break", done))
                 inner = replace(inner, body=walk.located(rest, step.span))
             yield inner
 
-    body = tuple(visit(kernel.body))
-    first = next((at for at, step in enumerate(body) if _jumps(step, "return")), len(body))
-    # Threads that have returned count at no barrier, so only a tile operation minds that they are gone.
-    return replace(kernel, body=_without(body, "return") if walk.contains(body[first:], ir.TileOp) else body)
+    return replace(kernel, body=tuple(visit(kernel.body)))
+
+
+def _without_returns(body: Body) -> Body:
+    returned = build.allocate("returned", BOOL, (), "local")
+    changed = returns_as_breaks(body, returned)
+    start = () if changed == body else walk.located([build.store(returned, (), ir.FALSE)], body[0].span)
+    return *start, *without_jumps(changed, "return")
 
 
 def _can_run_out(loop: ir.For, uniformity: Uniformity) -> bool:
-    """Whether threads that are done may idle through the other steps. A tile operation promises that none does."""
+    """Whether threads that are done may idle through all the other steps, which spares them a vote in each."""
     is_endless = (index.constant(loop.stop - loop.start) or 0) > _LONGEST
     return not (is_endless or uniformity.varies(loop.start, loop.stop) or walk.contains(loop.body, ir.TileOp))
 
@@ -56,7 +63,7 @@ def _jumps(step: Statement, kind: str) -> bool:
     return isinstance(step, ir.Jump) and step.kind == kind
 
 
-def _without(body: Body, kind: str) -> Body:
+def without_jumps(body: Body, kind: str) -> Body:
     """The body, whose end is where these jumps lead. If one arm always jumps, the rest joins the other."""
     position = next((at for at, step in enumerate(body) if _jumps(step, kind)), len(body))
     head, step, rest = body[:position], body[position] if position < len(body) else None, body[position + 1 :]
@@ -66,18 +73,39 @@ def _without(body: Body, kind: str) -> Body:
     if rest and all(goes_on):
         skipped = build.allocate("skipped", BOOL, (), "local")
         start = replace(build.store(skipped, (), ir.FALSE), span=step.span)
-        return *head, start, *_skipping((step, *rest), kind, skipped)
-    first, second = (_without(arm + rest * more, kind) for arm, more in zip(walk.bodies(step), goes_on, strict=True))
+        return *head, start, *skipping((step, *rest), kind, skipped)
+    first, second = (
+        without_jumps(arm + rest * more, kind) for arm, more in zip(walk.bodies(step), goes_on, strict=True)
+    )
     return *head, replace(step, body=first, otherwise=second)
 
 
-def _skipping(body: Body, kind: str, flag: Buffer) -> Body:
+def skipping(body: Body, kind: str, flag: Buffer) -> Body:
     """Each jump sets the flag, and what follows it runs only while that is clear."""
     for position, step in enumerate(body):
         if isinstance(step, ir.Jump) and step.kind == kind:
             return *body[:position], replace(build.store(flag, (), ir.TRUE), span=step.span)
         if _jumps(step, kind):
-            branch = walk.with_bodies(step, lambda arm: _skipping(arm, kind, flag))
-            rest = build.when(values.negate(build.load(flag)), _skipping(body[position + 1 :], kind, flag))
+            branch = walk.with_bodies(step, lambda arm: skipping(arm, kind, flag))
+            rest = build.when(values.negate(build.load(flag)), skipping(body[position + 1 :], kind, flag))
             return *body[:position], branch, *walk.located(rest, step.span)
     return body
+
+
+def returns(step: Statement) -> bool:
+    return any(jump.kind == "return" for jump in walk.find([step], ir.Jump))
+
+
+def returns_as_breaks(body: Body, returned: Buffer, in_loop: bool = False) -> Body:
+    """A return in a loop sets the flag and leaves the loop. The flag is tested after it."""
+    result: list[Statement] = []
+    for step in body:
+        is_loop, leaving = isinstance(step, ir.For | ir.While), ir.Jump("break" if in_loop else "return")
+        if isinstance(step, ir.Jump) and step.kind == "return" and in_loop:
+            result += walk.located((build.store(returned, (), ir.TRUE), leaving), step.span)
+        elif returns(step):
+            result.append(walk.with_bodies(step, lambda inner: returns_as_breaks(inner, returned, in_loop or is_loop)))  # noqa: B023
+            result += walk.located([ir.If(build.load(returned), (leaving,))] if is_loop else [], step.span)
+        else:
+            result.append(step)
+    return tuple(result)

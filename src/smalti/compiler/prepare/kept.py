@@ -19,10 +19,10 @@ def protect_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     products = list(dict.fromkeys(_with_kept_operands(kernel))) if context.chip.wgmma else []
     if not products:
         return kernel
-    is_full = "operands" in context.spared
+    is_full = "operands" in context.dropped
     for gemm in products:
         how = "copied in each step" if is_full else "in shared memory"
-        context.fallback("layout", gemm.span, f"{gemm.left.buffer.name} is {how}: ptxas may overwrite a kept operand")
+        context.fallback("operands", gemm.span, f"{gemm.left.buffer.name} is {how}: ptxas may overwrite a kept operand")
     if not is_full:
         moved = {gemm.left.buffer.root: replace(gemm.left.buffer.root, scope="shared") for gemm in products}
         return replace(kernel, body=walk.rename(kernel.body, moved))

@@ -6,13 +6,14 @@ from dataclasses import replace
 from smalti import ir
 from smalti.compiler.prepare.bare_barriers import join_bare_barriers
 from smalti.compiler.prepare.checks import check
+from smalti.compiler.prepare.collisions import settle_collisions
 from smalti.compiler.prepare.unguarded import run_past_rows
 
 
 def settle_meaning(program: ir.Program, settings: Mapping[str, object]) -> ir.Program:
     """Raises for a program that has no meaning. `settings` are the `pass_configs`."""
     check(program)
-    kernels = program.kernels
+    kernels = tuple(map(settle_collisions, program.kernels))
     if settings.get("tl.disable_thread_storage_sync"):
         kernels = tuple(map(join_bare_barriers, kernels))
     if settings.get("tl.disable_safe_memory_legalize"):

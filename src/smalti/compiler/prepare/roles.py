@@ -10,7 +10,6 @@ from smalti import ir
 from smalti.compiler.analysis import effects, tables
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.uniformity import Uniformity
-from smalti.compiler.prepare.divergence import distribute
 from smalti.errors import CompileError
 from smalti.ir import Body, Buffer, Expr, Statement, Var, build, values, walk
 
@@ -110,10 +109,7 @@ class _Finder:
             member = Var.ranging("member", count)
             inner = self.body(walk.substitute(body, {thread: member + first}), member)
             yield ir.Role(first, count, member, tuple(inner), span=branch.span)
-        elif walk.contains(body, ir.TileOp):  # these threads cannot have a barrier to themselves, so all take part
-            whole = ir.If(condition, body, span=branch.span)
-            yield from distribute(whole, lambda each: isinstance(each, ir.TileOp), self._uniformity)
-        else:
+        else:  # these threads cannot have a barrier to themselves, so all will take part in any tile operation
             yield ir.If(condition, body, span=branch.span)
 
 

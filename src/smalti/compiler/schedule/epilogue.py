@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from smalti import ir
-from smalti.compiler.analysis import effects, stores
+from smalti.compiler.analysis import effects, staging
 from smalti.compiler.analysis.context import Context
+from smalti.compiler.analysis.dependence import Dependences
 from smalti.compiler.analysis.resources import fragment_layout
 from smalti.compiler.layout import SharedLayout
 from smalti.compiler.layout.shared import SWIZZLES
@@ -14,15 +15,21 @@ from smalti.compiler.targets.tensor_cores import ROWS
 from smalti.ir import Body, Statement, build, index, walk
 
 
+def _stores_by_hand(body: Body) -> bool:
+    """Whether the user's roles share the tiles that leave, or the user counts groups of TMA stores."""
+    counts = any(step.queue == "store" for step in walk.statements(body) if isinstance(step, ir.Wait | ir.Commit))
+    return counts or any(map(effects.is_role_synchronisation, walk.statements(body)))
+
+
 def slice_epilogues(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    if not context.chip.tma or not walk.contains(kernel.body, ir.Gemm) or effects.is_hand_scheduled(kernel.body):
+    if not context.chip.tma or not walk.contains(kernel.body, ir.Gemm) or _stores_by_hand(kernel.body):
         return kernel
-    users, unordered, layouts = effects.users(kernel.body), stores.unordered_stores(kernel.body), dict(kernel.layouts)
+    users, unordered, layouts = effects.users(kernel.body), Dependences(kernel).unordered_stores(), dict(kernel.layouts)
 
     def relayed(copy: ir.Copy, last: ir.Copy) -> ir.Copy | None:
         """`copy` leaves the fragment, and `last`, which may be the same, reaches the tensor."""
         total, tensor = copy.source.buffer, last.target.buffer
-        tiling = stores.warp_tiling(fragment_layout(kernel, total)) if copy.source.is_whole else None
+        tiling = staging.warp_tiling(fragment_layout(kernel, total)) if copy.source.is_whole else None
         if tiling is None or tensor.scope != "global" or last.via != "any" or len(last.target.dims) != 2:
             return None
         width = math.gcd(tiling.columns, SWIZZLES[0] // tensor.dtype.bytes)
@@ -31,9 +38,9 @@ def slice_epilogues(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         relay = build.allocate(f"{total.name}_relay", tensor.dtype, shape, "shared", last.span)
         layouts[relay] = layout = SharedLayout.widest(shape, tensor.dtype.bytes)
         result = replace(last, source=copy.source, via="tma", relay=relay, layout=None)
-        illegal = plan if isinstance(plan := stores.relay_boxes(result, relay, layout), str) else ""
+        illegal = plan if isinstance(plan := staging.relay_boxes(result, relay, layout), str) else ""
         if last not in unordered:
-            illegal = "the kernel touches those elements elsewhere too"
+            illegal = "the kernel touches or releases those elements later"
         elif not all(index.proves_ordered(0, start) for start in last.target.start):
             illegal = "it may start at a negative index"
         text = f"{total.name} leaves by TMA, in slices of {ROWS} x {width}"

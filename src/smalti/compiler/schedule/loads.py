@@ -1,19 +1,19 @@
-"""Which shared tiles can be loaded ahead of their use."""
+"""The shared tiles that could pass through a channel, and how many stages they may have."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from smalti import ir
 from smalti.compiler.analysis import effects, gemms
+from smalti.compiler.analysis.context import Context
 from smalti.ir import Body, Buffer, Statement, walk
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Supply:
+class PipelinedLoad:
     """A tile that some statements of one body fill from global memory, and that only later ones of that body read.
 
-    `first` and `last` are the positions of its readers there. `stages` is that of the loop whose step the body is
-    part of, or None outside loops.
+    `first` and `last` are the positions of its readers there. `loop` is the one whose step the body is part of.
     """
 
     tile: Buffer
@@ -21,43 +21,61 @@ class Supply:
     body: Body
     first: int
     last: int
-    stages: int | None
+    loop: ir.For | ir.While | None
+
+    @property
+    def stages(self) -> int:
+        """How many the user asked for; 0 outside a pipelined loop."""
+        return self.loop.stages if isinstance(self.loop, ir.For) else 0
+
+    @property
+    def sources(self) -> list[Buffer]:
+        return [buffer for buffer in walk.buffers(self.loaders) if buffer.scope == "global" and not buffer.base]
 
 
-def supplies(kernel: ir.Kernel, body: Body) -> Iterator[Supply]:
-    users, writers = effects.users(body), effects.users(body, only_writing=True)
-    plain, changed = gemms.plain_buffers(kernel.body), effects.writes(*kernel.body) | walk.escaped(kernel.body)
-    unsettled = effects.after_signals(kernel.body)
+def limit_stages(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Give pipelined loops fewer stages, if shared memory cannot hold as many as they ask for."""
 
-    def is_loader(step: Statement, tile: Buffer) -> bool:
-        sources = effects.reads(step)
-        if isinstance(step, ir.Copy) and step.source.buffer.scope == "global":  # mutable scalars may say where it is
-            sources = {each for each in sources if each.scope != "local"}
-        if step in unsettled or not all(each.scope == "global" and each not in changed for each in sources):
-            return False
-        if isinstance(step, ir.Copy):
-            return step.via in ("any", "threads") and all(isinstance(at, ir.Const) for at in step.target.start)
-        is_whole = isinstance(step, ir.Parallel) and effects.writes(step) == {tile} == effects.overwritten(step)
-        return is_whole and bool(effects.reads(step)) and not effects.is_ordered((step,))
+    def rule(loop: Statement) -> Body | None:
+        if not isinstance(loop, ir.For) or context.most_stages is None or loop.stages <= context.most_stages:
+            return None
+        text = f"num_stages is {context.most_stages} here, not {loop.stages}: shared memory does not suffice"
+        context.fallback("stages", loop.span, text)
+        return (replace(loop, stages=context.most_stages),)
 
-    def visit(body: Body, stages: int | None) -> Iterator[Supply]:
-        places = {inner: position for position, step in enumerate(body) for inner, _ in effects.steps((step,))}
-        written = (
-            region.buffer for step in body if isinstance(step, ir.TileOp) for region in walk.effects(step).writes
-        )
-        for tile in dict.fromkeys(each for each in written if each.scope == "shared" and each.root not in plain):
+    return kernel if context.most_stages is None else replace(kernel, body=walk.transform(kernel.body, rule))
+
+
+def pipelined_loads(kernel: ir.Kernel) -> Iterator[PipelinedLoad]:
+    """Those that are in no channel yet. Whether their loads may move is for the dependences to say."""
+    users, writers = effects.users(kernel.body), effects.users(kernel.body, only_writing=True)
+    taken = gemms.plain_buffers(kernel.body) | effects.writes(*walk.find(kernel.body, ir.ChannelOp))
+
+    def visit(body: Body, loop: ir.For | ir.While | None) -> Iterator[PipelinedLoad]:
+        written = [each.buffer for step in body if isinstance(step, ir.TileOp) for each in walk.effects(step).writes]
+        tiles = [each for each in dict.fromkeys(written) if each.scope == "shared" and each.root not in taken]
+        positions = {inner: at for at, step in enumerate(body) for inner, _ in effects.steps((step,))} if tiles else {}
+        for tile in tiles:
             loaders = tuple(writers[tile])
-            readers = [places.get(step, -1) for step in users[tile] if step not in loaders]
-            if readers and all(
-                step in body and places[step] < min(readers) and is_loader(step, tile) for step in loaders
-            ):
-                if _are_apart(loaders):
-                    yield Supply(tile, loaders, body, min(readers), max(readers), stages)
+            readers = [step for step in users[tile] if step not in loaders]
+            first, last = (pick((positions.get(step, -1) for step in readers), default=-1) for pick in (min, max))
+            if all(step in body[: max(first, 0)] and _is_loader(step, tile) for step in loaders):
+                if _are_apart(loaders) and all(step.ordering().completion == "at once" for step in readers):
+                    yield PipelinedLoad(tile, loaders, body, first, last, loop)
         for step in body:
             for inner in () if isinstance(step, ir.Parallel) else walk.bodies(step):
-                yield from visit(inner, getattr(step, "stages", 0) if isinstance(step, ir.For | ir.While) else stages)
+                yield from visit(inner, step if isinstance(step, ir.For | ir.While) else loop)
 
-    return visit(body, None)
+    return visit(kernel.body, None)
+
+
+def _is_loader(step: Statement, tile: Buffer) -> bool:
+    if isinstance(step, ir.Copy):
+        is_plain = step.via in ("any", "threads") and all(isinstance(at, ir.Const) for at in step.target.start)
+        return is_plain and step.source.buffer.scope == "global"
+    scopes = {buffer.scope for buffer in effects.reads(step)}
+    is_whole = isinstance(step, ir.Parallel) and effects.writes(step) == {tile} == effects.overwritten(step)
+    return is_whole and scopes == {"global"} and not walk.contains([step], ir.Jump, ir.Extern, ir.Print, ir.Atomic)
 
 
 def _are_apart(loaders: tuple[Statement, ...]) -> bool:

@@ -1,145 +1,96 @@
-"""A producer warp: it runs ahead of the user's threads, and loads their tiles by TMA."""
+"""The policy for TMA: a producer warp runs ahead of the user's threads, and loads their tiles into channels."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 
 from smalti import ir
 from smalti.compiler.analysis import boxes, effects, resources
 from smalti.compiler.analysis.context import Context
-from smalti.compiler.schedule import slices
-from smalti.compiler.schedule.loads import Supply, supplies
-from smalti.compiler.schedule.rings import Fill, Release, Ring, Take, roles
+from smalti.compiler.analysis.dependence import Dependences
+from smalti.compiler.schedule.assignment import Edits, in_role
+from smalti.compiler.schedule.expander.roles import added_roles, consumer_part
+from smalti.compiler.schedule.hand_offs import HandOffPlanner, HandOffs
+from smalti.compiler.schedule.loads import PipelinedLoad, pipelined_loads
+from smalti.compiler.targets import Chip
 from smalti.compiler.targets.tensor_cores import GROUP_THREADS
-from smalti.ir import Body, Statement, Var, walk
+from smalti.ir import Statement, walk
+
+PRODUCER = ir.AddedRole("producer", 1)
 
 
 def add_producer(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    found = list(supplies(kernel, kernel.body)) if context.chip.tma else []
+    found = list(pipelined_loads(kernel)) if context.chip.tma else []
     if not found:
         return kernel
-    slicer, obstacle = slices.Slicer(kernel.body), _kernel_obstacle(kernel, context)
-    reasons = (
-        dict.fromkeys(found, obstacle) if obstacle else dict(zip(found, _obstacles(found, kernel, slicer), strict=True))
-    )
-    is_pipelined = any(supply.stages and not reason for supply, reason in reasons.items())
+    planner, obstacle = HandOffPlanner(kernel, Dependences(kernel)), role_obstacle(kernel, context)
+    plans = {load: obstacle or _tma_obstacle(load, kernel) or planner.plan(load) for load in found}
+    is_pipelined = any(load.stages and not isinstance(plan, str) for load, plan in plans.items())
     unwise = "" if is_pipelined else "no pipelined loop has a load that TMA can do"
-    chosen = [
-        supply
-        for supply, reason in reasons.items()
-        if context.chooses("producer", supply.loaders[0].span, _describe(supply), reason, unwise)
-    ]
-    if not chosen:
+    groups: dict[tuple[Statement, Statement], list[PipelinedLoad]] = defaultdict(list)
+    hand_offs = HandOffs()
+    for load, plan in plans.items():
+        text = f"a producer warp loads {load.tile.name} by TMA, into {_stages(max(load.stages, 1))}"
+        if context.chooses("producer", load.loaders[0].span, text, plan if isinstance(plan, str) else "", unwise):
+            assert isinstance(plan, HandOffs)
+            groups[load.body[load.first], load.body[load.last]].append(load)
+            hand_offs = HandOffs(hand_offs.sent | plan.sent, hand_offs.gated | plan.gated)
+    if not groups:
         return kernel
-    groups: dict[tuple[Statement, Statement], list[Supply]] = defaultdict(list)
-    for supply in chosen:
-        groups[supply.body[supply.first], supply.body[supply.last]].append(supply)
-    rings = {Ring(tuple(each.tile for each in group), group[0].stages or 1): group for group in groups.values()}
-    loaders = {step for supply in chosen for step in supply.loaders}
-    workers = ir.Role(0, kernel.threads, kernel.thread, _workers(kernel.body, rings, loaders), span=kernel.span)
-    feeding = _feeder(tuple(slices.only(kernel.body, slicer.needed(loaders))), rings)
-    width = context.chip.warp
-    feeder = ir.Role(kernel.threads, width, Var.ranging("member", width), feeding, feeds=True, span=kernel.span)
-    return _with_roles(kernel, workers, feeder)
+    edits = Edits()
+    for readers, group in groups.items():
+        _add_channel(group, readers, edits)
+    layouts = planner.insert(hand_offs, PRODUCER, edits)
+    return replace(kernel, body=tuple(edits.applied(kernel.body)), layouts={**kernel.layouts, **layouts})
 
 
-def _describe(supply: Supply) -> str:
-    return f"a producer warp loads {supply.tile.name} by TMA, into a ring of {supply.stages or 1}"
+def _stages(count: int) -> str:
+    return f"{count} stages" if count > 1 else "one stage"
 
 
-def _with_roles(kernel: ir.Kernel, workers: ir.Role, feeder: ir.Role) -> ir.Kernel:
-    threads = workers.count + feeder.count
-    return replace(kernel, threads=threads, thread=Var.ranging("thread", threads), body=(workers, feeder))
+def _add_channel(group: list[PipelinedLoad], readers: tuple[Statement, Statement], edits: Edits) -> None:
+    """The tiles that are needed over the same statements share a channel."""
+    tiles, body = tuple(load.tile for load in group), group[0].body
+    sources = tuple(dict.fromkeys(source for load in group for source in load.sources))
+    name = "_".join(tile.name for tile in tiles)
+    loaders = sorted((step for load in group for step in load.loaders), key=body.index)
+    edits.add_channel(ir.Channel(name, tiles, group[0].stages or 1, "tma", PRODUCER, sources=sources), loaders, readers)
+    for copy in walk.find(body, ir.Copy):
+        if copy in loaders:
+            edits.instead[copy] = in_role(copy, PRODUCER)
+        elif copy.source.buffer in tiles:  # a TMA store would outlast the release
+            edits.instead[copy] = replace(copy, via="threads")
 
 
-def _kernel_obstacle(kernel: ir.Kernel, context: Context) -> str:
-    if effects.is_hand_scheduled(kernel.body) or kernel.cluster != (1, 1, 1):
-        return "the kernel synchronises by hand"
-    if walk.contains(kernel.body, ir.Jump):
-        return "the kernel has a break, a continue or a return"
-    if kernel.prelude and walk.contains(kernel.body, ir.Extern):
+def role_obstacle(kernel: ir.Kernel, context: Context, threads: int = GROUP_THREADS) -> str:
+    """Why the block cannot have so many more threads."""
+    steps, chip = list(walk.statements(kernel.body)), context.chip
+    if kernel.cluster != (1, 1, 1) or any(map(effects.is_role_synchronisation, steps)):
+        return "the kernel synchronises roles or clusters of its own"
+    if any(isinstance(step, ir.Jump) and step.kind == "return" for step in steps):
+        return "the kernel has a return"
+    if kernel.prelude and any(isinstance(step, ir.Extern) for step in steps):
         return "the kernel calls C code, which may wait for all the block's threads"
-    if kernel.threads % context.chip.warp or kernel.threads + GROUP_THREADS > context.chip.block_threads:
-        return f"a block of {kernel.threads} threads has no room for another warp"
-    if resources.register_limit(kernel.threads + GROUP_THREADS, 1, context.chip) < resources.launch_registers(
-        kernel.body
-    ):
-        return "another warp would leave too few registers for a wgmma"
+    if kernel.threads % chip.warp or kernel.threads + threads > chip.block_threads:
+        return f"a block of {kernel.threads} threads has no room for more"
+    if resources.register_limit(kernel.threads + threads, 1, chip) < resources.launch_registers(kernel.body):
+        return "more threads would leave too few registers for a wgmma"
     return ""
 
 
-def _obstacles(found: list[Supply], kernel: ir.Kernel, slicer: slices.Slicer) -> Iterator[str]:
-    escaped, unsettled = walk.escaped(kernel.body), effects.after_signals(kernel.body)
-
-    def obstacle(loaders: tuple[Statement, ...]) -> str:
-        for step in loaders:
-            if not isinstance(step, ir.Copy) or step.via != "any":
-                return "it is not a T.copy that may use TMA"
-            if isinstance(reason := boxes.of_copy(step, kernel), str):
-                return reason
-        needed = slicer.needed(loaders)
-        loaded = set().union(*map(slices.loaded, needed))
-        on_chip = any(buffer.scope in ("shared", "fragment") for buffer in loaded)
-        if on_chip or not all(map(slices.is_scalar, needed.difference(loaders))):
-            return "its place depends on what the other threads compute"
-        if any(buffer.scope == "global" for step in needed & unsettled for buffer in slices.loaded(step)):
-            return "its place may be written by another device"
-        if any(kernel.thread in walk.uses(step) for step in needed):
-            return "it depends on the thread index"
-        return "its place depends on memory whose address is taken" if loaded & escaped else ""
-
-    return (obstacle(supply.loaders) for supply in found)
+def resident_blocks(kernel: ir.Kernel, chip: Chip) -> int:
+    """About how many blocks of a kernel with added roles will fit on an SM."""
+    channels = {op.channel for op in walk.find(kernel.body, ir.ProducerCommit) if op.channel.producer}
+    size = sum(each.stages * resources.shared_layout(kernel, tile).bytes for each in channels for tile in each.buffers)
+    needed = resources.registers(kernel, consumer_part(kernel.body))
+    return resources.occupancy(kernel.threads, added_roles(kernel.body), needed, size, chip).blocks
 
 
-def _workers(body: Body, rings: dict[Ring, list[Supply]], loaders: set[Statement]) -> Body:
-    takes: dict[Statement, list[Statement]] = defaultdict(list)
-    releases: dict[Statement, list[Statement]] = defaultdict(list)
-    for ring, (supply, *_) in rings.items():
-        first, last = supply.body[supply.first], supply.body[supply.last]
-        takes[first].append(Take(ring, span=first.span))
-        releases[last].append(Release(ring, span=last.span))
-    tiles = {tile for ring in rings for tile in ring.tiles}
-
-    def visit(body: Body) -> Iterator[Statement]:
-        for step in body:
-            yield from takes.get(step, ())
-            if isinstance(step, ir.Copy) and step.source.buffer in tiles:  # a TMA store would outlast the release
-                yield replace(step, via="threads")
-            elif step not in loaders:
-                yield walk.with_bodies(step, visit)
-            yield from releases.get(step, ())
-
-    return tuple(visit(body))
-
-
-def _feeder(body: Body, rings: dict[Ring, list[Supply]]) -> Body:
-    """A ring is filled where its last copy stood. Each copy's place is still worked out where it stood itself."""
-    ring_of = {step: ring for ring, group in rings.items() for supply in group for step in supply.loaders}
-    started: dict[Ring, list[Statement]] = defaultdict(list)
-
-    def gather(step: Statement) -> Body | None:
+def _tma_obstacle(load: PipelinedLoad, kernel: ir.Kernel) -> str:
+    for step in load.loaders:
         if not isinstance(step, ir.Copy):
-            return None
-        places = {load: Var.holding("place", load) for load in walk.loads(step.source.start)}
-        ring = ring_of[step]
-        started[ring] += walk.substitute((step,), places)
-        is_last = len(started[ring]) == sum(len(supply.loaders) for supply in rings[ring])
-        return *(ir.Let(var, load) for load, var in places.items()), *[Fill(ring, tuple(started[ring]))] * is_last
-
-    return walk.transform(body, gather)
-
-
-def share_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Where the workers need more than an even share, the feeder becomes a warpgroup and hands them its own."""
-    if not (both := roles(kernel)):
-        return kernel
-    workers, feeder = both
-    needed, at_launch = resources.registers(kernel, workers.body), resources.launch_registers(workers.body)
-    plan = resources.occupancy(workers.count, needed, kernel.shared_bytes, context.chip, at_launch)
-    if plan.feeder_registers:
-        workers = replace(workers, body=(ir.SetRegisters(plan.registers, True, span=kernel.span), *workers.body))
-        body = (ir.SetRegisters(plan.feeder_registers, False, span=kernel.span), *feeder.body)
-        feeder = replace(
-            feeder, count=plan.feeder_threads, thread=Var.ranging("member", plan.feeder_threads), body=body
-        )
-    return replace(_with_roles(kernel, workers, feeder), blocks_per_processor=plan.blocks)
+            return "a loop fills it: T.Parallel, or a T.copy whose slices are not known to have the tile's shape"
+        if step.via != "any":
+            return "the copy has disable_tma=True"
+        if isinstance(reason := boxes.of_copy(step, kernel), str):
+            return reason
+    return ""

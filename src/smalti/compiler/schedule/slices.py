@@ -1,25 +1,36 @@
 """Slices: the scalar code and the control flow that some statements need, without the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 
 from smalti import ir
-from smalti.ir import Body, Buffer, Expr, Statement, Var, values, walk
+from smalti.ir import Body, Buffer, Statement, Var, walk
 
 
 class Slicer:
-    def __init__(self, body: Body) -> None:
-        self._parent: dict[Statement, Statement] = {}
+    """`is_given` tells the buffers whose contents a slice may take for granted. By default, all but locals."""
+
+    def __init__(self, body: Body, is_given: Callable[[Buffer], bool] = lambda root: root.scope != "local") -> None:
+        self.parent: dict[Statement, Statement] = {}
         self._makers: dict[Var | Buffer, list[Statement]] = defaultdict(list)
+        self._jumps: dict[Statement | None, list[Statement]] = defaultdict(list)
         for step in walk.statements(body):
-            self._parent.update((inner, step) for part in walk.bodies(step) for inner in part)
-            made: tuple[Var | Buffer, ...] = (*walk.bound(step), *(each.buffer.root for each in step.effects().writes))
+            self.parent.update((inner, step) for part in walk.bodies(step) for inner in part)
+            written = (region.buffer.root for region in step.effects().writes)
+            made: list[Var | Buffer] = [*walk.bound(step), *(root for root in written if not is_given(root))]
             for name in made:
                 self._makers[name].append(step)
+            if isinstance(step, ir.Jump):
+                loops = (each for each in self.ancestors(step) if isinstance(each, ir.For | ir.While))
+                self._jumps[next(loops, None)].append(step)
+
+    def ancestors(self, step: Statement) -> Iterator[Statement]:
+        """What encloses a statement, from the inside out."""
+        while step in self.parent:
+            yield (step := self.parent[step])
 
     def needed(self, roots: Iterable[Statement]) -> set[Statement]:
-        """The roots, what encloses them, and whatever makes a variable or an element that any of those uses."""
+        """The roots, what encloses them, the jumps out of that, and whatever makes a value that any of those uses."""
         found: set[Statement] = set()
         pending = list(roots)
         while pending:
@@ -27,13 +38,13 @@ class Slicer:
                 found.add(step)
                 names: list[Var | Buffer] = [*walk.uses(step), *loaded(step)]
                 pending += [maker for name in names for maker in self._makers.get(name, ())]
-                pending += [self._parent[step]] if step in self._parent else []
+                pending += [self.parent[step]] if step in self.parent else []
+                pending += self._jumps.get(step, ())
         return found
 
-
-def needed_in(body: Body, roots: Body) -> set[Statement]:
-    """The statements of the body itself that the roots, or anything inside them, need."""
-    return Slicer(body).needed(walk.statements(roots)).intersection(body)
+    def variables(self, roots: Iterable[Statement]) -> frozenset[Var]:
+        """All the variables that the roots depend on."""
+        return frozenset().union(*map(walk.uses, self.needed(roots)))
 
 
 def loaded(step: Statement) -> set[Buffer]:
@@ -45,18 +56,4 @@ def is_scalar(step: Statement) -> bool:
     """Whether any other thread could run it too, without its bodies, and nobody would notice."""
     if isinstance(step, ir.Store):
         return step.buffer.scope == "local"
-    return isinstance(step, ir.Let | ir.If | ir.For | ir.While)
-
-
-def only(body: Body, kept: set[Statement]) -> Iterator[Statement]:
-    for step in body:
-        if step in kept:
-            yield step if isinstance(step, ir.TileOp) else walk.with_bodies(step, lambda inner: only(inner, kept))
-
-
-def for_step(loop: ir.For, part: Body, position: Expr) -> Body:
-    """A slice of a loop's body as the step at `position` would run it, with variables of its own."""
-    step = Var.ranging(loop.var.name, loop.stop, loop.start)
-    fresh = {let.var: Var.holding(let.var.name, let.var) for let in part if isinstance(let, ir.Let)}
-    renamed = tuple(replace(each, var=fresh[each.var]) if isinstance(each, ir.Let) else each for each in part)
-    return ir.Let(step, values.cast(position, step.dtype)), *walk.substitute(renamed, {**fresh, loop.var: step})
+    return isinstance(step, ir.Let | ir.If | ir.For | ir.While | ir.Jump)

@@ -27,7 +27,7 @@ def split_steps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         usual, tests = {}, []
         for condition, truth in _usual_truths(loop.body):
             always = _at_every_point(condition if truth else values.negate(condition), loop)
-            if always is not None and always is not ir.FALSE and not uniformity.varies(always):
+            if always is not None and always is not ir.FALSE and not uniformity.varies(always, at=loop):
                 usual[condition] = ir.TRUE if truth else ir.FALSE
                 tests.append(always)
         if not tests:

@@ -1,11 +1,11 @@
-"""Turn-taking: one warpgroup issues its gemms while the others do their other work. A named barrier is the baton."""
+"""Ping-pong: one warpgroup issues its gemms while the others do their other work. They take turns at named barriers."""
 
 from dataclasses import replace
 
 from smalti import ir
+from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.gemms import is_wgmma
-from smalti.compiler.schedule.rings import Take, roles, with_work
 from smalti.compiler.targets.tensor_cores import GROUP_THREADS
 from smalti.ir import Body, Statement, build, values, walk
 
@@ -13,13 +13,16 @@ _FIRST_NAME = 1
 
 
 def take_turns(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    if not (both := roles(kernel)) or both[0].count % GROUP_THREADS or both[0].count == GROUP_THREADS:
+    if not effects.has_added_roles(kernel.body):
         return kernel
-    workers = both[0]
-    groups, group = workers.count // GROUP_THREADS, workers.thread // GROUP_THREADS
+    consumers, *others = kernel.body
+    assert isinstance(consumers, ir.Role)
+    if consumers.count % GROUP_THREADS or consumers.count == GROUP_THREADS:
+        return kernel
+    groups, group = consumers.count // GROUP_THREADS, consumers.thread // GROUP_THREADS
     take = ir.Barrier("block", group + _FIRST_NAME, 2 * GROUP_THREADS)
     hand_on = ir.Barrier("block", (group + 1) % groups + _FIRST_NAME, 2 * GROUP_THREADS, wait=False)
-    fed = {tile for step in walk.find(workers.body, Take) for tile in step.ring.tiles}
+    in_channels = effects.writes(*walk.find(consumers.body, ir.ConsumerWait))
 
     def visit(loop: Statement) -> Body | None:
         if not isinstance(loop, ir.For) or not (run := _first_run(loop.body)):
@@ -29,21 +32,20 @@ def take_turns(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             return None
         # Any other shared operand may need a barrier among all the groups, which those without the turn never reach.
         operands = (side.buffer for gemm in walk.find(issue, ir.Gemm) for side in (gemm.left, gemm.right))
-        illegal = (
-            "" if all(each in fed or each.scope == "fragment" for each in operands) else "threads write an operand"
-        )
-        illegal = "the kernel has roles of its own" if walk.contains(workers.body, ir.Role) else illegal
+        is_private = all(each in in_channels or each.scope == "fragment" for each in operands)
+        illegal = "" if is_private else "threads write an operand"
+        illegal = "the kernel has roles of its own" if walk.contains(consumers.body, ir.Role) else illegal
         is_rotated = len(walk.find(issue, ir.Gemm)) > 1 and not walk.contains(after, ir.Gemm)
         unwise = "" if is_rotated else "the loop does not issue its gemms together"
         if not context.chooses("turns", loop.span, "the warpgroups take turns to issue their gemms", illegal, unwise):
             return None
         return (replace(loop, body=(*before, *walk.located((take, *issue, hand_on), issue[0].span), *after)),)
 
-    body = walk.transform(workers.body, visit)
-    if body == workers.body:
+    body = walk.transform(consumers.body, visit)
+    if body == consumers.body:
         return kernel
     first, last = build.when(values.equal(group, groups - 1), [hand_on]), build.when(values.equal(group, 0), [take])
-    return with_work(kernel, walk.located((*first, *body, *last), kernel.span))
+    return replace(kernel, body=(replace(consumers, body=walk.located((*first, *body, *last), kernel.span)), *others))
 
 
 def _first_run(body: Body) -> range:
@@ -52,6 +54,6 @@ def _first_run(body: Body) -> range:
     for position, step in enumerate(body):
         if isinstance(step, ir.Gemm) and is_wgmma(step) and not step.wait:
             run = range(run.start if run else position, position + 1)
-        elif run and not isinstance(step, Take):
+        elif run and not isinstance(step, ir.ConsumerWait):
             break
     return run

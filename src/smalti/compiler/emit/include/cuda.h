@@ -30,8 +30,7 @@ template <int Count> SM_INLINE void sm_pin(void* registers) {
 }
 
 // A cooperative launch has a workspace, whose second word counts arrivals. Their sum flips its top bit alone.
-SM_INLINE void sm_sync_grid() {
-  __syncthreads();
+SM_INLINE void sm_meet_other_blocks() {
   if (threadIdx.x == 0) {
     unsigned high, low;
     asm("mov.u32 %0, %%envreg1;" : "=r"(high));
@@ -43,6 +42,11 @@ SM_INLINE void sm_sync_grid() {
     while ((int)(before ^ sm_load_volatile(arrivals)) >= 0) {}
     __threadfence();
   }
+}
+
+SM_INLINE void sm_sync_grid() {
+  __syncthreads();
+  sm_meet_other_blocks();
   __syncthreads();
 }
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from smalti import ir
-from smalti.compiler.emit.cpu.fusion import fuse
+from smalti.compiler.cpu.fusion import fuse
 from smalti.ir import build, index, values, walk
 from smalti.ir.dtypes import FLOAT32, INT32, INT64
 

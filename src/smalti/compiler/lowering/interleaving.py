@@ -11,6 +11,7 @@ from dataclasses import replace
 from smalti import ir
 from smalti.compiler.analysis import effects, resources
 from smalti.compiler.analysis.context import Context
+from smalti.compiler.analysis.dependence import is_ordered
 from smalti.ir import Body, Buffer, Statement, build, index, values, walk
 
 
@@ -62,7 +63,7 @@ def _only_starts_copies(step: Statement) -> bool:
 
 
 def _is_gemm(step: Statement) -> bool:
-    if not (_is_unrolled(step) and walk.contains([step], ir.Mma)) or effects.is_ordered((step,)):
+    if not (_is_unrolled(step) and walk.contains([step], ir.Mma)) or is_ordered(step):
         return False
     return all(buffer.scope == "local" for buffer in effects.writes(step))
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from smalti import ir
-from smalti.compiler.emit.cpu.accesses import privatise
-from smalti.compiler.emit.cpu.hazards import Footprint, Footprints, has_hazard, joined
-from smalti.compiler.emit.cpu.support import Unsupported
-from smalti.compiler.emit.cpu.uniformity import Uniformity
+from smalti.compiler.cpu.accesses import privatise
+from smalti.compiler.cpu.hazards import Footprint, Footprints, has_hazard, joined
+from smalti.compiler.cpu.per_thread import PerThread
+from smalti.compiler.cpu.support import Unsupported
 from smalti.ir import build, index, values, walk
 from smalti.ir.dtypes import BOOL, INT32
 
@@ -32,19 +32,19 @@ def serialise(kernel: ir.Kernel, body: ir.Body) -> ir.Body:
 class _Lockstep:
     def __init__(self, kernel: ir.Kernel, body: ir.Body) -> None:
         self.kernel, self.thread, self.threads = kernel, kernel.thread, kernel.threads
-        self.uniformity = Uniformity(kernel.thread, body)
-        self.footprints = Footprints(kernel.thread, self.uniformity, walk.escaped(body))
+        self.per_thread = PerThread(kernel.thread, body)
+        self.footprints = Footprints(kernel.thread, self.per_thread, walk.escaped(body))
         self.homes: dict[ir.Var, ir.Buffer] = {}  # where varying values wait between loops
         self.asleep = self._private("asleep", INT32)
         self.tags = itertools.count(_RETURNED + 1)
 
     def run(self, body: ir.Body) -> ir.Body:
         """After the first return that only some threads take, no statement can count on all of them."""
-        whole = tuple(itertools.takewhile(lambda top: not self.uniformity.ends_some_threads(top), body))
+        whole = tuple(itertools.takewhile(lambda top: not self.per_thread.ends_some_threads(top), body))
         result = [*self._body(whole, {})]
         if rest := body[len(whole) :]:
             result += [self._wake_all(), *self._body(rest, {"return": _RETURNED})]
-        return privatise(tuple(result), self.kernel, self.uniformity.locals)
+        return privatise(tuple(result), self.kernel, self.per_thread.locals)
 
     def _body(self, body: ir.Body, exits: Exits) -> Iterator[ir.Statement]:
         stretch: list[ir.Statement] = []
@@ -65,17 +65,17 @@ class _Lockstep:
     def _reading_first(self, statement: ir.Statement, exits: Exits) -> Iterator[ir.Statement]:
         """All threads read a statement's operands before any of them writes."""
         writes = isinstance(statement, ir.Store | ir.Atomic | ir.Extern)
-        if writes and (exits or self.uniformity.is_per_thread(statement)) and has_hazard(self.footprints.of(statement)):
+        if writes and (exits or self.per_thread.is_per_thread(statement)) and has_hazard(self.footprints.of(statement)):
             loading = [each for each in walk.expressions(statement) if each.loads and not isinstance(each, ir.Address)]
             operands = {each: ir.Var.holding("operand", each) for each in loading}
-            self.uniformity.vars.update(operands.values())
+            self.per_thread.vars.update(operands.values())
             yield from (ir.Let(var, operand, span=statement.span) for operand, var in operands.items())
             (statement,) = walk.substitute((statement,), operands)
         yield statement
 
     def _footprint_in_one_loop(self, statement: ir.Statement, exits: Exits) -> Footprint | None:
         """None unless each thread must run the statement, and can run all of it before the next thread starts."""
-        if not exits and (isinstance(statement, ir.TileOp) or not self.uniformity.is_per_thread(statement)):
+        if not exits and (isinstance(statement, ir.TileOp) or not self.per_thread.is_per_thread(statement)):
             return None
         if tiles := walk.find([statement], ir.TileOp):
             raise Unsupported("a tile operation that only some threads reach", tiles[0].span)
@@ -87,20 +87,20 @@ class _Lockstep:
             return self._masked(statement, exits)
         if isinstance(statement, ir.TileOp):
             return [self._tile_operation(statement)]
-        if statement in self.uniformity.branches:
+        if statement in self.per_thread.branches:
             return [self._wake_all(), *self._masked(statement, {"return": _RETURNED})]
         return [walk.with_bodies(statement, lambda inner: self._body(inner, {}))]
 
     def _tile_operation(self, statement: ir.TileOp) -> ir.Statement:
         """A parallel loop that needs a thread's own values deals its steps out to the threads in turn."""
-        if self.uniformity.varies(walk.expressions(statement)) or any(
+        if self.per_thread.varies(walk.expressions(statement)) or any(
             region.buffer.scope == "local" for regions in statement.effects() for region in regions
         ):
             raise Unsupported("a tile operation whose operands differ among threads", statement.span)
         if not isinstance(statement, ir.Parallel):
             return statement
-        private = any(buffer.root in self.uniformity.locals for buffer in walk.buffers(statement.body))
-        if not private and self.uniformity.vars.isdisjoint(walk.free_vars(statement.body)):
+        private = any(buffer.root in self.per_thread.locals for buffer in walk.buffers(statement.body))
+        if not private and self.per_thread.vars.isdisjoint(walk.free_vars(statement.body)):
             return statement
         turn = index.flatten(statement.vars, statement.extents) % self.threads
         owner = ir.Let(self.thread, values.cast(turn, self.thread.dtype))
@@ -154,7 +154,7 @@ class _Lockstep:
 
     def _private(self, name: str, dtype: ir.DType) -> ir.Buffer:
         buffer = build.allocate(name, dtype, (), "local")
-        self.uniformity.locals.add(buffer)
+        self.per_thread.locals.add(buffer)
         return buffer
 
     def _has_tag(self, tag: int) -> ir.Expr:

@@ -1,4 +1,8 @@
-"""Which values differ among the threads of a block, and which statements only some of them run."""
+"""Which values a CPU must keep for each thread of a block, and which statements it must run for each.
+
+That is more than what `Uniformity` finds to vary: a variable that differs anywhere has a copy for each thread
+everywhere, and so does all that is computed from it.
+"""
 
 from collections.abc import Iterable
 
@@ -6,8 +10,8 @@ from smalti import ir
 from smalti.ir import walk
 
 
-class Uniformity:
-    """All that is not listed as varying is the same in every thread, and so is kept once and computed once."""
+class PerThread:
+    """All that is not listed is the same in every thread, and so is kept once and computed once."""
 
     def __init__(self, thread: ir.Var, body: ir.Body) -> None:
         self.vars = {thread}

@@ -8,9 +8,9 @@ from importlib import resources
 from typing import ClassVar
 
 from smalti import ir
+from smalti.compiler.cpu.guards import trap_message
+from smalti.compiler.cpu.prefetch import PREFETCH
 from smalti.compiler.emit import names
-from smalti.compiler.emit.cpu.guards import trap_message
-from smalti.compiler.emit.cpu.prefetch import PREFETCH
 from smalti.compiler.emit.expressions import (
     TYPES,
     UNARY,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from smalti import ir
-from smalti.compiler.emit.cpu.uniformity import Uniformity
+from smalti.compiler.cpu.per_thread import PerThread
 from smalti.ir import index, walk
 
 _OUTPUT, _POINTED_TO = "output", "memory behind pointers"
@@ -41,8 +41,8 @@ def has_hazard(footprint: Footprint) -> bool:
 
 
 class Footprints:
-    def __init__(self, thread: ir.Var, uniformity: Uniformity, escaped: set[ir.Buffer]) -> None:
-        self._thread, self._uniformity, self._escaped = thread, uniformity, escaped
+    def __init__(self, thread: ir.Var, per_thread: PerThread, escaped: set[ir.Buffer]) -> None:
+        self._thread, self._uniformity, self._escaped = thread, per_thread, escaped
 
     def of(self, statement: ir.Statement) -> Footprint:
         footprint: Footprint = {}

@@ -1,4 +1,4 @@
-"""Tile IR as C for the host.
+"""Lowering tile IR for the host, whose printer is `emit.c`.
 
 A block becomes one call of a function, with its tiles in a thread's scratch memory and its threads as loops. The C
 compiler vectorises the loops, so the passes here work to leave it plain ones.
@@ -7,15 +7,14 @@ compiler vectorises the loops, so the passes here work to leave it plain ones.
 from dataclasses import replace
 
 from smalti import ir
-from smalti.compiler.emit.cpu import accesses, guards, lockstep, loops, prefetch, support, tiles
-from smalti.compiler.emit.cpu.printer import print_program
-from smalti.compiler.emit.cpu.support import Unsupported
+from smalti.compiler.cpu import accesses, guards, lockstep, loops, prefetch, support, tiles
+from smalti.compiler.cpu.support import Unsupported
 
-__all__ = ["Unsupported", "lower", "print_program"]
+__all__ = ["Unsupported", "lower"]
 
 
 def lower(program: ir.Program, fast_math: bool = False) -> ir.Program:
-    """The program as `print_program` takes it: scalar statements and gemms, for one thread a block."""
+    """The program as the printer takes it: scalar statements and gemms, for one thread a block."""
     return replace(program, kernels=tuple(_lower_kernel(kernel, fast_math) for kernel in program.kernels))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 
 from smalti import ir
-from smalti.compiler.emit.cpu.guards import trap_message
+from smalti.compiler.cpu.guards import trap_message
 from smalti.ir import build, index, values, walk
 
 _LARGEST_INLINED = 24  # nodes
@@ -63,13 +63,14 @@ class _Invariance:
         self.changing = walk.defined([loop])
         self._written = {region.buffer.root for region in walk.effects(loop).writes}
         self._pointers_written = any(root.address is not None for root in self._written)
+        self._acquires = any(step.ordering().acquires for step in walk.statements(loop.body))
 
     def holds(self, value: ir.Expr) -> bool:
         roots = (load.buffer.root for load in walk.loads([value]))
         return self.changing.isdisjoint(value.vars) and not any(map(self._may_differ, roots))
 
     def _may_differ(self, root: ir.Buffer) -> bool:
-        pointed = root.address is not None or (self._pointers_written and root.scope == "global")
+        pointed = root.address is not None or ((self._pointers_written or self._acquires) and root.scope == "global")
         return pointed or root in self._written or trap_message(root) is not None
 
 

@@ -1,6 +1,6 @@
 """Tiles with a slot for each stage of a pipeline."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,9 @@ from smalti.compiler.analysis.resources import shared_layout
 from smalti.ir import Body, Buffer, Expr, Region, index, walk
 
 
-def with_slots(kernel: ir.Kernel, counts: Mapping[Buffer, int]) -> tuple[ir.Kernel, dict[Buffer, Buffer]]:
-    """For each tile, a buffer of that many slots, and the kernel with their layouts."""
+def with_slots(kernel: ir.Kernel, channels: Iterable[ir.Channel]) -> tuple[ir.Kernel, dict[Buffer, Buffer]]:
+    """The kernel with more layouts, and for each tile of the channels, a buffer of its slots."""
+    counts = {tile: channel.stages for channel in channels for tile in channel.buffers}
     staged = {tile: replace(tile, shape=(index.lift(count), *tile.shape)) for tile, count in counts.items()}
     layouts = {staged[tile]: shared_layout(kernel, tile).with_slots(count) for tile, count in counts.items()}
     return replace(kernel, layouts={**kernel.layouts, **layouts}), staged

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from smalti import ir
+from smalti.compiler.analysis.steps import tells_the_step
 from smalti.ir import index, walk
 
 _MOST_STATEMENTS = 16  # a longer loop would run out of vector registers
@@ -36,7 +37,10 @@ def _joined(first: ir.Statement, second: ir.Statement) -> ir.Parallel | None:
     before, after = walk.effects(*first.body), walk.effects(*later)
     for writes, others in (before.writes, after.reads + after.writes), (after.writes, before.reads):
         for write in writes:
-            if any(_may_overlap(write, other) and (write != other or not _is_own(write, first)) for other in others):
+            if any(
+                _may_overlap(write, other) and (write != other or not tells_the_step(write.start, first))
+                for other in others
+            ):
                 return None
     return replace(first, body=walk.located(first.body, first.span) + walk.located(later, second.span))
 
@@ -50,14 +54,3 @@ def _is_plain(loop: ir.Parallel) -> bool:
 def _may_overlap(one: ir.Region, other: ir.Region) -> bool:
     """A caller may pass one tensor for two parameters."""
     return one.buffer.root is other.buffer.root or one.buffer.scope == other.buffer.scope == "global"
-
-
-def _is_own(element: ir.Region, loop: ir.Parallel) -> bool:
-    """Whether no two steps share the element."""
-    inner = walk.defined([loop])
-
-    def tells(position: ir.Expr, var: ir.Var) -> bool:
-        rest = position - var * index.linear(position)[0].get(var, 0)
-        return var in position.vars and inner.isdisjoint(rest.vars) and not rest.loads
-
-    return all(any(tells(position, var) for position in element.start) for var in loop.vars)

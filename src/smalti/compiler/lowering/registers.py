@@ -1,0 +1,31 @@
+"""Sharing an SM's registers among the roles of a block."""
+
+from dataclasses import replace
+
+from smalti import ir
+from smalti.compiler.analysis import effects, resources
+from smalti.compiler.analysis.context import Context
+from smalti.ir import Var, walk
+
+
+def share_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    """Where the consumers need more than an even share, the producer becomes a warpgroup and hands them its own."""
+    if not effects.has_added_roles(kernel.body):
+        return kernel
+    consumers, *added = (role for role in kernel.body if isinstance(role, ir.Role))
+    needed = max(resources.registers(kernel, role.body) for role in (consumers, *added))
+    roles = [ir.AddedRole("", role.count) for role in added]
+    at_launch = resources.launch_registers(consumers.body)
+    plan = resources.occupancy(consumers.count, roles, needed, kernel.shared_bytes, context.chip, at_launch)
+    if not plan.producer_registers:
+        return replace(kernel, blocks_per_processor=plan.blocks)
+    (producer,), threads = added, consumers.count + plan.added_threads
+    consumers = replace(consumers, body=(ir.SetRegisters(plan.registers, True), *consumers.body))
+    body = (ir.SetRegisters(plan.producer_registers, False), *producer.body)
+    producer = replace(producer, count=plan.added_threads, thread=Var.ranging("member", plan.added_threads), body=body)
+    body = tuple(
+        walk.with_bodies(role, lambda inner: walk.located(inner, kernel.span)) for role in (consumers, producer)
+    )
+    return replace(
+        kernel, threads=threads, thread=Var.ranging("thread", threads), body=body, blocks_per_processor=plan.blocks
+    )

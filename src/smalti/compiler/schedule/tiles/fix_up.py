@@ -1,0 +1,77 @@
+"""The launch that follows a split loop: it adds each tile's partial sums, and does what followed the loop."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from smalti import ir
+from smalti.compiler.schedule.tiles.order import TileOrder
+from smalti.compiler.schedule.tiles.pointwise import Narrowing
+from smalti.compiler.schedule.tiles.split_k import SplitLoop, partial_element
+from smalti.ir import Body, Buffer, Expr, Statement, Var, build, index, values, walk
+
+_THREADS = 128
+_WIDEST = 64  # columns
+_BOX = 512  # elements for each block: few, so that even one tile's sums are read by many SMs
+_AT_ONCE = 16  # the slots whose loads are in flight together
+
+
+class Scalars:
+    """A `Namer` for a kernel, and the statements that bind the names."""
+
+    def __init__(self) -> None:
+        self.lets: list[Statement] = []
+
+    def __call__(self, name: str, value: Expr) -> Expr:
+        if not value.operands:
+            return value
+        self.lets.append(ir.Let(var := Var.holding(name, value), value))
+        return var
+
+
+def fix_up(split: SplitLoop, order: TileOrder, workers: Expr, partials: dict[Buffer, Buffer]) -> ir.Kernel:
+    """Each block has a small box of one tile. `partials` has each accumulator's view of its workspace."""
+    kernel, cluster, shape = split.traced, order.cluster, next(iter(partials)).extents
+    width = max(each for each in range(1, _WIDEST + 1) if shape[1] % each == 0)
+    height = max(each for each in range(1, _BOX // width + 1) if shape[0] % each == 0)
+    counts = shape[0] // height, shape[1] // width
+    grid = index.product(counts), split.share(order, workers)[0] * cluster
+    box, number = Var.ranging("box", grid[0]), Var.ranging("number", workers.high * cluster)
+    down, across = index.unflatten(box, counts)
+    narrowing = Narrowing(shape, (down * height, across * width), (height, width))
+
+    name = Scalars()
+    left, parts = split.share(order, workers, name)
+    tile = name("tile", index.maximum((order.units - left) * cluster + number, 0))
+
+    def add_some(point: tuple[Var, ...], batch: Expr) -> Iterator[Statement]:
+        """A part past the last is given a slot outside the workspace, which reads as zero."""
+        some = [batch * _AT_ONCE + at for at in range(_AT_ONCE)]
+        within = [index.minimum(part * left * cluster + number, split.slot.high) for part in some]
+        slots = [
+            values.select(values.less(part, parts), at, index.lift(-1)) for part, at in zip(some, within, strict=True)
+        ]
+        for total, workspace in partials.items():
+            value = build.load(total, *point)
+            for slot in slots:
+                loaded = build.load(workspace, *partial_element(workspace, slot, *point))
+                value = values.apply("add", (value, loaded), total.dtype)
+            yield build.store(total, point, value)
+
+    def add(batch: Expr) -> Body:
+        return narrowing((build.parallel(shape, lambda point: add_some(point, batch)),))
+
+    position = kernel.body.index(split.loop)
+    head, tail = narrowing(kernel.body[:position]), narrowing(kernel.body[position + 1 :])
+    adding = build.repeat("batch", index.ceildiv(parts, _AT_ONCE), add, "rolled")
+    work = build.when(order.is_real(tile), (*order.naming(kernel.blocks, tile), *head, *adding, *tail))
+    return replace(
+        kernel,
+        name=f"{kernel.name}_fix_up",
+        grid=grid,
+        blocks=(box, number),
+        threads=_THREADS,
+        thread=Var.ranging("thread", _THREADS),
+        body=walk.located((*name.lets, *work), split.loop.span),
+        panel=None,
+        layouts={},
+    )

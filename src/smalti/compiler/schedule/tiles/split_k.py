@@ -1,0 +1,206 @@
+"""Split-K: the tiles of the last wave have their steps shared out among the SMs that it would leave idle.
+
+Each of the `left` tiles of that wave becomes `parts` items of work. An item stores its partial sum in a slot of a
+workspace. A second launch, the fix-up, adds a tile's slots in order and does what followed the loop. No block waits
+for another and no flag needs clearing, so results repeat bit for bit, in CUDA graphs too. `left` and `parts` are
+worked out for each call, from its sizes and the device's number of SMs.
+
+All tiles are cut at the same steps. Stream-K, which deals the steps out evenly across the tiles' ends, has blocks
+read their operands at different times, and loses more by missing L2 than it gains.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from smalti import ir
+from smalti.compiler.analysis import effects
+from smalti.compiler.analysis.context import Context
+from smalti.compiler.analysis.dependence import Dependences, is_ordered
+from smalti.compiler.schedule.tiles.order import TileOrder
+from smalti.compiler.schedule.tiles.pointwise import is_pointwise
+from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, index, values, walk
+from smalti.ir.dtypes import FLOAT32, INT32
+
+Namer = Callable[[str, Expr], Expr]
+"""Gives what stands for a value: a variable in a kernel, and the value itself on the host."""
+
+# What one SM of a recent card does in a nanosecond, and what they do together.
+_OPERAND_BYTE_PRODUCTS = 6000  # multiply-adds, times the bytes of an operand
+_LOADED_BYTES = 70
+_PARTIAL_BYTES = 1500  # stored by all, and read back
+_FIX_UP_NANOSECONDS = 4000  # for its launch, and the latency of a store and a load
+_SHORTEST = 2  # an item loads at least so many times the bytes that it stores
+_WORTHWHILE = 32  # the saving must be one part in so many of the kernel's time
+_LONGEST = 1 << 18  # steps, as far as the estimate goes
+STRIP = 16  # columns
+
+
+@dataclass(frozen=True, slots=True)
+class SplitLoop:
+    """A loop that runs from `first` to `stop` of its `steps`. Unless `slot` is negative, its sums go to `partials`.
+
+    The kernel binds the three variables as for a whole tile, until the tile scheduler binds them anew.
+    """
+
+    traced: ir.Kernel
+    loop: ir.For  # in the traced kernel
+    first: Var
+    stop: Var
+    slot: Var
+    partials: dict[Buffer, Buffer]  # for each accumulator, with as many slots as any device could need
+    is_forced: bool
+
+    @property
+    def steps(self) -> Expr:
+        return index.maximum(self.loop.stop - self.loop.start, 0)
+
+    def share(self, order: TileOrder, workers: Expr, name: Namer = lambda _, value: value) -> tuple[Expr, Expr]:
+        """`left`, in clusters, and `parts`. The first is 0 if splitting would not pay, and the second at least 1."""
+        units, steps = name("units", order.units), name("steps", index.minimum(self.steps, _LONGEST))
+        left, (step_time, loaded) = name("last_wave", units % workers), self._step_costs()
+        stored = sum(total.count * total.dtype.bytes for total in self.partials)
+        least = 1 if self.is_forced else max(1, _SHORTEST * stored // max(loaded, 1))
+        parts = name("parts", index.maximum(index.minimum(workers // index.maximum(left, 1), steps // least), 1))
+        cost = left * parts * (stored * order.cluster // _PARTIAL_BYTES) + _FIX_UP_NANOSECONDS
+        saved = (steps - steps // parts) * step_time - cost
+        whole_time = (index.minimum(units // workers, _WORTHWHILE) + 1) * steps * step_time
+        pays = values.less(1, parts) if self.is_forced else values.less(whole_time, saved * _WORTHWHILE)
+        return name("left", left * values.cast(pays, INT32)), parts
+
+    def _step_costs(self) -> tuple[int, int]:
+        """A step's nanoseconds, and the bytes that it loads."""
+        products, copies = walk.find(self.loop.body, ir.Gemm), walk.find(self.loop.body, ir.Copy)
+        work = sum(math.prod(each.left.shape) * each.right.shape[1] * each.left.buffer.dtype.bytes for each in products)
+        loaded = sum(_bytes_inside(copy.source) for copy in copies if copy.source.buffer.scope == "global")
+        return max(work // _OPERAND_BYTE_PRODUCTS, loaded // _LOADED_BYTES, 1), loaded
+
+    def whole_binding(self) -> list[ir.Let]:
+        whole = (self.first, index.lift(0)), (self.stop, self.steps), (self.slot, index.lift(-1))
+        return [ir.Let(var, values.cast(value, var.dtype)) for var, value in whole]
+
+    def binding(self, is_partial: Expr, part: Expr, parts: Expr, slot: Expr) -> Body:
+        def start_of(part: Expr) -> Expr:
+            """part * steps // parts, with no division in 64 bits."""
+            return part * (self.steps // parts) + part * (self.steps % parts) // parts
+
+        return tuple(
+            replace(let, value=values.select(is_partial, values.cast(value, let.var.dtype), let.value))
+            for let, value in zip(self.whole_binding(), (start_of(part), start_of(part + 1), slot), strict=True)
+        )
+
+
+def partial_element(partials: Buffer, slot: Expr, row: Expr, column: Expr) -> tuple[Expr, ...]:
+    """A slot holds its tile in strips of a few columns, so that a warp's stores from its accumulator are adjacent."""
+    width = index.static(partials.shape[-1])
+    return slot, column // width, row, column % width
+
+
+def _bytes_inside(region: Region) -> int:
+    """The most bytes of a region that can lie inside its tensor."""
+    sides = (min(extent, size.high) for extent, size in zip(region.extents, region.buffer.shape, strict=True))
+    return math.prod(sides) * region.buffer.dtype.bytes
+
+
+def make_splittable(kernel: ir.Kernel, context: Context) -> tuple[ir.Kernel, SplitLoop | None]:
+    """A traced kernel, able to do a share of a tile's steps if that may pay."""
+    loops = [step for step in kernel.body if isinstance(step, ir.For) and walk.contains(step.body, ir.Gemm)]
+    if len(loops) != 1:
+        return kernel, None
+    (loop,), position = loops, kernel.body.index(loops[0])
+    head, tail = kernel.body[:position], kernel.body[position + 1 :]
+    illegal = _obstacle(kernel, head, loop, tail)
+    split = None if illegal else _split_loop(kernel, loop, context)
+    unwise = "" if split is None or _may_pay(split, context) else "it would save less than the fix-up costs"
+    text = "the tiles of a last, partial wave have their steps shared out"
+    if not context.chooses("last_wave", loop.span, text, illegal, unwise) or not split:
+        return kernel, None
+    is_partial, number = values.at_most(0, split.slot), Var.ranging(loop.var.name, split.stop, split.first)
+    body = walk.substitute(loop.body, {loop.var: loop.start + number})
+    clearing = (_cleared(total) for total in split.partials if not _starts_at_zero(total, head))
+    storing = (_stored(total, partials, split.slot) for total, partials in split.partials.items())
+    new = (
+        *split.whole_binding(),
+        *head,
+        *build.when(is_partial, clearing),
+        replace(loop, var=number, start=split.first, stop=split.stop, body=body),
+        *build.when(is_partial, storing, tail),
+    )
+    return replace(kernel, body=walk.located(new, loop.span)), split
+
+
+def _split_loop(kernel: ir.Kernel, loop: ir.For, context: Context) -> SplitLoop:
+    steps = index.maximum(loop.stop - loop.start, 0)
+    first, stop = (Var(name, steps.dtype, (0, steps.high), is_index=True) for name in ("first_step", "stop_step"))
+    slot = Var("partial", INT32, (-1, ir.PROCESSORS.high), is_index=True)
+    totals = dict.fromkeys(gemm.total.buffer for gemm in walk.find(loop.body, ir.Gemm))
+    rows, columns = next(iter(totals)).extents
+    width = math.gcd(columns, STRIP)
+    shape = slot.high + 1, columns // width, rows, width
+    partials = {
+        total: build.allocate(f"{context.prefix}partials{number}", total.dtype, shape, "global")
+        for number, total in enumerate(totals)
+    }
+    return SplitLoop(kernel, loop, first, stop, slot, partials, context.is_on("last_wave", False))
+
+
+def _may_pay(split: SplitLoop, context: Context) -> bool:
+    """With static sizes, whether it does on a typical card of the chip."""
+    workers = index.lift(context.chip.processors)
+    return split.share(TileOrder(split.traced.grid), workers)[0].high > 0
+
+
+def _cleared(total: Buffer) -> Statement:
+    return build.fill(Region.whole(total), values.const(0, total.dtype))
+
+
+def _starts_at_zero(total: Buffer, head: Body) -> bool:
+    last = next((step for step in reversed(head) if total in effects.writes(step)), None)
+    if last is None or not isinstance(last, ir.Parallel) or total not in effects.overwritten(last):
+        return False
+    stored = (store.value for store in walk.find(last.body, ir.Store) if store.buffer is total)
+    return all(isinstance(value, ir.Const) and value.value == 0 for value in stored)
+
+
+def _stored(total: Buffer, partials: Buffer, slot: Expr) -> Statement:
+    """Straight from the registers: a staging buffer would cost the whole tiles barriers, or shared memory."""
+
+    def step(point: tuple[Var, ...]) -> Body:
+        return (
+            build.store(partials, partial_element(partials, index.maximum(slot, 0), *point), build.load(total, *point)),
+        )
+
+    return build.parallel(total.shape, step)
+
+
+def _obstacle(kernel: ir.Kernel, head: Body, loop: ir.For, tail: Body) -> str:
+    body, totals = kernel.body, list(dict.fromkeys(gemm.total.buffer for gemm in walk.find(loop.body, ir.Gemm)))
+    steps = loop.stop - loop.start
+    known = steps.vars.isdisjoint((*kernel.blocks, *walk.defined(body))) and not steps.loads
+    is_exact = all(isinstance(node, ir.Const | Var | ir.Sum | ir.Atom) for node in walk.nodes([steps]))
+    if not (known and is_exact) or steps.high < 2:
+        return "the number of steps is not known before the launch, or there is only one"
+    if is_ordered(*body) or walk.escaped(body) or kernel.cluster != (1, 1, 1):
+        return "the kernel synchronises by hand, or does what must keep its order"
+    if kernel.thread in walk.free_vars(body) or any(each.base for each in walk.buffers(body) if each.scope != "global"):
+        return "the kernel has per-thread code or views"
+    filled: set[Buffer] = set()
+    for step in loop.body:
+        if isinstance(step, ir.Gemm) and step.clear is ir.FALSE and step.total.dims == (0, 1):
+            used = {step.left.buffer, step.right.buffer}
+        else:
+            used = effects.reads(step)
+            if effects.writes(step) - effects.overwritten(step).difference(totals):
+                return "the loop does more than load tiles and add up products"
+        if used & effects.writes(loop) - filled:
+            return "a step needs what the step before made"
+        filled |= effects.overwritten(step)
+    if not all(total.scope == "fragment" and total.dtype in (FLOAT32, INT32) for total in totals):
+        return "a sum is not a fragment of 32 bits"
+    if filled & effects.reads(*tail) or any(each.scope == "global" for each in effects.writes(*head, loop)):
+        return "the loop has other results than its sums"
+    shapes = {total.extents for total in totals}
+    if len(shapes) > 1 or len(shape := shapes.pop()) != 2 or not is_pointwise(head + tail, shape):
+        return "what surrounds the loop is not done element by element"
+    tensors = (buffer for buffer in effects.reads(*body) if buffer.scope == "global")
+    return "the kernel reads a tensor that it writes" if any(map(Dependences(kernel).is_written, tensors)) else ""

@@ -1,0 +1,41 @@
+"""Races between the steps of a parallel loop, for the simulator.
+
+Thread IR has no steps, so the simulator misses two that collide if one thread runs both. `interpret` sees them, and
+runs first, on copies of the tensors, for any program in which they are not ruled out.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from smalti import interpret, ir
+from smalti.compiler.analysis.dependence import Dependences
+from smalti.compiler.analysis.steps import may_collide
+from smalti.errors import KernelFault
+from smalti.ir import walk
+
+Run = Callable[[Mapping[str, Any]], None]
+
+
+def with_step_races(program: ir.Program, simulate: Run) -> Run:
+    """`program` is in tile IR."""
+    if not may_collide(program) or not all(map(_runs_on_copies, program.kernels)):
+        return simulate
+
+    def run(values: Mapping[str, Any]) -> None:
+        try:
+            copies = {name: each.copy() if isinstance(each, np.ndarray) else each for name, each in values.items()}
+            interpret.run(program, copies)
+        except KernelFault as fault:
+            if fault.kind == "race":  # the simulator has more to say of any other fault
+                raise
+        simulate(values)
+
+    return run
+
+
+def _runs_on_copies(kernel: ir.Kernel) -> bool:
+    """Whether nothing outside the copies would notice, and it needs no other rank."""
+    is_pointed = any(buffer.address is not None or buffer.symmetric for buffer in walk.buffers(kernel.body))
+    return not (is_pointed or walk.contains(kernel.body, ir.Print, ir.Extern) or Dependences(kernel).hears_from_outside)

@@ -1,0 +1,133 @@
+"""Steps of a parallel loop that touch the same element."""
+
+import numpy as np
+import pytest
+from compiler.lowered import CPU, GPU, HOPPER, INTERPRET, on
+from conformance.data import assert_equal, integers
+
+import smalti
+import smalti.language as T
+
+SOURCE = integers((256,), "int32", 0, 99)
+STEPS = np.arange(256)
+
+
+@on(INTERPRET, CPU, HOPPER, GPU)
+def test_updates_that_collide_give_the_right_result(target):
+    @T.prim_func
+    def program(
+        source: T.Tensor(256, "int32"), group: T.int32, out: T.Tensor((7, 260), "int32"), halves: T.Tensor(8, "float16")
+    ):
+        with T.Kernel(1, threads=64):
+            tile, held = T.alloc_shared(260, "int32"), T.alloc_fragment(260, "int32")
+            T.clear(out)
+            T.clear(tile)
+            T.clear(held)
+            T.clear(halves)
+            for i in T.Parallel(256):
+                out[0, i // 2] += source[i]
+            for i in T.Parallel(256):
+                tile[source[i] % 4] += 1
+                held[i // group] = i + held[i // group] - 2
+                halves[source[i] % 8] += T.float32(i % 2)
+            for i in T.Parallel(256):
+                old = out[1, source[i]]
+                out[1, source[i]] = old + 3
+            for i in T.Parallel(256):
+                out[2, i % 7] = T.max(out[2, i % 7], source[i])
+            for i in T.Parallel(256):
+                out[3, i] += source[i]
+                out[3, i + 1] -= 1
+            for i in T.Parallel(256):
+                for tap in T.serial(3):
+                    out[4, i + tap] += source[i]
+            T.copy(tile, out[5, :])
+            T.copy(held, out[6, :])
+
+    def summed(places, values):
+        return np.bincount(places, np.broadcast_to(values, places.shape), 260)
+
+    largest = np.zeros(260)
+    np.maximum.at(largest, STEPS % 7, SOURCE)
+    out, halves = target.run(program, SOURCE, 5)
+    expected = [
+        summed(STEPS // 2, SOURCE),
+        summed(SOURCE, 3),
+        largest,
+        summed(STEPS, SOURCE) - summed(STEPS + 1, 1),
+        sum(summed(STEPS + tap, SOURCE) for tap in range(3)),
+        summed(SOURCE % 4, 1),
+        summed(STEPS // 5, STEPS - 2),
+    ]
+    assert_equal(out, np.stack(expected))
+    assert_equal(halves, summed(SOURCE % 8, STEPS % 2)[:8])
+
+
+@on(CPU, HOPPER, GPU)
+def test_steps_with_elements_of_their_own_stay_as_they_are(target):
+    @T.prim_func
+    def program(order: T.Tensor(256, "int32"), scattered: T.Tensor(256, "int32"), square: T.Tensor((16, 16), "int32")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(256):
+                scattered[order[i]] *= i
+            for i, j in T.Parallel(16, 16):
+                if i < j:
+                    upper, lower = square[i, j], square[j, i]
+                    square[i, j], square[j, i] = lower, upper
+            for i in T.Parallel(256):
+                square[i // 16, i % 16] += 1
+            for i, j in T.Parallel(16, 8):
+                square[i, j] += square[i, j + 8]
+
+    assert "Atomic" not in smalti.compile(program, target="interpret").get_kernel_source()
+    order, scattered = np.random.default_rng(0).permutation(256).astype("int32"), SOURCE.copy()
+    target.run(program, order, scattered, square := SOURCE.reshape(16, 16).copy())
+    expected = SOURCE.reshape(16, 16).T + 1
+    expected[:, :8] += expected[:, 8:]
+    assert_equal(scattered, SOURCE * order.argsort())
+    assert_equal(square, expected)
+
+
+@on(INTERPRET, CPU, HOPPER, GPU)
+def test_moves_within_one_buffer_read_first(target):
+    @T.prim_func
+    def program(square: T.Tensor((32, 32), "int32"), row: T.Tensor(256, "int32")):
+        with T.Kernel(1, threads=32):
+            tile, thread = T.alloc_shared((32, 32), "int32"), T.get_thread_binding()
+            T.copy(square, tile)
+            T.transpose(tile, tile)
+            T.copy(tile, square)
+            T.transpose(square[:8, :8], square[:8, :8])
+            row[thread * 8 + 1 : thread * 8 + 8] = row[thread * 8 : thread * 8 + 7]
+
+    source = integers((32, 32), "int32", -99, 99)
+    target.run(program, square := source.copy(), row := SOURCE.copy())
+    expected = source.T.copy()
+    expected[:8, :8] = source[:8, :8]
+    assert_equal(square, expected)
+    assert_equal(row.reshape(32, 8), SOURCE.reshape(32, 8)[:, [0, 0, 1, 2, 3, 4, 5, 6]])
+
+
+def reading(place, size=64):
+    @T.prim_func
+    def program(row: T.Tensor(size, "int32"), others: T.Tensor(64, "int32")):
+        with T.Kernel(1, threads=32):
+            for level in T.serial(3):
+                for i in T.Parallel(size):
+                    row[i] = row[place(i, level, size, others)] * 2
+
+    return program
+
+
+@pytest.mark.parametrize("size", [64, T.dynamic("n")], ids=["static", "dynamic"])
+@pytest.mark.parametrize("place", [lambda i, level, n, _: n - 1 - i, lambda i, level, n, _: i + (1 << level)])
+def test_a_step_that_reads_what_another_writes_is_refused(place, size):
+    with pytest.raises(smalti.CompileError, match=r"(?s)another step writes.*test_collisions\.py:\d+"):
+        smalti.compile(reading(place, size), target="cpu")
+
+
+def test_the_simulator_finds_steps_that_collide_within_one_thread():
+    program = reading(lambda i, level, n, others: others[i])
+    HOPPER.run(program, np.ones(64, "int32"), np.arange(64, dtype="int32"))
+    with pytest.raises(smalti.KernelFault, match="race"):
+        HOPPER.run(program, np.ones(64, "int32"), np.arange(64, dtype="int32") ^ 1)
