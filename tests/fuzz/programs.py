@@ -2,17 +2,38 @@
 
 import contextlib
 
-from fuzz import tensors, threads, tiles
+from fuzz import ordering, tensors, threads, tiles
 from fuzz.expressions import Expressions
 from fuzz.writer import Index, Writer, listed, times
 
 
 def generate(choices, can, crowded=False):
-    """The source of a module that defines `program`, and in `values` its scalars and dynamic sizes.
+    """The source of a module that defines `program`, in `values` its scalars and sizes, and a simulator's `sms`.
 
-    A `crowded` grid has more blocks than a real GPU has multiprocessors.
+    A `crowded` grid has more blocks than a real GPU has SMs.
     """
     w = Writer(choices, can)
+    kernels = _kernel(w, crowded)
+    if w.chance(12):
+        w.next_kernel()
+        kernels += _kernel(w, crowded)
+    lines = [
+        "import smalti.language as T",
+        "",
+        f"values, sms = {w.values}, {w.pick((2, 4, 6, 3))}",
+        *(f'{size} = T.dynamic("{size}")' for size in w.dynamic),
+        "",
+        "",
+        "@T.prim_func",
+        "def program(",
+        *(f"    {parameter}," for parameter in w.parameters),
+        "):",
+        *kernels,
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _kernel(w, crowded):
     grid = [w.pick((1, 2, 3, 4, 5))] if not w.chance(45) else [w.pick((2, 1, 3)), w.pick((2, 1, 3))]
     if len(grid) == 2 and w.chance(8):
         grid = [grid[0], 2, 2]
@@ -23,31 +44,19 @@ def generate(choices, can, crowded=False):
         w.scalars.append(w.scalar(4))
     if len(grid) > 1 and w.chance(20):
         w.head.append(f'T.use_swizzle({w.between(1, 3)}, order="{w.pick(("row", "column"))}")')
-    if w.chance(8):
+    if w.chance(12):
         w.dynamic.append(size := w.name("size"))
         w.parameters.append(f"{w.name('source')}: T.Tensor(({size},), T.int32)")
         w.values[size], grid[0] = grid[0], size
+    w.fits_at_once = not crowded
     with scope(w):
         main = w.weighted({_sequence: 9, product_loop: 5 if w.tidy else 2, chained_loop: 6 if w.tidy else 1})
         _perhaps(w, 15)
         main(w)
         _perhaps(w, 10)
     body = ["thread = T.get_thread_binding()", *w.head, *w.lines]
-    lines = [
-        "import smalti.language as T",
-        "",
-        f"values = {w.values}",
-        *(f'{size} = T.dynamic("{size}")' for size in w.dynamic),
-        "",
-        "",
-        "@T.prim_func",
-        "def program(",
-        *(f"    {parameter}," for parameter in w.parameters),
-        "):",
-        f"    with T.Kernel({listed(grid)}, threads={w.threads}) as ({listed(w.blocks)},):",
-        *(f"        {line}" for line in body),
-    ]
-    return "\n".join(lines) + "\n"
+    header = f"    with T.Kernel({listed(grid)}, threads={w.threads}) as ({listed(w.blocks)},):"
+    return [header, *(f"        {line}" for line in body)]
 
 
 @contextlib.contextmanager
@@ -67,6 +76,9 @@ def step(w):
     kinds |= {tiles.fill: 1, tiles.scan: 2, tiles.view: 1, tiles.reducer: 1, tiles.histogram: 1, threads.per_thread: 5}
     kinds |= {tiles.formulas: 3, tiles.part: 3, tiles.gather: 3, _leave: int(not w.depth)}
     kinds |= {_loop: 6 * nested, _branch: 2 * nested, _roles: 2 * nested * (w.threads in (256, 384))}
+    waits = int(ordering.can_wait(w))
+    kinds |= {ordering.hand_off: 4 * waits, ordering.grid_barrier: 2 * waits * w.fits_at_once}
+    kinds |= {ordering.mbarrier_ring: 3 * waits * ("hopper" in w.can and w.threads % 32 == 0)}
     w.choices.together(lambda: w.weighted(kinds)(w))
 
 
@@ -84,7 +96,11 @@ def _condition(w):
     """One that all threads agree on."""
     if w.chance(25):
         return Expressions(w, [], w.tiles[-1:]).condition(0)
-    return w.pick(("{} % 2 == 0", "{} > 0", "{} == 1", "{} < 2")).format(w.pick(w.indices))
+    return w.pick(("{} % 2 == 0", "{} > 0", "{} == 1", "{} < 2")).format(_index(w, w.pick(w.indices)))
+
+
+def _index(w, index):
+    return ordering.through_threads(w, index) if w.chance(20) else index
 
 
 def _branch(w):
@@ -95,6 +111,7 @@ def _branch(w):
 
 def _leave(w):
     w.write(f"if {_condition(w)}:", "    T.thread_return()")
+    w.may_leave = True
 
 
 def _roles(w):
@@ -114,7 +131,7 @@ def stepping(w, pipelined):
     count, name = w.pick((2, 3, 4, 1, 5) if not w.steps else (2, 1, 3)), w.name("step")
     bounds = str(count)
     if w.chance(30):
-        index = w.scalar(count + 1) if w.chance(40) else w.pick(w.indices)
+        index = _index(w, w.scalar(count + 1) if w.chance(40) else w.pick(w.indices))
         bounds = w.pick((f"T.min({index} + 1, {count})", f"T.min({index}, {count})", f"{index} % 2, {count}"))
     index, kind = Index(name, count), "Pipelined" if w.chance(pipelined) else w.pick(("serial", "unroll", "while"))
     if kind == "while":
@@ -160,11 +177,25 @@ def _loaded(w, tile, along):
     w.tiles.append(tile)
 
 
+def _computed(w, tile, along):
+    """An operand that is made from a loaded tile, perhaps by way of registers."""
+    source = w.allocate(tile.shape, w.pick(("int8", "float16", "int32")), "shared", False, sliced=0)[1]
+    tensors.load(w, source, along)
+    if w.chance(50):
+        source, loaded = w.allocate(tile.shape, source.dtype, "fragment", False, sliced=0)[1], source
+        w.write(f"T.copy({loaded}, {source})")
+    value = f"(T.int32({source}[i, j]) + {w.pick(('i', 'j', *w.indices))}) % 9 - 4"
+    w.write(f"for i, j in T.Parallel({listed(tile.shape)}):", f"    {tile.at('i', 'j')} = {value}")
+    w.tiles.append(tile)
+
+
 def product_loop(w):
     """Products summed over a pipelined loop, with other steps thrown in."""
     m, n, k = w.sizes = _matrix_sizes(w)
     dtype, turned = tiles.operand_dtype(w), (w.chance(15), w.chance(40))
     column, row = [*w.blocks, None][:2] if not w.chance(30) else [*w.blocks, None][1::-1]
+    owners = row, column
+    column = _index(w, column) if column and w.chance(25) else column
     left, right = (
         w.allocate(tiles.turn(shape, turn), dtype, "shared", False, sliced=4)[1]
         for shape, turn in zip(((m, k), (k, n)), turned, strict=True)
@@ -176,7 +207,7 @@ def product_loop(w):
         with stepping(w, 92) as index:
             _loaded(w, left, tiles.turn((row, index), turned[0]))
             _perhaps(w, 4)
-            _loaded(w, right, tiles.turn((index, column), turned[1]))
+            (_computed if w.chance(20) else _loaded)(w, right, tiles.turn((index, column), turned[1]))
             _perhaps(w, 6)
             clear = w.chance(10) and f"{index} == 0"
             w.write(tiles.product(left, right, total, turned, clear, w.pick(tiles.POLICIES)))
@@ -184,7 +215,7 @@ def product_loop(w):
             w.unread = [tile for tile in w.unread if tile not in (left, right)]
         if w.chance(25):
             tiles.elementwise(w, total)
-        tensors.store(w, total, (row, column))
+        tensors.store(w, total, owners)
 
 
 def chained_loop(w):
@@ -205,6 +236,7 @@ def chained_loop(w):
     w.write(f"T.clear({mixed})", f"T.fill({mass}, {w.between(0, 1)})", f"T.fill({peak}, -3)", f"T.fill({decay}, 1)")
     w.tiles += [mixed, peak, mass]
     rows, cells = f"for i in T.Parallel({m}):", f"for i, j in T.Parallel({m}, {n}):"
+    mailbox = ordering.Mailbox(w, mixed, 5) if ordering.can_wait(w) and w.chance(10) else None
     with stepping(w, 95) as index:
         _loaded(w, key, (index, None))
         early = w.chance(30)
@@ -238,9 +270,15 @@ def chained_loop(w):
         if not w.chance(20):
             w.write(f"for i, j in T.Parallel({m}, {k}):", f"    {mixed}[i, j] *= {decay}[i]")
         _perhaps(w, 8)
+        if mailbox:
+            mailbox.store(mixed, index)
         if not early:
             _loaded(w, value, (index, None))
         w.write(tiles.product(weight, value, mixed, more=policy))
         _perhaps(w, 8)
+    if mailbox:
+        for number in range(mailbox.steps):
+            mailbox.release(number)
+        mailbox.receive()
     w.write(f"for i, j in T.Parallel({m}, {k}):", f"    {mixed}[i, j] += {mass}[i]")
     tensors.store(w, mixed, (band, None))

@@ -8,7 +8,9 @@ from smalti.compiler.pipeline import FEATURES
 from smalti.ir import index, instructions, values, walk
 from smalti.schedule import SWITCHES
 
-_STATEMENTS = "Let Store If For While Jump Assert Shuffle Vote Parallel Copy Gemm Reduce Scan Barrier Commit Wait"
+_STATEMENTS = (
+    "Let Store If For While Jump Assert Shuffle Vote Parallel Copy Gemm Reduce Scan Barrier Commit Wait Arrive Await"
+)
 _ATOMICS = typing.get_args(typing.get_type_hints(ir.Atomic)["operation"])
 _INSTRUCTIONS = [
     kind for kind in vars(instructions).values() if isinstance(kind, type) and ir.Statement in kind.__mro__[1:]
@@ -20,6 +22,14 @@ EXPECTED = {
     *(f"statement: Atomic {name}" for name in _ATOMICS),
     *(f"expression: {name}" for name in " ".join(values.OPERATIONS).split()),
     *(f"instruction: {kind.__name__}" for kind in (*_INSTRUCTIONS, *_SYNCHRONISATION)),
+    *(
+        "order: acquire",
+        "order: release",
+        "order: grid barrier",
+        "kernels: 2",
+        "fallback: barriers",
+        "fallback: divergence",
+    ),
     *(f"rewrite applied: {name}" for name in SWITCHES),
     *(f"on against off: {name}" for name in (*SWITCHES, *FEATURES)),
 }
@@ -35,6 +45,9 @@ def of_program(program):
     return {
         *(f"statement: {type(each).__name__} {getattr(each, 'operation', '')}".strip() for each in statements),
         *(f"expression: {node.name}" for node in nodes if isinstance(node, ir.Op)),
+        *(f"order: {each.order}" for each in statements if isinstance(each, ir.Atomic)),
+        *(f"order: {each.among} barrier" for each in statements if isinstance(each, ir.Barrier)),
+        f"kernels: {len(program.kernels)}",
     }
 
 

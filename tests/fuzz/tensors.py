@@ -47,7 +47,7 @@ def load(w, tile, along=None):
     starts, extents, shape = zip(*places, strict=True)
     dtype = w.dtype(False) if w.chance(4 if along else 12) and not tile.dtype.startswith("u") else tile.dtype
     alike = [name for name, *kind in w.inputs if kind == [dtype, len(shape)]]
-    if alike and w.chance(10):
+    if alike and w.chance(w.reuse):
         name = w.pick(alike)
     else:
         name = w.tensor("source", shape, dtype)
@@ -108,6 +108,8 @@ def store(w, tile, along=None):
     owners = w.blocks + [step for step in w.steps if not w.chance(30)]
     name, starts, extents = output(w, tile.shape, dtype, owners, along)
     w.write(f"T.copy({tile}, {_operand(w, name, starts, extents)})")
+    if not tile.wide:
+        w.results.append((name, dtype, len(starts)))
 
 
 def through_memory(w, source, target):

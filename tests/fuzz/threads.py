@@ -52,10 +52,16 @@ class _Code:
 
     def loop(self):
         w = self.w
-        with w.indented(f"for r in T.serial({w.pick((3, f'{w.thread} % 3', f'{self.name} & 3'))}):"):
+        count, is_while = w.pick((3, f"{w.thread} % 3", f"{self.name} & 3")), w.chance(30)
+        if is_while:
+            w.write(f"{(left := w.name('left'))} = T.alloc_var(T.int32, {count})")
+        with w.indented(f"while {left} > 0:" if is_while else f"for r in T.serial({count}):"):
+            w.write(*[f"r = {left}; {left} -= 1"] if is_while else [])
             if w.chance(40):
                 w.write(f"if {self.expressions.condition(0)}:", f"    {w.pick(('break', 'continue'))}")
             self.mix(f"r + {self.expressions.number(1)}")
+            if w.chance(50):
+                self.scatter()
 
     def local(self):
         w, name, count = self.w, self.w.name("l"), self.w.pick((4, 8, 2, 3))

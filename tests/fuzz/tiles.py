@@ -245,5 +245,6 @@ def histogram(w):
     header, points = parallel(w, source.shape)
     value = element(source, *(name for name, _ in points))
     slot = f"(T.int32({value}) + {times(points[0][0], w.between(1, 3))}) % {bins.shape[0]}"
-    w.write(header, f"    T.atomic_{w.pick(('add', 'max', 'min'))}({bins.at(slot)}, {value})")
+    update = w.pick(("T.atomic_add({}, {})", "T.atomic_max({}, {})", "T.atomic_min({}, {})", "{} += T.int32({})"))
+    w.write(header, f"    {update.format(bins.at(slot), value)}")
     w.wrote(bins)

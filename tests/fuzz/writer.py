@@ -97,6 +97,13 @@ class Writer:
         self.head, self.lines, self.depth = [], [], 0
         self.names = 0
         self.elements = 0  # of all tiles
+        self.results = []  # the outputs of small tiles, which a later kernel may load
+        self.reuse = 10  # the percent of loads that take a tensor which is there already
+        self.may_leave = self.fits_at_once = False  # whether blocks may have returned; whether they all run at once
+
+    def next_kernel(self):
+        self.inputs, self.reuse, self.elements, self.may_leave = self.results[:], 70, 0, False
+        self.head, self.lines, self.tiles, self.unread = [], [], [], []
 
     def name(self, stem):
         self.names += 1
