@@ -684,3 +684,26 @@ def test_an_argument_that_tracing_changes_is_known_by_what_it_was():
     boxes = [Box(size=64), Box(size=32), Box(size=16)]
     assert [halved(box, [1])[0] for box in boxes] == [33, 17, 9]
     assert [halved(Box(size=2), items)[0] for items in ([1, 2], [1])] == [3, 2]
+
+
+def test_a_change_by_another_thread_during_the_trace_is_not_missed():
+    box, traces = Box(scale=2), []
+    changer = threading.Thread(target=setattr, args=(box, "scale", 3))
+
+    def read():
+        scale = box.scale
+        if changer.ident is None:
+            changer.start()
+            changer.join()
+        return scale
+
+    run = in_each_style(read, traces)[0]
+    assert [run(), run(), run()] == [2, 3, 3]
+
+
+def test_objects_of_other_packages_are_followed_only_so_far():
+    spy, traces = mock.MagicMock(return_value=2), []
+    run = in_each_style(lambda: spy(), traces)[0]
+    assert [run(), run(), len(traces)] == [2, 2, 1]
+    spy.return_value = 3
+    assert run() == 3

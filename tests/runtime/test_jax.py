@@ -214,3 +214,17 @@ def test_the_persistent_cache_finds_the_right_kernel_in_another_process(tmp_path
 
     assert run("1", "2") == "1 2.0 2 3.0 0\n"
     assert run("3", "2", "1") == "3 4.0 2 3.0 1 2.0 2\n"
+
+
+def test_an_array_that_is_read_at_compile_time_counts_at_each_trace():
+    @smalti.jit(target="interpret")
+    def scale(x):
+        x: T.Tensor((1,))
+        out = T.empty((1,))
+        with T.Kernel(1):
+            out[0] = x[0] * float(np.asarray(rate))
+        return out
+
+    for factor in (2.0, 3.0):
+        rate, one = jnp.asarray(factor), jnp.ones(1)
+        assert scale(one).item() == jax.jit(lambda x: scale(x))(one).item() == factor

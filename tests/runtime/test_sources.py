@@ -82,6 +82,15 @@ def test_a_header_that_is_included_by_another_is_followed(tmp_path):
     assert get() == 2
 
 
+def test_a_header_that_was_missing_at_first_is_followed(tmp_path):
+    get = getter(f'#include "{tmp_path}/late.h"')
+    with pytest.raises(smalti.SmaltiError, match=r"late\.h"):
+        get()
+    for value in (1, 2):
+        (tmp_path / "late.h").write_text(f"static int get() {{ return {value}; }}\n")
+        assert get() == value
+
+
 def test_headers_and_flags_are_in_the_cpus_cache_key(tmp_path):
     flags, prelude = ["-DGAIN=2"], f'#include "{tmp_path}/outer.h"\nstatic int get() {{ return VALUE * GAIN; }}'
     (tmp_path / "outer.h").write_text('#include "inner.h"\n')

@@ -297,7 +297,7 @@ class JitFunction(Traceable):
         traced = next((each.traced for each in known if each.traced.is_like(traced)), traced)
         if not self.is_lazy:
             _check(traced.signature, call)  # so that a wrong call costs no build
-        conditions = [traced.files.are_unchanged] if traced.files.paths else []
+        conditions = [traced.files_are_unchanged] if traced.has_files else []
         return [Variant(guards, sizes, traced, ()) for guards in watch.guards(conditions)]
 
     def _serves(self, variant: Variant, call: _Call) -> bool:

@@ -66,6 +66,11 @@ class Kernel(Launcher):
         return self.build().binary
 
     @property
+    def is_built(self) -> bool:
+        """For any target."""
+        return bool(self._builds.made)
+
+    @property
     def out_idx(self) -> list[int]:
         return [self.program.parameters.index(output) for output in self.program.outputs]
 
@@ -97,7 +102,7 @@ class _Builds:
         self._program = program
         self._target = target
         self._options = options
-        self._made: dict[Target, Build] = {}
+        self.made: dict[Target, Build] = {}
         self._lock = forks.Lock()
 
     def for_device(self, device: Device) -> Build:
@@ -106,11 +111,11 @@ class _Builds:
     def for_target(self, target: Target, device: Device | None = None) -> Build:
         target = settled(target, device)
         with forks.compiling(), self._lock:
-            if target not in self._made:
+            if target not in self.made:
                 start = time.perf_counter()
                 if target.backend in ("cpu", "interpret"):
                     _check_switches(self._options.settings)
-                self._made[target] = find_backend(target.backend).build(
+                self.made[target] = find_backend(target.backend).build(
                     Job(self._program, self.signature, target, self._options)
                 )
                 if self._options.verbose:
@@ -118,7 +123,7 @@ class _Builds:
                         f"smalti: built {self._program.name} for {target} in {time.perf_counter() - start:.2f} s",
                         file=sys.stderr,
                     )
-            return self._made[target]
+            return self.made[target]
 
 
 def _check_switches(settings: Mapping[str, object]) -> None:

@@ -1,6 +1,7 @@
 """The programs that one @jit function has traced, each with the guards under which it is the right one."""
 
 import collections
+import functools
 import hashlib
 import weakref
 from collections.abc import Hashable
@@ -16,7 +17,7 @@ from smalti.kernel.options import Options
 from smalti.kernel.planning import signature_of
 from smalti.runtime.constants import frozen
 from smalti.runtime.plan import Plan
-from smalti.toolchain.headers import user_files
+from smalti.toolchain.headers import includes_anything, user_files
 
 _MOST = 4096
 _MOST_STATES = 64  # for one call: of the globals and attributes that it reads
@@ -31,7 +32,11 @@ class Traced:
         whole = options.over(program.options)
         self._flags = whole.flags
         self._settings = whole.settings
-        self.files = Files(user_files("\n".join(kernel.prelude for kernel in program.kernels), whole.flags, whole.link))
+        preludes = "\n".join(kernel.prelude for kernel in program.kernels)
+        self._find_files = functools.partial(user_files, preludes, whole.flags, whole.link)
+        self.files = Files(self._find_files())
+        self.has_files = bool(self.files.stamps) or includes_anything(preludes)
+        self._are_all_found = False
         tensors = (each for each in program.parameters if isinstance(each, ir.Buffer))
         self.shapes = hash(tuple((each.shape, each.strides, each.dtype) for each in tensors))
         self._lock = forks.Lock()
@@ -56,6 +61,15 @@ class Traced:
         with self._lock:
             self._kernel = self._kernel or Kernel(self._program, self._options)
             return self._kernel
+
+    def files_are_unchanged(self) -> bool:
+        """Until the kernel is built, a header that was missing may still appear."""
+        if not self._are_all_found:
+            is_built = self._kernel is not None and self._kernel.is_built
+            if self._find_files() != self.files.stamps.keys():
+                return False
+            self._are_all_found = is_built
+        return self.files.are_unchanged()
 
     def is_like(self, other: "Traced") -> bool:
         """A kernel may be built long after its trace, so files that were changed and changed back are not alike."""

@@ -36,7 +36,7 @@ class Watch:
             from smalti.kernel.guards.tensors import ReadTensors
 
             self._tensors = ReadTensors()
-        self._before, self._may_change = self._follow()
+        self._before, self._flow = self._follow()
 
     def run(self, trace: Callable[[], _Result]) -> _Result:
         result: _Result = self._tensors.run(trace) if self._tensors else trace()
@@ -52,7 +52,7 @@ class Watch:
         """
         found = [self._finish(self._before, conditions)]
         given = {each.name: each.value for each in (*self._arguments, *self._keywords.values()) if each}
-        if self._may_change and not found[0].hold((), given):
+        if not found[0].hold((), given) and self._flow.could_have_made(self._before.changes()):
             after = self._follow()[0]
             for value in given.values():  # another object that starts in this state is another matter
                 if id(value) in after.nodes:
@@ -60,14 +60,14 @@ class Watch:
             found.append(self._finish(after, conditions))
         return found
 
-    def _follow(self) -> tuple[Steps, bool]:
+    def _follow(self) -> tuple[Steps, Flow]:
         steps = Steps()
         flow = Flow(steps)
         flow.escape(map(steps.constant, self._others))
         arguments = [[each and steps.argument(each)] for each in self._arguments]
         keywords = {name: [each and steps.argument(each)] for name, each in self._keywords.items()}
         flow.follow(steps.constant(self._function), arguments, keywords)
-        return steps, flow.may_change
+        return steps, flow
 
     def _finish(self, steps: Steps, conditions: Sequence[Callable[[], bool]]) -> Guards:
         if self._tensors:

@@ -24,7 +24,7 @@ Expression: TypeAlias = tuple[Any, ...]
 
 Fact: TypeAlias = tuple[Any, ...]
 """("evaluate", value), ("escape", value), ("identify", value) for an operand of `is`, ("return", value),
-("assign", variable's name, value), ("store", holder, attribute's name or None), or ("rebind",) for a global or cell."""
+("assign", variable's name, value), or ("store", holder, attribute's name or None)."""
 
 UNKNOWN: Expression = ("unknown",)
 
@@ -36,10 +36,14 @@ _LITERALS = (int, float, str, tuple, type(None))
 
 @dataclass
 class Summary:
-    """Of a function together with all that is defined in it. `names` are the attributes that it reads."""
+    """Of a function together with all that is defined in it.
+
+    `names` are the attributes that it reads. `stored` are the attributes and globals that it assigns.
+    """
 
     facts: dict[Fact, None] = field(default_factory=dict)
     names: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)
 
 
 def summarise(code: CodeType, annotations: Callable[[CodeType], Iterable[str]]) -> Summary:
@@ -187,8 +191,10 @@ class _Reader:
         if value != ("updated", target):
             self.escape(value)
         if target[0] in ("global", "cell"):
-            return self.note("rebind")
-        return self.note("store", target[1], target[2] if target[0] == "attribute" else None)
+            return self.summary.stored.add(target[1] if target[0] == "global" else "cell_contents")
+        name = target[2] if target[0] == "attribute" else None
+        self.summary.stored.update([name] if name else [])
+        return self.note("store", target[1], name)
 
     def pop(self) -> Expression:
         return self.stack.pop() if self.stack else UNKNOWN

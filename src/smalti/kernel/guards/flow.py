@@ -64,12 +64,14 @@ class Flow:
         self._steps = steps
         self._escapes = Escapes(steps, self._run_with_anything)
         self._frames: dict[Node, _Frame] = {}
+        self._stored: set[str] = set()
         self._dirty: dict[_Frame, None] = {}
         self._current: _Frame | None = None
 
-    @property
-    def may_change(self) -> bool:
-        return self._escapes.may_change
+    def could_have_made(self, changes: Iterable[tuple[str, bool]]) -> bool:
+        """Whether the trace may be what changed these names, each with whether it is a global. Else a thread did."""
+        named = self._escapes.names | {"cell_contents"}
+        return all(name in self._stored or not (is_global or name in named) for name, is_global in changes)
 
     def follow(self, function: Node, arguments: Sequence[Values], keywords: Mapping[str, Values]) -> None:
         """Guard all that a call may read, and all of its result."""
@@ -107,10 +109,7 @@ class Flow:
                     self._steps.same(node)
             case "store", holder, name:
                 for node in filter(None, self._evaluate(frame, holder)):
-                    self._escapes.may_change = True
                     self.escape([node] if _intercepts_store(type(node.value), name) else [])
-            case _:
-                self._escapes.may_change = True
 
     def _assign(self, variable: _Variable, values: Values) -> None:
         for node in values:
@@ -161,7 +160,6 @@ class Flow:
         return [self._steps.entry(self._steps.constant(vars(builtins)), name)]
 
     def _module(self, name: str) -> Values:
-        self._escapes.may_change |= name not in sys.modules
         return [self._steps.entry(self._steps.constant(sys.modules), name)]
 
     def _part(self, function: Node, name: str, key: int | str) -> Node | None:
@@ -195,7 +193,7 @@ class Flow:
         if isinstance(member, functools.cached_property) and (own := steps.attribute(node, "__dict__")):
             if stored := steps.entry(own, name):
                 return [stored]
-            self._escapes.may_change, getter = True, member.func
+            getter = member.func
         if not isinstance(getter, FunctionType) or kinds.is_library(getter):
             found = steps.attribute(node, name)
             if not found and any(_is_users(each) for each in (_member(kind, "__getattr__"), type(member))):
@@ -228,7 +226,6 @@ class Flow:
         for holder in self._evaluate(frame, function[1]):
             kind = holder and type(holder.value)
             if kind in _COLLECTIONS and function[2] in _ONLY_WRITE:
-                self._escapes.may_change = True
                 results += self.escape(*arguments, *keywords.values())
             elif kind in (dict, type(os.environ)) and function[2] == "get" and arguments:
                 results += (*self._item(holder, arguments[0]), *self.escape(*arguments[1:], *keywords.values()))
@@ -256,7 +253,10 @@ class Flow:
         if function is isinstance or function is callable:
             return self.escape(*arguments[1:])
         if function is os.getenv and arguments:
-            return (*self._item(self._steps.constant(os.environ), arguments[0]), *self.escape(*arguments[1:]))
+            return (
+                *self._item(self._steps.entry(self._steps.constant(vars(os)), "environ"), arguments[0]),
+                *self.escape(*arguments[1:]),
+            )
         if function is importlib.import_module and len(arguments) == 1 and (names := _texts(arguments[0])) is not None:
             return [each for name in names for each in self._module(name)]
         if self._current and (function is globals or function is eval or function is exec):
@@ -292,6 +292,7 @@ class Flow:
                 steps.attribute(function, "__globals__")
             summary = _summary(value)
             self._escapes.names |= summary.names
+            self._stored |= summary.stored
             self._frames[function] = frame = _Frame(function, space, summary.facts, self._is_remote(function))
             self._dirty[frame] = None
         return self._frames[function]

@@ -4,8 +4,8 @@ A container is guarded with all its items. An instance, a class or a module is g
 the user's code has anywhere. It is guarded whole if a library's code may look inside, or if anything is read by a
 computed name.
 
-An object of a foreign package may lead to a whole application. What is reached only by looking inside one, or through
-such a package's code, is *remote*, and only the nearest remote objects are guarded.
+An object of a foreign package, or of Python's, may lead to a whole application. What is reached only by looking
+inside one, or through a foreign package's code, is *remote*, and only the nearest remote objects are guarded.
 """
 
 import array
@@ -30,6 +30,8 @@ from types import (
     SimpleNamespace,
 )
 from typing import Any
+
+import numpy as np
 
 from smalti.kernel.guards import kinds
 from smalti.kernel.guards.steps import Node, Steps
@@ -74,10 +76,10 @@ class Escapes:
         self._remote: set[Node] = set()
         self.is_remote = False  # whether what escapes now is
         self._holders: dict[Node, set[str]] = {}  # with the attributes that are guarded so far
+        self._states: dict[Node, object] = {}  # what each holder's attributes were last chosen by
         self._whole: set[Node] = set()
         self._is_reflective = False  # whether any attribute may be read by a computed name
         self.names = {"forward"}  # which calling a torch.nn.Module reads
-        self.may_change = False  # whether the trace itself could change something that is guarded
 
     def add(self, node: Node | None) -> None:
         if node is None or node in self._seen or kinds.is_atom(node.value):
@@ -93,7 +95,11 @@ class Escapes:
         """Guard what has escaped, or been named, since the last time. False if there was nothing."""
         self._is_reflective |= not self.names.isdisjoint(_REFLECTIVE_ATTRIBUTES)
         for node, done in list(self._holders.items()):
-            is_foreign = any(map(kinds.is_foreign, type(node.value).__mro__))
+            state = len(self.names), self._is_reflective, node in self._whole, node in self._seen
+            if state == self._states.get(node):
+                continue
+            self._states[node] = state
+            is_foreign = any(map(_is_outsider, type(node.value).__mro__))
             for name in sorted(self._readable(node) - done):
                 done.add(name)
                 self.is_remote = node in self._remote or (is_foreign and name not in self.names)
@@ -130,7 +136,6 @@ class Escapes:
         elif kinds.is_own(kind) and not kinds.module_of(kind).startswith("smalti.language"):
             steps.same(node)
         else:
-            self.may_change = True
             self._guard_contents(node)
 
     def _guard_library_function(self, node: Node) -> None:
@@ -139,7 +144,7 @@ class Escapes:
         steps.same(node)
         self._is_reflective |= function.__name__ in _REFLECTION
         if function is os.getenv:
-            self.add(steps.constant(os.environ))
+            self.add(steps.entry(steps.constant(vars(os)), "environ"))
         elif function.__name__ in _TORCH_SETTINGS:
             self.add(steps.call(_result, node))
         elif type(function) is FunctionType and not kinds.is_definition(function):
@@ -174,6 +179,8 @@ class Escapes:
             steps.call(bytes, node)
         elif hasattr(kind, "tobytes") and hasattr(kind, "strides"):  # NumPy's and CuPy's
             self.add(steps.call(_array_contents, node))
+        elif hasattr(kind, "__array__") and kinds.is_foreign(kind):
+            self.add(steps.call(np.asarray, node))
         elif issubclass(kind, weakref.ref):
             self.add(steps.call(_result, node))
         elif kind is contextvars.ContextVar:
@@ -238,14 +245,23 @@ def _is_librarys(value: object) -> bool:
     return kinds.is_library(value if isinstance(value, type | ModuleType | FunctionType) else type(value))
 
 
+def _is_outsider(kind: type) -> bool:
+    return kinds.is_foreign(kind) or (kinds.is_standard(kinds.module_of(kind)) and not kinds.is_native(kind))
+
+
 def _is_frameworks(definition: object) -> bool:
     return kinds.is_library(definition) and not kinds.is_standard(kinds.module_of(definition))
 
 
 def _is_its_attributes(kind: Any) -> bool:
     """Whether any object of this class with the same attributes will do. One that is compared by address will not."""
-    is_visible = all(base in _TRANSPARENT or not kinds.is_native(base) for base in kind.__mro__)
+    is_visible = all(base in _TRANSPARENT or not _has_native_state(base) for base in kind.__mro__)
     return is_visible and (kind.__eq__ is not object.__eq__ or kinds.is_own(kind))
+
+
+def _has_native_state(base: type) -> bool:
+    is_made_natively = isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+    return kinds.is_native(base) or is_made_natively or (_is_frameworks(base) and not kinds.is_own(base))
 
 
 def _looks_inside(base: type) -> bool:

@@ -8,7 +8,7 @@ alive, so another object with the same contents passes too.
 import enum
 import weakref
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
@@ -137,6 +137,18 @@ class Steps:
             for node, fetch, _, key in self._fetched
             if attribute is None or key == attribute or (fetch, key) == (_Fetch.SOURCE, _Test.VALUE)
         )
+
+    def changes(self) -> Iterator[tuple[str, bool]]:
+        """The attributes and globals that had plain values and now have others, each with whether it is a global."""
+        for (holder, fetch, _, name), node in self._fetched.items():
+            is_global = fetch == _Fetch.ENTRY and "__name__" in holder.value
+            if node and kinds.is_literal(node.value) and (is_global or fetch == _Fetch.ATTRIBUTE):
+                try:
+                    now = holder.value[name] if is_global else getattr(holder.value, name)
+                except Exception:
+                    continue
+                if kinds.is_literal(now) and repr(now) != repr(node.value):
+                    yield name, is_global
 
     def pack(self) -> Guards:
         table, guards = array("q"), Guards(b"", [], [])

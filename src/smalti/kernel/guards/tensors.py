@@ -46,7 +46,8 @@ class ReadTensors(torch.overrides.TorchFunctionMode):
 
     def run(self, trace: Callable[[], Any]) -> Any:
         """With real tensors, even while torch traces with fake ones."""
-        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext(), self:
+        real = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+        with real, torch._C._EnableTorchFunction(), self:
             return trace()
 
     def guard(self, steps: Steps) -> None:
