@@ -12,13 +12,14 @@ import numpy as np
 
 from smalti.autotuner.settings import AutotuneError, Settings
 from smalti.kernel.kernel import Kernel
-from smalti.profiler.compare import dtype_name, is_torch, raw_bytes, widened
+from smalti.profiler.compare import dtype_name, raw_bytes, widened
 from smalti.profiler.kernels import Profiler
 from smalti.profiler.places import torch_module
 from smalti.profiler.results import with_values
 from smalti.profiler.supply import owned_copy, supply
 from smalti.runtime.devices import Device
 from smalti.runtime.dtypes import POINTER
+from smalti.runtime.frameworks import is_torch
 from smalti.runtime.plan import ScalarParameter, TensorParameter
 
 

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 from smalti.profiler.bench import Backend, do_bench
-from smalti.profiler.compare import clone, identical, is_torch
+from smalti.profiler.compare import clone, identical
 from smalti.profiler.results import Results, launcher_of, run_poisoned
 from smalti.runtime.code import Code
 from smalti.runtime.devices import Device
+from smalti.runtime.frameworks import is_torch
 from smalti.runtime.plan import TensorParameter
 
 Value = TypeVar("Value")

@@ -6,10 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-
-def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+from smalti.runtime.frameworks import is_torch
 
 
 def as_list(results: Any) -> list[Any]:

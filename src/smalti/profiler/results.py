@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from smalti.profiler.compare import as_list, clone, dtype_name, float_facts, identical, is_torch, library_of, widened
+from smalti.profiler.compare import as_list, clone, dtype_name, float_facts, identical, library_of, widened
 from smalti.profiler.tolerance import Tolerance
 from smalti.runtime.code import Code
+from smalti.runtime.frameworks import is_torch
 from smalti.runtime.launcher import Launcher
 from smalti.runtime.plan import Plan, TensorParameter
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from smalti.profiler.compare import clone, is_torch, strided_array
+from smalti.profiler.compare import clone, strided_array
 from smalti.profiler.places import torch_device
 from smalti.profiler.timers import ProfilerError
 from smalti.runtime.devices import Device
 from smalti.runtime.dtypes import PACKED, numpy_dtype
 from smalti.runtime.formulas import evaluate, names_in, show, stored_shape, stored_strides
+from smalti.runtime.frameworks import is_torch
 from smalti.runtime.plan import Formula, ScalarParameter, TensorParameter
 
 

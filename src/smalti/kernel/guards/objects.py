@@ -37,6 +37,7 @@ from smalti.kernel.guards import kinds
 from smalti.kernel.guards.steps import Node, Steps
 from smalti.language.buffers import NoNumber
 from smalti.language.scalars import Value
+from smalti.runtime.frameworks import is_torch
 
 _REFLECTION = frozenset(
     (
@@ -126,7 +127,7 @@ class Escapes:
             self._hold(node)
         elif issubclass(kind, Value):
             self.add(steps.call(_outer_expression, node))
-        elif (torch := sys.modules.get("torch")) and issubclass(kind, torch.Tensor):
+        elif is_torch(value):
             from smalti.kernel.guards.tensors import metadata
 
             steps.call(metadata, node)

@@ -13,6 +13,7 @@ from smalti.runtime import _native, dtypes
 from smalti.runtime.devices import Device
 from smalti.runtime.frameworks.arrays import array_kind
 from smalti.runtime.frameworks.kinds import Allocate, Framework, Kind, Route
+from smalti.runtime.frameworks.origins import is_jax, is_torch, packages_of
 from smalti.runtime.views import Layout, View
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "Kind",
     "Route",
     "empty_tensor",
+    "is_jax",
+    "is_torch",
     "kind_of",
     "kind_of_value",
     "layout_of",
@@ -39,10 +42,10 @@ def register_kind(type_: type, kind: Kind) -> None:
 
 @functools.cache
 def kind_of(type_: type) -> Kind:
-    for base in type_.__mro__:
+    for base, package in zip(type_.__mro__, packages_of(type_), strict=True):
         if base in _registered:
             return _registered[base]
-        if integration := _INTEGRATIONS.get(str(base.__module__).partition(".")[0]):
+        if integration := _INTEGRATIONS.get(package):
             kind: Kind = importlib.import_module(f"{__name__}.{integration}").kind_of(type_)
             return kind
     return array_kind(type_)
