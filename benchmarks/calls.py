@@ -38,6 +38,25 @@ def eager_add(x, y):
     return out
 
 
+class Gate(torch.nn.Module):
+    """A kernel whose guards have more to check: attributes of a module, a helper and a global."""
+
+    gain = 1.0
+
+    def factor(self):
+        return self.gain if self.training else 2 * self.gain
+
+    @smalti.jit
+    def forward(self, x, y):
+        x: T.Tensor((_SIZE,), "bfloat16")
+        y: T.Tensor((_SIZE,), "bfloat16")
+        out = T.empty((_SIZE,), "bfloat16")
+        with T.Kernel(1, threads=128):
+            for i in T.Parallel(_SIZE):
+                out[i] = x[i] * self.factor() + y[i]
+        return out
+
+
 def host_times(
     statements: Mapping[str, str], names: dict[str, Any], wait: Callable[[], object], rounds: int
 ) -> dict[str, float]:
@@ -87,8 +106,9 @@ def main() -> None:
     x, y, out = (torch.randn(_SIZE, device=device).bfloat16() for _ in range(3))
     square = torch.randn(128, 128, device=device).bfloat16()
     matmul = products.matmul(128, 128, 128, 64, 64, 64, threads=128)
+    gate, gated = Gate(), Gate.forward
     names = {**globals(), **locals(), "size": _SIZE}
-    if not all(torch.equal(result, x + y) for result in (add(x, y), eager_add(x, y), handler(x, y))):
+    if not all(torch.equal(result, x + y) for result in (add(x, y), eager_add(x, y), gate(x, y), handler(x, y))):
         raise AssertionError("a kernel gave a wrong sum")
     given = {"torch.add(out=)": "torch.add(x, y, out=out)", "kernel, output given": "add_into(x, y, out)"}
     allocating = {
@@ -96,6 +116,7 @@ def main() -> None:
         "kernel, allocating": "add(x, y)",
         "through a lazy @jit function": "rowwise.add(size)(x, y)",
         "through an eager @jit function": "eager_add(x, y)",
+        "through one that reads a module's attributes": "gated(gate, x, y)",
     }
     mapped = {"torch.matmul": "torch.matmul(square, square)", "matmul kernel": "matmul(square, square)"}
     compare([given, allocating, *[mapped] * (device == "cuda")], names, wait)

@@ -65,6 +65,18 @@ def test_the_values_of_a_tensor_count_however_they_are_changed(device, size):
     assert len(traces) == 4
 
 
+@pytest.mark.gpu
+def test_a_kernel_that_read_a_tensor_can_be_captured():
+    rate, x = torch.full((), 2.0, device="cuda"), torch.ones(1, device="cuda")
+    scale = scaling(lambda: rate).with_options(target="cuda")
+    scale(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = scale(x)
+    x += 1
+    graph.replay()
+    assert out.item() == 4
+
+
 def test_a_module_is_traced_again_for_its_mode_and_not_for_its_weights():
     layer, one, traces = Layer(), torch.ones(1), []
     scale = scaling(lambda *modules: sum(2 + each.training + each.inner.weight.shape[0] for each in modules), traces)
