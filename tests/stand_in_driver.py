@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from cuda.bindings import driver as bindings
 
-from smalti.runtime import _native, driver, dtypes
+from smalti.libraries import driver
+from smalti.runtime import _native, dtypes
 from smalti.runtime.devices import Device
 from smalti.runtime.views import View
 

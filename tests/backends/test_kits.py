@@ -14,7 +14,7 @@ from rowwise import add
 import smalti
 from smalti.kernel.target import Target
 from smalti.libraries import LibraryNotFound, load
-from smalti.runtime.driver import VENDORS
+from smalti.libraries.driver import VENDORS
 from smalti.toolchain import ToolchainError
 
 KITS = {

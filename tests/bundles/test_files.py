@@ -222,7 +222,7 @@ def test_loading_and_running_import_no_compiler_and_load_no_library():
         """
         import sys, numpy, smalti
         sys.path.append(sys.argv[2])
-        from smalti.runtime import driver
+        from smalti.libraries import driver
         from stand_in_driver import DeviceArray, StandInDriver
 
         stand_in = StandInDriver()

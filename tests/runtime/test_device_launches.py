@@ -11,9 +11,9 @@ from plans import AXPY_TYPES, axpy_at, axpy_plan, given, in_python, output, plan
 from stand_in_driver import CONTEXTS, DeviceArray, Map, StandInDriver, StreamArray, memory
 
 from smalti import ArgumentError
+from smalti.libraries.driver import DriverError
 from smalti.runtime.code import DeviceCode
 from smalti.runtime.devices import Device, devices
-from smalti.runtime.driver import DriverError
 from smalti.runtime.launcher import Launcher
 from smalti.runtime.plan import PROCESSORS, Computed, Launch, Passed, ScalarParameter, TensorMap, TensorParameter
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from smalti.distributed.calls import Attempt
+from smalti.libraries.vendors import VENDORS
 from smalti.runtime.devices import Device
-from smalti.runtime.vendors import VENDORS
 
 
 def identify(device: Device) -> list[int]:

@@ -10,12 +10,12 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from smalti.libraries.vendors import VENDORS
 from smalti.profiler import timers
 from smalti.profiler.cupti import cupti_times
 from smalti.profiler.places import TORCH_CUDA, synchronize
 from smalti.profiler.timers import ProfilerError, Work
 from smalti.runtime.devices import Device, devices
-from smalti.runtime.vendors import VENDORS
 
 Backend: TypeAlias = Literal["event", "cupti", "cudagraph", "wall"]
 Summary: TypeAlias = Literal["min", "max", "mean", "median"]

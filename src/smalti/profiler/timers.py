@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 from smalti.errors import SmaltiError
-from smalti.libraries import load
+from smalti.libraries.driver import get_driver
 
 Work: TypeAlias = Callable[[], object]
 
@@ -38,11 +38,7 @@ def wall_times(work: Work, count: int, setup: Work | None = None, wait: Work = l
 
 
 def _driver(name: str, *arguments: Any) -> None:
-    driver = load("cuda")
-    if status := getattr(driver, name)(*arguments):
-        text = ctypes.c_char_p()
-        driver.cuGetErrorString(status, ctypes.byref(text))
-        raise ProfilerError(f"{name} failed with error {status}: {(text.value or b'').decode()}")
+    get_driver("cuda").call(name, *arguments)
 
 
 def _torch_in_use() -> Any:
@@ -54,21 +50,16 @@ def _torch_in_use() -> Any:
 def on_device(index: int | None) -> Iterator[None]:
     """Make a GPU current: this one, else torch's, else the thread's, else the first."""
     with contextlib.ExitStack() as stack:
-        _driver("cuInit", 0)
-        context = ctypes.c_void_p()
-        _driver("cuCtxGetCurrent", ctypes.byref(context))
+        driver = get_driver("cuda")
         if torch := _torch_in_use():
             index = torch.cuda.current_device() if index is None else index
             stack.enter_context(torch.cuda.device(index))
-        if index is not None or not context:
-            _driver("cuDevicePrimaryCtxRetain", ctypes.byref(context), index or 0)
-            _driver("cuCtxPushCurrent_v2", context)
-            stack.callback(load("cuda").cuCtxPopCurrent_v2, ctypes.byref(context))
+        stack.enter_context(driver.using_any() if index is None else driver.using(index))
         yield
 
 
 def synchronize() -> None:
-    _driver("cuCtxSynchronize")
+    _driver("synchronize_context")
 
 
 def _stream() -> ctypes.c_void_p:
@@ -80,11 +71,11 @@ def _stream() -> ctypes.c_void_p:
 def cache_flusher(size: int) -> Iterator[Work]:
     """A function that pushes everything out of L2 by writing this many bytes."""
     words, address = max(1, size // 4), ctypes.c_void_p()
-    _driver("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(4 * words))
+    _driver("allocate", ctypes.byref(address), ctypes.c_size_t(4 * words))
     try:
-        yield lambda: _driver("cuMemsetD32Async", address, FLUSH_WORD, ctypes.c_size_t(words), _stream())
+        yield lambda: _driver("fill_words", address, FLUSH_WORD, ctypes.c_size_t(words), _stream())
     finally:
-        load("cuda").cuMemFree_v2(address)
+        get_driver("cuda").release("free", address)
 
 
 def event_times(work: Work, count: int, setup: Work | None, flush: Work) -> list[float]:
@@ -93,19 +84,19 @@ def event_times(work: Work, count: int, setup: Work | None, flush: Work) -> list
     events = [event for pair in pairs for event in pair]
     try:
         for event in events:
-            _driver("cuEventCreate", ctypes.byref(event), 0)
+            _driver("create_event", ctypes.byref(event), 0)
         for start, end in pairs:
             if setup:
                 setup()
             flush()
-            _driver("cuEventRecord", start, stream)
+            _driver("record_event", start, stream)
             work()
-            _driver("cuEventRecord", end, stream)
+            _driver("record_event", end, stream)
         synchronize()
         return [_elapsed(start, end) for start, end in pairs]
     finally:
         for event in filter(None, events):
-            load("cuda").cuEventDestroy_v2(event)
+            get_driver("cuda").release("destroy_event", event)
 
 
 def gpu_time(work: Work) -> float:
@@ -117,7 +108,7 @@ def gpu_time(work: Work) -> float:
 
 def _elapsed(start: ctypes.c_void_p, end: ctypes.c_void_p) -> float:
     milliseconds = ctypes.c_float()
-    _driver("cuEventElapsedTime", ctypes.byref(milliseconds), start, end)
+    _driver("elapsed_time", ctypes.byref(milliseconds), start, end)
     return milliseconds.value
 
 

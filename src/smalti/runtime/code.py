@@ -1,6 +1,7 @@
 """What a launcher runs: a plan with a GPU binary, with native host functions, or with a Python function."""
 
 import abc
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -40,7 +41,10 @@ class DeviceCode(Code):
         special = any(launch.cooperative or launch.cluster != (1, 1, 1) for launch in launches)
         if (mapped and not driver.offers("encode_map")) or (special and not driver.offers("launch_with_attributes")):
             raise SmaltiError(f"{self.plan.name} needs a kind of launch that the {device.platform} driver lacks")
-        functions = [driver.function(device.index, self.binary, launch) for launch in launches]
+        functions = [
+            driver.function(device.index, self.binary, launch.function, launch.shared_bytes, math.prod(launch.cluster))
+            for launch in launches
+        ]
         spare = driver.spare_memory(device.index, 3 * SPARE_BYTES) if mapped else 0
         return _Helper(Table(self.plan, device.processors, functions, spare), device).executable(_ON_DEVICE)
 

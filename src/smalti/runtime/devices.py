@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 
 from smalti.errors import SmaltiError
-from smalti.runtime.driver import Driver, get_driver
-from smalti.runtime.vendors import VENDORS, arch_name, maca_poses_as_cuda
+from smalti.libraries.driver import Driver, get_driver
+from smalti.libraries.vendors import VENDORS, arch_name, maca_poses_as_cuda
 
 _DLPACK_CPU = 1
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from smalti.errors import ArgumentError, SmaltiError
+from smalti.libraries.driver import DriverError
 from smalti.runtime import dtypes
 from smalti.runtime.devices import Device
-from smalti.runtime.driver import DriverError
 from smalti.runtime.formulas import names_in, show, sources, stored_shape, stored_strides
 from smalti.runtime.plan import Formula, Plan, TensorParameter
 from smalti.runtime.table import Table

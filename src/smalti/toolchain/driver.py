@@ -3,10 +3,11 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 from smalti.libraries import load
+from smalti.libraries.driver import DriverError, get_driver
 from smalti.toolchain.calls import describe
 from smalti.toolchain.programs import ToolFailed
 from smalti.toolchain.provider import ToolProvider
@@ -28,8 +29,10 @@ class DriverProvider(ToolProvider):
     def __init__(self) -> None:
         self.library = load("cuda")
         self.version = self.library.version
-        if status := self.library.cuInit(0):
-            raise ToolchainError(f"the driver needs a GPU in order to compile, and says {self._error_name(status)}")
+        try:
+            self._driver = get_driver("cuda")
+        except DriverError as error:
+            raise ToolchainError(f"the driver needs a GPU in order to compile, and {error}") from None
 
     @cached_property
     def identity(self) -> str:
@@ -53,52 +56,24 @@ class DriverProvider(ToolProvider):
         }
         # The driver writes to `values` until the link is destroyed.
         keys, values = (ctypes.c_int * len(settings))(*settings), (ctypes.c_size_t * len(settings))(*settings.values())
-        library, state, cubin, size = self.library, ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t()
-
-        def check(status: int) -> None:
-            if status:
-                log = errors.value.decode(errors="replace")
-                raise ToolFailed(f"{self.identity} failed with {self._error_name(status)}", log)
-
-        with self._context():
-            check(library.cuLinkCreate_v2(len(settings), keys, values, ctypes.byref(state)))
+        driver, state, cubin, size = self._driver, ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_size_t()
+        with contextlib.ExitStack() as stack:
             try:
+                stack.enter_context(driver.using_any())
+            except DriverError as error:
+                raise ToolchainError(f"the driver needs a context in order to compile, and {error}") from None
+            try:
+                driver.call("create_link", len(settings), keys, values, ctypes.byref(state))
+                stack.callback(driver.release, "destroy_link", state)
                 for index, module in enumerate(inputs):
                     kind = _INPUT_PTX if isinstance(module, Ptx) else _INPUT_CUBIN
                     data = _uncached(module) if isinstance(module, Ptx) else module.cubin
                     name = f"input {index}".encode()
-                    check(library.cuLinkAddData_v2(state, kind, data, ctypes.c_size_t(len(data)), name, 0, None, None))
-                check(library.cuLinkComplete(state, ctypes.byref(cubin), ctypes.byref(size)))
-                return ctypes.string_at(cubin, size.value), info.value.decode(errors="replace") + "\n"
-            finally:
-                library.cuLinkDestroy(state)
-
-    @contextlib.contextmanager
-    def _context(self) -> Iterator[None]:
-        """The thread's own context if it has one, else temporarily the first device's."""
-        current = ctypes.c_void_p()
-        self.library.cuCtxGetCurrent(ctypes.byref(current))
-        if current:
-            yield
-            return
-        self.library.cuCtxPushCurrent_v2(self._primary_context)
-        try:
-            yield
-        finally:
-            self.library.cuCtxPopCurrent_v2(ctypes.byref(current))
-
-    @cached_property
-    def _primary_context(self) -> ctypes.c_void_p:
-        """Never released: making it again would take far longer than a link."""
-        context = ctypes.c_void_p()
-        if status := self.library.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0):
-            raise ToolchainError(f"the driver needs a context in order to compile, and says {self._error_name(status)}")
-        return context
-
-    def _error_name(self, status: int) -> str:
-        name = ctypes.c_char_p()
-        self.library.cuGetErrorName(status, ctypes.byref(name))
-        return name.value.decode() if name.value else f"error {status}"
+                    driver.call("add_to_link", state, kind, data, ctypes.c_size_t(len(data)), name, 0, None, None)
+                driver.call("complete_link", state, ctypes.byref(cubin), ctypes.byref(size))
+            except DriverError as error:
+                raise ToolFailed(f"{self.identity}: {error}", errors.value.decode(errors="replace")) from None
+            return ctypes.string_at(cubin, size.value), info.value.decode(errors="replace") + "\n"
 
 
 def _uncached(ptx: Ptx) -> bytes:

@@ -12,8 +12,8 @@ from ctypes import byref, c_int, c_int64, c_size_t, c_void_p
 import numpy as np
 
 from smalti.distributed._native import RELEASE_GUARD, RUN_GUARDED
-from smalti.runtime.driver import get_driver
-from smalti.runtime.vendors import VENDORS
+from smalti.libraries.driver import get_driver
+from smalti.libraries.vendors import VENDORS
 
 _HOST_NODE, _NO_DESTRUCTOR_SYNC, _MOVE = 3, 1, 1  # as in cuda.h
 

@@ -20,7 +20,7 @@ from smalti import libraries
 from smalti.distributed.errors import DistributedError
 from smalti.distributed.gpu import graphs
 from smalti.distributed.gpu.streams import current_stream, is_capturing
-from smalti.runtime.driver import DriverError
+from smalti.libraries.driver import DriverError
 
 # As in nccl.h
 _IN_PROGRESS, _SUM, _UNSET = 7, 0, -(1 << 31)

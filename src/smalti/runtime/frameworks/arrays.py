@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from smalti.libraries.driver import get_driver
 from smalti.runtime import _native, dtypes
 from smalti.runtime.devices import Device, current_device
-from smalti.runtime.driver import get_driver
 from smalti.runtime.frameworks.kinds import Allocate, Framework, Kind, Route
+from smalti.runtime.frameworks.origins import packages_of
 from smalti.runtime.views import View, dense_strides
 
 _DLPACK_VERSION = (1, 1)
@@ -63,7 +64,7 @@ def array_kind(type_: type) -> Kind:
     if not hasattr(type_, "__dlpack__") or issubclass(type_, np.generic):
         has_interface = hasattr(type_, "__cuda_array_interface__")
         return Kind(Route.DLPACK, reader=_export_cuda_array) if has_interface else Kind(Route.NO_TENSOR)
-    is_cupy = any(str(base.__module__).partition(".")[0] == "cupy" for base in type_.__mro__)
+    is_cupy = "cupy" in packages_of(type_)
     return dlpack_kind(type_, CUPY, _export_in_place) if is_cupy else dlpack_kind(type_, Framework(), _export)
 
 

@@ -1,5 +1,5 @@
-/* The driver calls on the launch path. They have CUDA's signatures, which HIP, MUSA and MACA share; driver.py
- * lists each vendor's symbols in this order. A call that a vendor lacks is null. */
+/* The driver calls on the launch path. They have CUDA's signatures, which HIP, MUSA and MACA share;
+ * libraries/driver.py lists each vendor's symbols in this order. A call that a vendor lacks is null. */
 #pragma once
 
 #include <stddef.h>

@@ -2,22 +2,20 @@
 
 import contextlib
 import ctypes
-import threading
 from array import array
 from collections.abc import Iterator
 from typing import Any, Protocol
 
-from smalti import libraries
+from smalti import forks, libraries
 from smalti.errors import SmaltiError
-from smalti.runtime.plan import Launch
-from smalti.runtime.vendors import VENDORS, Vendor
+from smalti.libraries.vendors import VENDORS, Vendor
 
 
 class DriverError(SmaltiError, RuntimeError):
     """The GPU's driver refused something."""
 
 
-_LAUNCH_PATH = (  # the order of native/driver.h
+_LAUNCH_PATH = (  # the order of runtime/native/driver.h
     *("get_context", "set_context", "launch", "launch_with_attributes", "encode_map", "fill"),
     *("copy_to_host", "synchronize"),
 )
@@ -34,7 +32,7 @@ class Driver:
     def __init__(self, vendor: Vendor, library: Symbols) -> None:
         self._vendor = vendor
         self._library = library
-        self._lock = threading.RLock()
+        self._lock = forks.Lock()
         self._functions: dict[str, Any] = {}
         self._contexts: dict[int, int] = {}
         self._modules: dict[tuple[int, bytes], int] = {}
@@ -94,17 +92,21 @@ class Driver:
         finally:
             self.call("set_context", ctypes.c_void_p(before))
 
-    def function(self, device: int, binary: bytes, launch: Launch) -> int:
-        """The handle of a launch's function, made ready for its shared memory and clusters."""
+    def using_any(self) -> contextlib.AbstractContextManager[None]:
+        """The thread's own context if it has one, else the first device's for the time being."""
+        return contextlib.nullcontext() if self.ask("get_context", ctypes.c_void_p()) else self.using(0)
+
+    def function(self, device: int, binary: bytes, name: str, shared_bytes: int, cluster_blocks: int) -> int:
+        """The handle of a binary's function, made ready for its shared memory and clusters."""
         with self.setting_up(device):
             if (device, binary) not in self._modules:
                 self._modules[device, binary] = self.ask("load_module", ctypes.c_void_p(), binary)
             module = ctypes.c_void_p(self._modules[device, binary])
-            function = self.ask("get_function", ctypes.c_void_p(), module, launch.function.encode())
-            if self.offers("set_function_attribute") and launch.shared_bytes > self._shared_bytes.get(function, 0):
-                self._set_attribute(function, "shared_bytes", launch.shared_bytes)
-                self._shared_bytes[function] = launch.shared_bytes
-            if launch.cluster[0] * launch.cluster[1] * launch.cluster[2] > _LARGEST_PORTABLE_CLUSTER:
+            function = self.ask("get_function", ctypes.c_void_p(), module, name.encode())
+            if self.offers("set_function_attribute") and shared_bytes > self._shared_bytes.get(function, 0):
+                self._set_attribute(function, "shared_bytes", shared_bytes)
+                self._shared_bytes[function] = shared_bytes
+            if cluster_blocks > _LARGEST_PORTABLE_CLUSTER:
                 self._set_attribute(function, "large_clusters", 1)
             return function
 
@@ -148,6 +150,10 @@ class Driver:
         """Call one of the vendor's symbols, with ctypes values for whatever is wider than an int."""
         if status := self._function(name)(*arguments):
             raise DriverError(f"{self._vendor.symbols[name]} failed with {self.explain(status)}")
+
+    def release(self, name: str, handle: object) -> None:
+        """Free something. After a kernel's fault that fails too, which must not hide the first error."""
+        self._function(name)(handle)
 
     def ask(self, name: str, answer: Any, *arguments: object) -> int:
         """The same, for a function whose first parameter points to its answer."""
