@@ -200,3 +200,21 @@ def test_tensors_that_are_not_restrict_may_be_one():
     a = np.zeros(8, np.int32)
     smalti.compile(chain, target="cpu")(a, a)
     assert_equal(a, np.arange(8))
+
+
+@pytest.mark.needs("hopper")
+def test_each_leader_scope_starts_a_copy_of_its_own(target):
+    @T.prim_func
+    def gather(A: T.Tensor((8, 64), "int32"), Rows: T.Tensor(4, "int32"), B: T.Tensor((4, 64), "int32")):
+        with T.Kernel(1, threads=256):
+            tile, arrived = T.alloc_shared((4, 64), "int32"), T.alloc_barrier([32] * 4)
+            with T.ws(1):
+                warp = T.get_warp_idx() - 4
+                T.tma_copy(A[Rows[warp], :], tile[warp, :], barrier=arrived[warp], leader_scope_threads=32)
+                T.barrier_arrive(arrived[warp])
+                T.barrier_wait(arrived[warp], 0)
+                for column in T.serial(T.get_lane_idx(), 64, 32):
+                    B[warp, column] = tile[warp, column]
+
+    a, rows = any_bits((8, 64), "int32"), np.int32([5, 0, 7, 2])
+    assert_equal(target.run(gather, a, rows), a[rows])

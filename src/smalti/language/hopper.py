@@ -1,7 +1,7 @@
 """Explicit asynchrony: roles, mbarriers, TMA, cp.async and products that do not wait."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from smalti import ir
@@ -10,6 +10,7 @@ from smalti.ir.dtypes import INT32, UINT64
 from smalti.language import buffers, copies, hints, loops, operations, scalars, tracer
 from smalti.language.branches import Branch
 from smalti.language.buffers import UNNAMED, Tile
+from smalti.language.convergence import WARP
 from smalti.language.operations import GemmWarpPolicy
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
@@ -122,8 +123,28 @@ def tma_copy(
     blocks = math.prod(tracer.launch().cluster) if cluster_mask else 1
     if cluster_mask and (not loads or cluster_mask != (1 << blocks) - 1):
         fail("a multicast must be a load for every block of the cluster", f"Use cluster_mask={(1 << blocks) - 1}.")
-    if not copies.move(source, target, "tma", _barrier(barrier) if loads else None, multicast=blocks) and not loads:
-        tracer.emit(ir.Commit("store"))
+
+    def start() -> None:
+        if not copies.move(source, target, "tma", _barrier(barrier) if loads else None, multicast=blocks) and not loads:
+            tracer.emit(ir.Commit("store"))
+
+    if (group := hints.keyword(annotations, "leader_scope_threads", leader_scope_threads)) is None:
+        start()
+    else:
+        _by_each_group(scalars.static(group, "leader_scope_threads", least=1), start)
+
+
+def _by_each_group(size: int, operation: Callable[[], None]) -> None:
+    """Each group of threads runs a tile operation of its own, on the operands that its first thread names."""
+    trace, thread = tracer.current(), tracer.launch().thread
+    if size % WARP:
+        fail(f"leader_scope_threads cannot be {size}", f"Use a multiple of {WARP}.")
+    _, body = trace.collect(operation)
+    lets = [each for each in body if isinstance(each, ir.Let)]
+    trace.emit(*lets)
+    for first in range(0, thread.high + 1, size):
+        own = ir.walk.substitute(tuple(each for each in body if each not in lets), {thread: first})
+        trace.emit(*ir.build.when(values.within(thread, first + size, first), own))
 
 
 def async_copy(
