@@ -7,7 +7,7 @@ from oracle import choices
 import smalti
 
 
-@pytest.mark.parametrize("seed", [0, 8, 9])
+@pytest.mark.parametrize("seed", [0, 9, 404])
 def test_on_the_interpreter(seed):
     assert not choices.mistakes(BY_NAME["interpret"], seed)
 
@@ -22,6 +22,8 @@ def test_the_way_around_ptxas_compiles(backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", [*range(36), 52, 66, 128, 198, 248])  # the last are among those that ptxas 13.0 fails
+@pytest.mark.parametrize(
+    "seed", [*range(36), 52, 66, 128, 198, 248, 585]
+)  # the last are among those that ptxas 13.0 fails
 def test_on_the_gpu(seed):
     assert not choices.mistakes(BY_NAME["cuda/sm_90a"], seed)

@@ -58,8 +58,7 @@ def cast(value: Value, dtype: DType) -> Value:
     if dtype.is_integer:
         return value.astype(kind) if value.dtype.kind in "biu" else _truncate(value, dtype)
     if _is_narrow(dtype):
-        exact = value.dtype == np.float32 or value.dtype.itemsize < 4
-        value = value.astype(np.float32, copy=False) if exact else _round_to_odd(value.astype(np.float64))
+        value = _round_to_odd(value) if value.dtype == np.float64 else value.astype(np.float32, copy=False)
         if dtype.bits == 8:
             largest = np.float32(ml_dtypes.finfo(kind).max)  # type: ignore[no-untyped-call]
             value = np.clip(value, -largest, largest)

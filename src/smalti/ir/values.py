@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from smalti.ir import index
-from smalti.ir.dtypes import BOOL, FLOAT32, INT32, INT64, UINT32, DType
+from smalti.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT32, DType
 from smalti.ir.expr import FALSE, TRUE, Const, Expr, Index, Op
 
 _MATH = (
@@ -58,6 +58,10 @@ def cast(value: Expr, dtype: DType) -> Expr:
             return const(value.value, dtype)
     if _is_lossless_cast(value):
         return cast(value.operands[0], dtype)
+    if value.dtype.is_float and dtype.is_integer and dtype.bits < 32:
+        value = cast(value, INT32 if dtype.kind == "int" else UINT32)
+    elif value.dtype.is_integer and value.dtype.bits >= 32 and dtype is BFLOAT16:
+        value = cast(value, FLOAT32)
     return Op("cast", (value,), dtype)
 
 
@@ -103,7 +107,7 @@ def arithmetic(name: str, operands: Sequence[Expr], dtype: DType) -> Expr:
     """The user's operation: `apply`, except that arithmetic on indices and sizes widens rather than wraps."""
     if dtype is INT32 and all(operand.is_index for operand in operands):
         exact = _exactly(name, operands)
-        if exact is not None and exact.low >= INT64.limits[0] and exact.high <= INT64.limits[1]:
+        if exact is not None and _fits_64_bits(exact):
             return exact
     return apply(name, operands, dtype)
 
@@ -157,6 +161,17 @@ def at_most(left: Index, right: Index) -> Expr:
     return Op("lt", (small - offset - 1, large), BOOL) if offset < 0 else Op("le", (small - offset, large), BOOL)
 
 
+def _order(name: str, left: Expr, right: Expr) -> Expr:
+    """left < right or left <= right. It stays as it is written if its normal form needs more than 64 bits."""
+    normal = less(left, right) if name == "lt" else at_most(left, right)
+    overflows = any(not side.is_index and not _fits_64_bits(side) for side in normal.operands)
+    return Op(name, (left, right), BOOL) if overflows and _fits_64_bits(left) and _fits_64_bits(right) else normal
+
+
+def _fits_64_bits(value: Expr) -> bool:
+    return INT64.limits[0] <= value.low and value.high <= INT64.limits[1]
+
+
 def less(left: Index, right: Index) -> Expr:
     return at_most(index.add(left, 1), right)
 
@@ -179,7 +194,7 @@ def compare(name: str, left: Expr, right: Expr) -> Expr:
     if left.dtype in (INT32, INT64) and right.dtype in (INT32, INT64):
         if name == "ne":
             return negate(equal(left, right))
-        return {"lt": less, "le": at_most, "eq": equal}[name](left, right)
+        return equal(left, right) if name == "eq" else _order(name, left, right)
     assert left.dtype is right.dtype
     return Op(name, (left, right), BOOL)
 
@@ -195,8 +210,8 @@ def slack(condition: Expr) -> Expr | None:
 def negate(condition: Expr) -> Expr:
     if isinstance(condition, Const):
         return FALSE if condition.value else TRUE
-    if (margin := slack(condition)) is not None:
-        return less(margin, 0)
+    if isinstance(condition, Op) and slack(condition) is not None:
+        return _order("le" if condition.name == "lt" else "lt", *condition.operands[::-1])
     if isinstance(condition, Op) and condition.name == "not":
         return condition.operands[0]
     return Op("not", (condition,), BOOL)

@@ -299,10 +299,6 @@ class Expressions:
             if source is FLOAT64:
                 return self.narrowed(call("sm_round_to_odd", self.code(value)), dtype)
             return self.narrowed(self.convert(self.widened(value), source, FLOAT32), dtype)
-        if source.is_float and dtype.is_integer and dtype.bits < 32:
-            return self.integer(values.cast(value, INT32 if dtype.kind == "int" else UINT32), dtype)
-        if source.is_float and (saturating := f"sm_{SHORT[source]}_to_{SHORT[dtype]}") in self.helpers:
-            return call(saturating, self.widened(value))
         return self.convert(self.widened(value), source, dtype)
 
     def _reinterpret(self, value: Expr, dtype: DType) -> Code:

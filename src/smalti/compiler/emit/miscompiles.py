@@ -1,6 +1,7 @@
 """The integer expressions that ptxas 13.0 gets wrong, and inline assembly that it gets right.
 
 - `max(min(x, y), 0) == y`, or with an inner max: it becomes one VIMNMX.RELU, whose predicate is not that equality.
+  Nor is that of the 16-bit VIMNMX.
 - `max(max(-x, y), z)`, or with min: it becomes one VIMNMX3, without the minus.
 - `-x` in 16 bits does not wrap, and `abs(x)` is taken never to be negative. Both fail at the least integer.
 
@@ -72,7 +73,7 @@ class Detours:
             return None
         if name == "max":
             return Detour("relu", (extremes[0],)) if has_zero and extremes[0].dtype is INT32 else None
-        return None if has_zero or first is last else Detour("xor", (first, last))
+        return None if (has_zero and last.dtype.bits >= 32) or first is last else Detour("xor", (first, last))
 
     def _of_sum(self, node: ir.Sum) -> Detour | None:
         negated = {term: -weight for term, weight in node.terms if weight < 0 and not self._folds(term)}

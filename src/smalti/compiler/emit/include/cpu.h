@@ -122,22 +122,3 @@ SM_INLINE float sm_sine(double x, double ahead) {
 }
 SM_INLINE float sm_sin_f32(float x) { const float result = sm_sine(x, 0); return x == 0 ? x : result; }
 SM_INLINE float sm_cos_f32(float x) { return sm_sine(x, 0.25); }
-
-// Casts to integers saturate, as a GPU's do. C leaves them undefined.
-
-SM_INLINE int sm_f32_to_i32(float x) {
-  return x >= 0x1p31f ? 0x7fffffff : x > -0x1p31f ? (int)x : x < 0 ? -0x7fffffff - 1 : 0;
-}
-SM_INLINE unsigned sm_f32_to_u32(float x) { return x >= 0x1p32f ? 0xffffffffu : x > 0 ? (unsigned)x : 0; }
-SM_INLINE sm_i64 sm_f32_to_i64(float x) {
-  return x >= 0x1p63f ? 0x7fffffffffffffffll : x > -0x1p63f ? (sm_i64)x : x < 0 ? -0x7fffffffffffffffll - 1 : 0;
-}
-SM_INLINE sm_u64 sm_f32_to_u64(float x) { return x >= 0x1p64f ? ~0ull : x > 0 ? (sm_u64)x : 0; }
-SM_INLINE int sm_f64_to_i32(double x) {
-  return x >= 0x1p31 ? 0x7fffffff : x > -0x1p31 ? (int)x : x < 0 ? -0x7fffffff - 1 : 0;
-}
-SM_INLINE unsigned sm_f64_to_u32(double x) { return x >= 0x1p32 ? 0xffffffffu : x > 0 ? (unsigned)x : 0; }
-SM_INLINE sm_i64 sm_f64_to_i64(double x) {
-  return x >= 0x1p63 ? 0x7fffffffffffffffll : x > -0x1p63 ? (sm_i64)x : x < 0 ? -0x7fffffffffffffffll - 1 : 0;
-}
-SM_INLINE sm_u64 sm_f64_to_u64(double x) { return x >= 0x1p64 ? ~0ull : x > 0 ? (sm_u64)x : 0; }
