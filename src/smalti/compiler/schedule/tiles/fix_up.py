@@ -7,12 +7,14 @@ from smalti import ir
 from smalti.compiler.schedule.tiles.order import TileOrder
 from smalti.compiler.schedule.tiles.pointwise import Narrowing
 from smalti.compiler.schedule.tiles.split_k import SplitLoop, partial_element
+from smalti.compiler.targets import Chip
 from smalti.ir import Body, Buffer, Expr, Statement, Var, build, index, values, walk
 
 _THREADS = 128
 _WIDEST = 64  # columns
-_BOX = 512  # elements for each block: few, so that even one tile's sums are read by many SMs
-_AT_ONCE = 16  # the slots whose loads are in flight together
+_VECTOR = 4  # elements
+_IN_FLIGHT = 16  # vectors, for each thread
+_TYPICAL_PARTS = 8  # where the sizes are dynamic
 
 
 class Scalars:
@@ -28,11 +30,21 @@ class Scalars:
         return var
 
 
-def fix_up(split: SplitLoop, order: TileOrder, workers: Expr, partials: dict[Buffer, Buffer]) -> ir.Kernel:
+def _loads(split: SplitLoop, order: TileOrder, chip: Chip) -> tuple[int, int]:
+    """How many slots a thread reads at once, and how many vectors of each. Many parts leave few tiles to share out."""
+    parts = index.constant(split.share(order, index.lift(chip.processors // order.cluster))[1])
+    if parts is None:
+        return _TYPICAL_PARTS, 1
+    at_once = min(max(parts, 2), _IN_FLIGHT)
+    return at_once, max(1, _IN_FLIGHT // 2 // at_once)
+
+
+def fix_up(split: SplitLoop, order: TileOrder, workers: Expr, partials: dict[Buffer, Buffer], chip: Chip) -> ir.Kernel:
     """Each block has a small box of one tile. `partials` has each accumulator's view of its workspace."""
+    at_once, vectors = _loads(split, order, chip)
     kernel, cluster, shape = split.traced, order.cluster, next(iter(partials)).extents
     width = max(each for each in range(1, _WIDEST + 1) if shape[1] % each == 0)
-    height = max(each for each in range(1, _BOX // width + 1) if shape[0] % each == 0)
+    height = max(each for each in range(1, _THREADS * _VECTOR * vectors // width + 1) if shape[0] % each == 0)
     counts = shape[0] // height, shape[1] // width
     grid = index.product(counts), split.share(order, workers)[0] * cluster
     box, number = Var.ranging("box", grid[0]), Var.ranging("number", workers.high * cluster)
@@ -45,7 +57,7 @@ def fix_up(split: SplitLoop, order: TileOrder, workers: Expr, partials: dict[Buf
 
     def add_some(point: tuple[Var, ...], batch: Expr) -> Iterator[Statement]:
         """A part past the last is given a slot outside the workspace, which reads as zero."""
-        some = [batch * _AT_ONCE + at for at in range(_AT_ONCE)]
+        some = [batch * at_once + at for at in range(at_once)]
         within = [index.minimum(part * left * cluster + number, split.slot.high) for part in some]
         slots = [
             values.select(values.less(part, parts), at, index.lift(-1)) for part, at in zip(some, within, strict=True)
@@ -62,7 +74,7 @@ def fix_up(split: SplitLoop, order: TileOrder, workers: Expr, partials: dict[Buf
 
     position = kernel.body.index(split.loop)
     head, tail = narrowing(kernel.body[:position]), narrowing(kernel.body[position + 1 :])
-    adding = build.repeat("batch", index.ceildiv(parts, _AT_ONCE), add, "rolled")
+    adding = build.repeat("batch", index.ceildiv(parts, at_once), add, "rolled")
     work = build.when(order.is_real(tile), (*order.naming(kernel.blocks, tile), *head, *adding, *tail))
     return replace(
         kernel,

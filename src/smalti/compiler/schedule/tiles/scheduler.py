@@ -58,9 +58,9 @@ def schedule_tiles(kernel: ir.Kernel, context: Context, split: SplitLoop | None 
     is_plain = not order.backwards and order.paired is None and not (order.panel and len(kernel.grid) > 1)
     if is_plain and not (persists or split or any(extent.high > _MOST_ACROSS for extent in kernel.grid[1:])):
         return kernel
-    scheduler = _Scheduler(kernel, order, loads, split)
+    scheduler = _Scheduler(kernel, order, loads, split, context)
     if counts:
-        return scheduler.by_counter(f"{context.prefix}counter")
+        return scheduler.by_counter()
     return scheduler.strided() if persists else scheduler.one_each()
 
 
@@ -75,7 +75,10 @@ def _crowding(kernel: ir.Kernel, context: Context, split: SplitLoop | None) -> s
 class _Scheduler:
     """A worker is a block, or a pair of them. An item is what it does at a time: a tile for each, or a part."""
 
-    def __init__(self, kernel: ir.Kernel, order: TileOrder, loads: CommonLoads, split: SplitLoop | None) -> None:
+    def __init__(
+        self, kernel: ir.Kernel, order: TileOrder, loads: CommonLoads, split: SplitLoop | None, context: Context
+    ) -> None:
+        self._context = context
         self._kernel, self._order, self._loads, self._split = kernel, order, loads, split
         self._workers = index.maximum(ir.PROCESSORS // order.cluster, 1)
         self._name = Scalars()
@@ -97,11 +100,11 @@ class _Scheduler:
 
         return self._launched(index.minimum(self._host_items, self._workers), body)
 
-    def by_counter(self, name: str) -> ir.Kernel:
+    def by_counter(self) -> ir.Kernel:
         """The producer draws the next item when it has started this one's loads, and tells the other roles."""
         kernel, workers = self._kernel, self._workers
         is_needed = values.cast(values.less(workers, self._host_items), INT32)  # with no element, it costs nothing
-        counter = replace(build.allocate(name, UINT32, (is_needed,), "global"), zeroed=True)
+        counter = replace(build.allocate(f"{self._context.prefix}counter", UINT32, (is_needed,), "global"), zeroed=True)
         mailbox, item = build.allocate("next_item", UINT32, (1,), "shared"), build.allocate("item", UINT32, (), "local")
         channel = ir.Channel("next_item", (mailbox,), 2, "threads", PRODUCER, (None, *added_roles(kernel.body)))
         drawn = Var("drawn", UINT32)
@@ -161,11 +164,10 @@ class _Scheduler:
         views = {
             each: replace(each, base=replace(each, shape=(slots, *each.shape[1:]))) for each in split.partials.values()
         }
+        partials = {total: views[each] for total, each in split.partials.items()}
         return replace(
             kernel,
             body=walk.rename(kernel.body, views),
             workspaces=tuple(view.root for view in views.values()),
-            fix_up=fix_up(
-                split, self._order, self._workers, {total: views[each] for total, each in split.partials.items()}
-            ),
+            fix_up=fix_up(split, self._order, self._workers, partials, self._context.chip),
         )

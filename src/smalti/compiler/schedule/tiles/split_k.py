@@ -9,6 +9,7 @@ All tiles are cut at the same steps. Stream-K, which deals the steps out evenly 
 read their operands at different times, and loses more by missing L2 than it gains.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,12 +29,11 @@ Namer = Callable[[str, Expr], Expr]
 # What one SM of a recent card does in a nanosecond, and what they do together.
 _OPERAND_BYTE_PRODUCTS = 6000  # multiply-adds, times the bytes of an operand
 _LOADED_BYTES = 70
-_PARTIAL_BYTES = 1500  # stored by all, and read back
-_FIX_UP_NANOSECONDS = 4000  # for its launch, and the latency of a store and a load
-_SHORTEST = 2  # an item loads at least so many times the bytes that it stores
+_PARTIAL_BYTES = 1100  # stored by all, and read back
+_FIX_UP_NANOSECONDS = 3000  # for its launch, and the latency of a store and a load
 _WORTHWHILE = 32  # the saving must be one part in so many of the kernel's time
 _LONGEST = 1 << 18  # steps, as far as the estimate goes
-STRIP = 16  # columns
+_STRIP = 16  # columns
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,22 +58,23 @@ class SplitLoop:
     def share(self, order: TileOrder, workers: Expr, name: Namer = lambda _, value: value) -> tuple[Expr, Expr]:
         """`left`, in clusters, and `parts`. The first is 0 if splitting would not pay, and the second at least 1."""
         units, steps = name("units", order.units), name("steps", index.minimum(self.steps, _LONGEST))
-        left, (step_time, loaded) = name("last_wave", units % workers), self._step_costs()
-        stored = sum(total.count * total.dtype.bytes for total in self.partials)
-        least = 1 if self.is_forced else max(1, _SHORTEST * stored // max(loaded, 1))
-        parts = name("parts", index.maximum(index.minimum(workers // index.maximum(left, 1), steps // least), 1))
-        cost = left * parts * (stored * order.cluster // _PARTIAL_BYTES) + _FIX_UP_NANOSECONDS
-        saved = (steps - steps // parts) * step_time - cost
+        left, step_time = name("last_wave", units % workers), self._step_nanoseconds()
+        stored = sum(total.count * total.dtype.bytes for total in self.partials) * order.cluster
+        part_time = index.maximum(left, 1) * -(-stored // _PARTIAL_BYTES)  # what one more part of each tile adds
+        best = steps if self.is_forced else _square_root(name("ratio", steps * step_time // part_time))
+        parts = name(
+            "parts", index.maximum(index.minimum(workers // index.maximum(left, 1), index.minimum(best, steps)), 1)
+        )
+        saved = (steps - steps // parts) * step_time - parts * part_time - _FIX_UP_NANOSECONDS
         whole_time = (index.minimum(units // workers, _WORTHWHILE) + 1) * steps * step_time
         pays = values.less(1, parts) if self.is_forced else values.less(whole_time, saved * _WORTHWHILE)
         return name("left", left * values.cast(pays, INT32)), parts
 
-    def _step_costs(self) -> tuple[int, int]:
-        """A step's nanoseconds, and the bytes that it loads."""
+    def _step_nanoseconds(self) -> int:
         products, copies = walk.find(self.loop.body, ir.Gemm), walk.find(self.loop.body, ir.Copy)
         work = sum(math.prod(each.left.shape) * each.right.shape[1] * each.left.buffer.dtype.bytes for each in products)
         loaded = sum(_bytes_inside(copy.source) for copy in copies if copy.source.buffer.scope == "global")
-        return max(work // _OPERAND_BYTE_PRODUCTS, loaded // _LOADED_BYTES, 1), loaded
+        return max(work // _OPERAND_BYTE_PRODUCTS, loaded // _LOADED_BYTES, 1)
 
     def whole_binding(self) -> list[ir.Let]:
         whole = (self.first, index.lift(0)), (self.stop, self.steps), (self.slot, index.lift(-1))
@@ -88,6 +89,11 @@ class SplitLoop:
             replace(let, value=values.select(is_partial, values.cast(value, let.var.dtype), let.value))
             for let, value in zip(self.whole_binding(), (start_of(part), start_of(part + 1), slot), strict=True)
         )
+
+
+def _square_root(value: Expr) -> Expr:
+    """Roughly, as the least of three tangents."""
+    return functools.reduce(index.minimum, ((value + root * root) // (2 * root) for root in (3, 12, 48)))
 
 
 def partial_element(partials: Buffer, slot: Expr, row: Expr, column: Expr) -> tuple[Expr, ...]:
@@ -135,7 +141,7 @@ def _split_loop(kernel: ir.Kernel, loop: ir.For, context: Context) -> SplitLoop:
     slot = Var("partial", INT32, (-1, ir.PROCESSORS.high), is_index=True)
     totals = dict.fromkeys(gemm.total.buffer for gemm in walk.find(loop.body, ir.Gemm))
     rows, columns = next(iter(totals)).extents
-    width = math.gcd(columns, STRIP)
+    width = math.gcd(columns, _STRIP)
     shape = slot.high + 1, columns // width, rows, width
     partials = {
         total: build.allocate(f"{context.prefix}partials{number}", total.dtype, shape, "global")
@@ -146,8 +152,7 @@ def _split_loop(kernel: ir.Kernel, loop: ir.For, context: Context) -> SplitLoop:
 
 def _may_pay(split: SplitLoop, context: Context) -> bool:
     """With static sizes, whether it does on a typical card of the chip."""
-    workers = index.lift(context.chip.processors)
-    return split.share(TileOrder(split.traced.grid), workers)[0].high > 0
+    return split.share(TileOrder(split.traced.grid), index.lift(context.chip.processors))[0].high > 0
 
 
 def _cleared(total: Buffer) -> Statement:
