@@ -53,6 +53,17 @@ def test_an_index_that_is_written_as_a_negative_counts_from_the_end(n):
     assert_equal(INTERPRET.run(ends, a), [[*[a[-1 - i]] * 4, 7, 6, 7, 8] for i in range(n)])
 
 
+@pytest.mark.parametrize("k", [0, 1, 3])
+def test_a_run_time_negative_counts_from_the_end(target, k):
+    @T.prim_func
+    def ends(A: T.Tensor(4, "int32"), back: T.int32, Out: T.Tensor(3, "int32")):
+        with T.Kernel(1, threads=32):
+            Out[0], Out[1], Out[2] = A[-1 - back], A[-back], A[-back:][0]
+
+    a = np.int32([5, 6, 7, 8])
+    assert_equal(target.run(ends, a, k), [a[-1 - k], a[-k], a[-k:][0]])
+
+
 @pytest.mark.needs("warps")
 @pytest.mark.parametrize(("threads", "how"), [(53, "all"), (64, "first"), (64, "data"), (53, "data"), (64, "return")])
 def test_a_partial_warp_works_among_the_lanes_that_are_there(target, threads, how):

@@ -77,8 +77,8 @@ def make_quarter_bank_swizzled_layout(buffer: Any) -> Layout:
 
 
 def make_mma_swizzle_layout(shared_buf: Any, is_smooth: bool = False) -> Layout:
-    pieces = _widest(shared_buf)
-    return make_linear_layout(shared_buf) if is_smooth or pieces < 4 else _swizzled(shared_buf, pieces)
+    pieces = _pieces_in_a_row(shared_buf)
+    return make_linear_layout(shared_buf) if is_smooth or pieces % 4 else _swizzled(shared_buf, min(8, int(pieces)))
 
 
 def make_wgmma_swizzled_layout(buffer: Any, continuity: int | None = None, k_major: bool = True) -> Layout:

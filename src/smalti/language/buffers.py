@@ -148,17 +148,23 @@ def _side(key: Any, size: ir.Expr) -> tuple[Number, Number | None]:
     # As in Python, negative bounds count from the end; but [-1:3] can only mean a window over the edge.
     if key.stop is None or _is_from_end(key.stop, stop):
         start = start if key.start is None else _position(key.start, size)
-        stop = stop if key.stop is None else stop + size
+        stop = stop if key.stop is None else _position(key.stop, size)
     return Value(start), 0 if (stop - start).high < 0 else scalars.from_index(stop - start)
 
 
 def _position(key: Number, size: ir.Expr) -> ir.Expr:
     position = scalars.as_index(key)
-    return position + size if _is_from_end(key, position) else position
+    if not _is_from_end(key, position):
+        return position
+    return values.select(values.less(position, 0), position + size, position)
 
 
 def _is_from_end(key: Number, position: ir.Expr) -> bool:
-    return position.high < 0 and signs.is_negative(key)
+    """Whether it is written as a negative. `-(i - j)` is a difference rather, unless it is never positive."""
+    if not signs.is_negative(key):
+        return False
+    terms, offset = index.linear(position)
+    return position.high < 0 or (offset <= 0 and all(weight < 0 for weight in terms.values()))
 
 
 @dataclass(frozen=True, eq=False)
