@@ -28,7 +28,7 @@ _CLONE_NEWNET = 0x40000000
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "smalti.distributed.gpu.context", "smalti.kernel.cpu"]
+    ["pytest", "torch._dynamo", "torch.distributed.fsdp", "smalti.distributed.gpu.unchecked", "smalti.kernel.cpu"]
 )
 
 
@@ -112,7 +112,12 @@ class Cluster:
     """`hosts` has a letter for each rank that the job can have. Ranks with different letters share no memory."""
 
     def __init__(self, hosts, size=None, seconds=60, network=None, **options):
-        self.hosts, self.size, self.seconds, self.network = hosts, size or len(hosts), seconds, network
+        self.hosts, self.size, self.seconds, self.network = (
+            hosts,
+            len(hosts) if size is None else size,
+            seconds,
+            network,
+        )
         self.options = {"max_ranks": len(hosts), "secret": SECRET, "heartbeat_timeout": 30} | options
         self.ranks = {}
         self._started = []
@@ -123,7 +128,7 @@ class Cluster:
             for rank in range(self.size):
                 self.ranks[rank] = self.spawn(rank)
                 self.ranks[rank].start(_enter, self.size, self.store, self.options_of(rank), seconds)
-            self.addresses = self.results()[0]
+            self.addresses = next(iter(self.results()), [])
             failing.pop_all()
 
     def __getitem__(self, rank):

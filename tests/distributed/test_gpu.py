@@ -385,6 +385,16 @@ def test_a_graph_stays_right_when_a_rank_leaves_and_joins():
 
 
 @pytest.mark.gpu
+def test_a_graph_fails_until_a_loss_is_accepted():
+    with started("aaa", "cuda") as cluster:
+        cluster.run(capture)
+        cluster.kill(1)
+        assert [cluster.run(replay, 1) for _ in range(2)] == [[("RankFailure", True)] * 2] * 2
+        cluster.run(lambda _: bool(elastic.deactivate_ranks(None, [1])))
+        assert cluster.run(replay, 1) == [5] * 2
+
+
+@pytest.mark.gpu
 def test_a_graph_across_hosts_reports_its_stale_epoch():
     with started("abc", "cuda") as cluster:
         cluster.run(capture)
@@ -392,6 +402,7 @@ def test_a_graph_across_hosts_reports_its_stale_epoch():
         cluster.kill(1)
         assert cluster.run(replay, 1) == [("RankFailure", True)] * 2
         assert cluster.run(replay, 1) == [("StaleGraph", True)] * 2
+        cluster.run(lambda _: bool(elastic.deactivate_ranks(None, [1])))
         assert cluster[0].run(replay, 1, 150) == ("StaleGraph", True)  # more than NCCL's queue has room for
         cluster.run(capture)
         assert cluster.run(replay, 1) == [5] * 2

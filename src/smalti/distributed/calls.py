@@ -69,8 +69,8 @@ class Attempt:
         return stand_in
 
     def sources(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Of one tensor for each rank of the group, those for the ranks that take part."""
-        return [self.source(tensors[rank]) for rank in self.ranks]
+        """Of one tensor for each rank of the group, those for the ranks that take part. Lost last ranks need none."""
+        return [self.source(tensors[rank]) if rank < len(tensors) else NOTHING for rank in self.ranks]
 
     def targets(self, tensors: Sequence[Tensor], own: Tensor | None = None) -> list[Tensor]:
         """The same for outputs. The others get zeros, or in a warm-up `own`, as if all ranks were alike."""
@@ -78,7 +78,10 @@ class Attempt:
             if rank not in self.ranks:
                 alike = self.alone and own is not None and own.numel() == tensor.numel()
                 self._later.append((tensor, own.detach().reshape(tensor.shape) if alike and own is not None else None))
-        return [self.target(tensors[rank]) for rank in self.ranks]
+        return [self.target(tensors[rank]) if rank < len(tensors) else NOTHING for rank in self.ranks]
+
+    def is_among_all(self, size: int) -> bool:
+        return len(self.ranks) == size == self.ranks[-1] + 1
 
     def only(self, rank: int, tensor: Tensor) -> list[Tensor]:
         return [tensor if each == rank else NOTHING for each in self.ranks]
@@ -243,7 +246,7 @@ def reduce_scatter(output: Tensor, tensors: list[Tensor], op: ReduceOp, rank: in
     how = reduction(op.op, output.dtype)
 
     def run(attempt: Attempt) -> None:
-        terms = [_term(attempt, tensors[each], op) for each in attempt.ranks]
+        terms = [_term(attempt, tensors[each], op) if each < size else NOTHING for each in attempt.ranks]
         attempt.transport.reduce_scatter(attempt, terms, attempt.target(output), how)
 
     return Call(label(f"reduce_scatter({describe_all(tensors)}, {op.op.name})"), run, [output])
@@ -258,7 +261,7 @@ def reduce_scatter_single(output: Tensor, tensor: Tensor, op: ReduceOp, size: in
 
     def run(attempt: Attempt) -> None:
         rows = Pieces(_term(attempt, tensor, op), size)
-        terms = rows if len(attempt.ranks) == size else attempt.sources(rows)
+        terms = rows if attempt.is_among_all(size) else attempt.sources(rows)
         attempt.transport.reduce_scatter(attempt, terms, attempt.target(output), how)
 
     return Call(text, run, [output])
@@ -326,7 +329,7 @@ def all_to_all_single(output: Tensor, tensor: Tensor, receives: list[int], sends
     receives, sends = _splits(output, receives, size), _splits(tensor, sends, size)
 
     def run(attempt: Attempt) -> None:
-        if even and len(attempt.ranks) == size:
+        if even and attempt.is_among_all(size):
             counts = [tensor.numel() // size] * size
             attempt.compare_sizes(counts, counts, even)
             attempt.transport.exchange(

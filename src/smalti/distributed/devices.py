@@ -29,7 +29,9 @@ class Devices:
     def current(self) -> torch.device:
         return torch.device("cpu") if self.cpu_stands_in else torch.device("cuda", torch.cuda.current_device())
 
-    def new_context(self, sequencer: Sequencer, device: torch.device, seconds: float) -> "DeviceContext":
+    def new_context(
+        self, sequencer: Sequencer, device: torch.device, seconds: float, isolates: bool
+    ) -> "DeviceContext":
         from smalti.distributed.gpu import unchecked
         from smalti.distributed.gpu.context import DeviceContext
         from smalti.distributed.gpu.kernels import Kernels
@@ -39,7 +41,7 @@ class Devices:
         self._used.add(device)
         unchecked.install()
         size = self._options.gpu_staging_bytes
-        return DeviceContext(sequencer, device, self._kernels, size, seconds, unchecked.check_after_backward)
+        return DeviceContext(sequencer, device, self._kernels, size, seconds, isolates, unchecked.check_after_backward)
 
     def synchronize(self) -> None:
         """A rank that left with calls still queued would fail them for the others."""

@@ -53,8 +53,13 @@ def _one(items: list[T]) -> T:
     return items[0]
 
 
+def _ratio(whole: Tensor, part: Tensor) -> int:
+    return whole.numel() // (part.numel() or 1)
+
+
 class Group(_Base):  # type: ignore[misc]
     backend_name = BACKEND
+    isolates_transfers = False  # a failed transfer on a GPU fails no other call, and only its work tells of it
     merges_batches = True  # `batch_isend_irecv` may return one work for all its transfers
 
     def __init__(self, job: Job, sequencer: Sequencer, seconds: float, store: c10d.Store | None = None) -> None:
@@ -142,7 +147,9 @@ class Group(_Base):  # type: ignore[misc]
         return work
 
     def context_on(self, device: torch.device) -> "DeviceContext":
-        self.context = self.context or self.job.devices.new_context(self.sequencer, device, self.seconds)
+        self.context = self.context or self.job.devices.new_context(
+            self.sequencer, device, self.seconds, self.isolates_transfers
+        )
         if self.context.device != device:
             raise UsageError(f"this rank uses {self.context.device} in this group, and cannot use {device} as well")
         return self.context
@@ -150,8 +157,19 @@ class Group(_Base):  # type: ignore[misc]
     def check(self, agreed_only: bool = False) -> bool:
         return self.context.check(agreed_only) if self.context else False
 
-    def _rank_and_size(self) -> tuple[int, int]:
-        return self.own_rank, self.getSize()
+    def size_for(self, parts: int) -> int:
+        """How many parts an operand must have, if it has one for each rank and the caller has given so many."""
+        return self.sequencer.roster.size
+
+    def _rank_and_size(self, parts: int = 0) -> tuple[int, int]:
+        return self.own_rank, self.size_for(parts)
+
+    def _gather_single(self, output: Tensor, tensor: Tensor) -> calls.Call:
+        size = self.size_for(_ratio(output, tensor))
+        return calls.all_gather_single(output, tensor, size, self.sequencer.active_ranks)
+
+    def _reduce_scatter_single(self, output: Tensor, tensor: Tensor, op: dist.ReduceOp) -> calls.Call:
+        return calls.reduce_scatter_single(output, tensor, op, self.size_for(_ratio(tensor, output)))
 
     def _gathering(self, call: calls.Call, tensor: Tensor) -> calls.Call:
         if hasattr(tensor, HOLDS_OBJECT) and self.sequencer.roster.generation >= 0:
@@ -208,7 +226,7 @@ class Group(_Base):  # type: ignore[misc]
 
     @overloaded(c10d.AllgatherOptions, _LISTS, "timeout")
     def allgather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
-        call = calls.all_gather(_one(outputs), _one(tensors), *self._rank_and_size())
+        call = calls.all_gather(_one(outputs), _one(tensors), *self._rank_and_size(len(outputs[0])))
         return self._submit(self._gathering(call, tensors[0]), opts)
 
     @overloaded(c10d.AllgatherOptions, "output_lists input_list")
@@ -216,53 +234,58 @@ class Group(_Base):  # type: ignore[misc]
         if any(len(row) != len(tensors) for row in outputs):
             raise UsageError(f"the list of outputs for each rank must have {len(tensors)} tensors, as the input has")
         columns = [[row[index] for row in outputs] for index in range(len(tensors))]
-        each = [calls.all_gather(*pair, *self._rank_and_size()) for pair in zip(columns, tensors, strict=True)]
+        each = [
+            calls.all_gather(*pair, *self._rank_and_size(len(outputs))) for pair in zip(columns, tensors, strict=True)
+        ]
         return self._submit(calls.coalesced(each), opts)
 
     @overloaded(c10d.AllgatherOptions, _SINGLES, takes_lists=False)
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
-        return self._submit(calls.all_gather_single(output, tensor, self.getSize(), self.sequencer.active_ranks), opts)
+        return self._submit(self._gather_single(output, tensor), opts)
 
     @overloaded(c10d.AllgatherOptions, _SINGLES)
     def all_gather_single_coalesced(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
-        size, active = self.getSize(), self.sequencer.active_ranks
-        each = [calls.all_gather_single(*pair, size, active) for pair in zip(outputs, tensors, strict=True)]
+        each = [self._gather_single(*pair) for pair in zip(outputs, tensors, strict=True)]
         return self._submit(calls.coalesced(each), opts)
 
     @overloaded(c10d.ReduceScatterOptions, _LISTS, "op timeout")
     def reduce_scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
-        call = calls.reduce_scatter(_one(outputs), _one(tensors), opts.reduceOp, *self._rank_and_size())
+        call = calls.reduce_scatter(_one(outputs), _one(tensors), opts.reduceOp, *self._rank_and_size(len(tensors[0])))
         return self._submit(call, opts)
 
     @overloaded(c10d.ReduceScatterOptions, "output|outputTensor input|inputTensor", takes_lists=False)
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
-        return self._submit(calls.reduce_scatter_single(output, tensor, opts.reduceOp, self.getSize()), opts)
+        return self._submit(self._reduce_scatter_single(output, tensor, opts.reduceOp), opts)
 
     @overloaded(c10d.ReduceScatterOptions, _SINGLES)
     def reduce_scatter_single_coalesced(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
-        op, size = opts.reduceOp, self.getSize()
-        each = [calls.reduce_scatter_single(*pair, op, size) for pair in zip(outputs, tensors, strict=True)]
+        each = [
+            self._reduce_scatter_single(output, tensor, opts.reduceOp)
+            for output, tensor in zip(outputs, tensors, strict=True)
+        ]
         return self._submit(calls.coalesced(each), opts)
 
     @overloaded(c10d.GatherOptions, _LISTS, "root timeout")
     def gather(self, outputs: list[list[Tensor]], tensors: list[Tensor], opts: Any) -> Work:
-        call = calls.gather(_one(outputs) if outputs else [], _one(tensors), opts.rootRank, *self._rank_and_size())
+        rows = _one(outputs) if outputs else []
+        call = calls.gather(rows, _one(tensors), opts.rootRank, *self._rank_and_size(len(rows)))
         return self._submit(self._gathering(call, tensors[0]), opts)
 
     @overloaded(c10d.ScatterOptions, _LISTS, "root timeout")
     def scatter(self, outputs: list[Tensor], tensors: list[list[Tensor]], opts: Any) -> Work:
         rows = _one(tensors) if tensors else []
-        return self._submit(calls.scatter(_one(outputs), rows, opts.rootRank, *self._rank_and_size()), opts)
+        return self._submit(calls.scatter(_one(outputs), rows, opts.rootRank, *self._rank_and_size(len(rows))), opts)
 
     @overloaded(c10d.AllToAllOptions, _LISTS)
     def alltoall(self, outputs: list[Tensor], tensors: list[Tensor], opts: Any) -> Work:
-        return self._submit(calls.all_to_all(outputs, tensors, self.getSize()), opts)
+        return self._submit(calls.all_to_all(outputs, tensors, self.size_for(len(tensors))), opts)
 
     @overloaded(c10d.AllToAllOptions, "output input output_split_sizes input_split_sizes", "timeout", takes_lists=False)
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, receives: list[int], sends: list[int], opts: Any
     ) -> Work:
-        return self._submit(calls.all_to_all_single(output, tensor, receives, sends, self.getSize()), opts)
+        size = self.size_for(len(sends)) if sends else self.getSize()
+        return self._submit(calls.all_to_all_single(output, tensor, receives, sends, size), opts)
 
     # The names before torch 2.13.
     _allgather_base = all_gather_single

@@ -27,6 +27,7 @@ class Job:
     """`node.changed` guards the attributes that messages change."""
 
     node: Node
+    sequencer_type = Sequencer
 
     def __init__(self, store: Store, rank: int, size: int, options: Options, seconds: float) -> None:
         self.sequencers: dict[str, Sequencer] = {}
@@ -37,13 +38,13 @@ class Job:
         self._groups_made: Counter[tuple[object, ...]] = Counter()
         self.devices = Devices(options)
         if options.is_extension or options.seeds:
-            rendezvous.join(store, rank, options, seconds, self._attach)
+            rendezvous.join(store, rank, options, seconds, self.attach)
             roster = Roster((self.node.me,), max(size, rank + 1), generation=-1)
         else:
-            rendezvous.found(store, rank, size, options, seconds, self._attach)
+            rendezvous.found(store, rank, size, options, seconds, self.attach)
             roster = Roster(self.node.founders, size)
         self.seats = roster  # the world's roster at the start of its current generation
-        self.world = self._add(WORLD, range(self.node.rules.max_ranks), roster, self.node.rules.on_failure)
+        self.world = self.add(WORLD, range(self.node.rules.max_ranks), roster, self.node.rules.on_failure)
         _jobs.add(self)
 
     def new_sequencer(self, ranks: Sequence[int], on_failure: str) -> Sequencer:
@@ -54,15 +55,17 @@ class Job:
         generation = max(self.seats.generation, 0)
         self._groups_made[generation, *ranks] += 1
         name = f"ranks {','.join(map(str, ranks))} #{generation}.{self._groups_made[generation, *ranks]}"
-        if self.seats.generation < 0 or self.world.dismissed:
-            return self._add(name, ranks, Roster((self.node.me,), len(ranks), generation=-1), on_failure)
-        seated = {member.rank: member for member in self.seats.members}
-        members = tuple(seated[rank] for rank in sorted(ranks) if rank in seated)
-        return self._add(name, ranks, Roster(members, len(ranks)), on_failure)
+        return self.add(name, ranks, self.first_roster(ranks), on_failure)
 
-    def _add(self, name: str, ranks: Sequence[int], roster: Roster, on_failure: str) -> Sequencer:
+    def first_roster(self, ranks: Sequence[int], joins: bool = False) -> Roster:
+        if joins or self.seats.generation < 0 or self.world.dismissed:
+            return Roster((self.node.me,), len(ranks), generation=-1)
+        seated = {member.rank: member for member in self.seats.members}
+        return Roster(tuple(seated[rank] for rank in sorted(ranks) if rank in seated), len(ranks))
+
+    def add(self, name: str, ranks: Sequence[int], roster: Roster, on_failure: str) -> Sequencer:
         with self.node.changed:
-            sequencer = self.sequencers[name] = Sequencer(self.node, name, ranks, roster, on_failure)
+            sequencer = self.sequencers[name] = self.sequencer_type(self.node, name, ranks, roster, on_failure)
             sequencer.dismiss(self._dismissals.get(name, -1))
         return sequencer
 
@@ -86,7 +89,7 @@ class Job:
             self.tickets[group] = ticket
             self.node.mesh.send(list(self.node.mesh.links), Waiting(group, ticket))
 
-    def _attach(self, node: Node) -> None:
+    def attach(self, node: Node) -> None:
         self.node = node
         self.mailbox = Mailbox(node)
         node.handlers.update({Waiting: self._on_waiting, Welcome: self._on_welcome, Dismissed: self._on_dismissal})

@@ -94,7 +94,7 @@ class Sequencer:
     def submit(self, call: Call, seconds: float, asynchronous: bool) -> Work:
         if asynchronous or self._backlog or self._closed:
             return self.enqueue(call, seconds, PendingWork(call.outputs))
-        return Work(call.outputs, self._run(call, seconds))
+        return Work(call.outputs, self.run(call, seconds))
 
     def settle(self, text: bytes, run: Callable[[Attempt], None], seconds: float) -> list[int]:
         """Make a call among those who are left, and return the ranks that it has lost instead of raising."""
@@ -103,7 +103,7 @@ class Sequencer:
         return sorted(set(before) - set(self.active_ranks()))
 
     def enqueue(self, call: Call, seconds: float, work: PendingWork) -> Work:
-        return self.defer(partial(self._run, call, seconds), work)
+        return self.defer(partial(self.run, call, seconds), work)
 
     def defer(self, task: Task, work: PendingWork) -> Work:
         """Run `task` on the group's own thread, in its turn."""
@@ -175,7 +175,7 @@ class Sequencer:
         else:
             work.finish(ranks, None)
 
-    def _run(self, call: Call, seconds: float) -> tuple[int, ...]:
+    def run(self, call: Call, seconds: float) -> tuple[int, ...]:
         """Returns the contributors."""
         with self._turn:
             if self.unaccepted and self.refuses(call):
@@ -211,7 +211,7 @@ class Sequencer:
                 return session.ranks
             except Differ as difference:
                 assert session
-                self._compare(dict(zip(session.ranks, difference.tags, strict=True)))
+                self.compare(dict(zip(session.ranks, difference.tags, strict=True)))
             except Interrupted as interruption:
                 self._abandon_view()
                 self.node.check()
@@ -259,15 +259,15 @@ class Sequencer:
         missing = call.needs and [rank for rank in call.needs if rank not in ranks]
         if missing or (lost and self.raises and not call.drops):
             attempt.barrier()
-            gone = self._drop_all_but(ranks)
+            gone = self.drop_all_but(ranks)
             cause = f"{name_ranks(missing)} is not active, and {call.why}" if missing else f"lost {name_ranks(gone)}"
             raise self.failure({*gone, *missing}, f"{call.label.decode()} failed and changed nothing: {cause}")
         call.run(attempt)
         attempt.commit()
         if lost:
-            self._drop_all_but(ranks)
+            self.drop_all_but(ranks)
 
-    def _drop_all_but(self, ranks: tuple[int, ...]) -> list[int]:
+    def drop_all_but(self, ranks: tuple[int, ...]) -> list[int]:
         gone = [rank for rank in self.active_ranks() if rank not in ranks]
         if gone:
             members = tuple(member for member in self.roster.members if self.rank_of(member) in ranks)
@@ -276,7 +276,7 @@ class Sequencer:
                 self.unaccepted |= set(gone)
         return gone
 
-    def _compare(self, tags: dict[int, tuple[int, bytes]]) -> None:
+    def compare(self, tags: dict[int, tuple[int, bytes]]) -> None:
         """Returns if this rank is to try again, because others were only catching up with calls that have timed out."""
         if ahead := [rank for rank, (sequence, _) in tags.items() if sequence > self.sequence]:
             own = tags[self.rank_of(self.node.me)][1].decode()

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from smalti.distributed.control.messages import Member
 from smalti.distributed.errors import CollectiveTimeout, UsageError, name_ranks
-from smalti.distributed.gpu.streams import return_stream, take_stream
+from smalti.distributed.gpu.streams import Courier
 from smalti.distributed.group import AnyGroup, Group, find_group
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.tensors import MOST_RANKS, AnyDevice, device_of, mask_of, ranks_in, tensor_at
@@ -53,8 +53,7 @@ class GroupWords:
             self._all = tensor_at(device, self._window.address, "int64", (len(Word),), (1,), self._window)
             self._all.copy_(torch.tensor([sequencer.rank_of(sequencer.node.me)] + [0] * (len(Word) - 1), device="cpu"))
             self.for_kernels = self._all[: Word.CHECKS]
-        self._stream = take_stream(self._all.device)
-        weakref.finalize(self, return_stream, self._all.device, self._stream)
+        self._courier = Courier(self._all.device)
         self.shared_generation: int | None = None  # of the roster whose ranks' words are mapped
         self.checks, self._has_raised = 0, False
         self._written: dict[Word, int] = {}
@@ -81,7 +80,7 @@ class GroupWords:
             gone = mask_of({rank % _GONE_BITS for rank in dead} | inactive)
             if gone != self._gone:
                 self._gone = gone
-                self._write_gone()
+                self._courier.write(self._window.address + 4, ctypes.c_uint32(gone))
 
     def add_peers(self, stacked: Tensor, ranks: Iterable[int], checks: int) -> None:
         """`stacked` has the words of these ranks. All count on from one number of checks."""
@@ -123,17 +122,6 @@ class GroupWords:
     def _write(self, word: Word, value: int) -> None:
         self._all[word].copy_(torch.tensor(value, device="cpu"))
         self._written[word] = value
-
-    def _write_gone(self) -> None:
-        """On a stream of its own, since the others may be waiting for this."""
-        address, device = self._window.address + 4, self.device
-        if device == CPU:
-            ctypes.c_uint32.from_address(address).value = self._gone
-            return
-        source, stream = ctypes.c_uint32(self._gone), self._stream.cuda_stream
-        with device.driver.setting_up(device.index):
-            device.driver.call("copy_to_device", *map(ctypes.c_uint64, (address, ctypes.addressof(source), 4, stream)))
-            device.driver.synchronize(stream)
 
 
 @dataclass

@@ -41,6 +41,9 @@ class Work(dist.Work):
     def exception(self) -> BaseException | None:
         return self.error
 
+    def settle(self) -> None:
+        """Make the host wait until it has finished, well or not."""
+
     def synchronize(self) -> None:
         self.wait()
 

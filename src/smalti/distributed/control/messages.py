@@ -1,4 +1,4 @@
-"""All that ranks say to each other over control links. A change here needs a new `frames.VERSION`."""
+"""All that ranks say to each other over control links. A change to one needs a new `frames.VERSION`."""
 
 from dataclasses import dataclass, field
 
@@ -207,6 +207,25 @@ class Dismissed(Message):
     generation: int
 
 
+# Groups in which any one rank may change the roster, and newcomers bring their own numbers.
+
+
+@dataclass(frozen=True, slots=True)
+class Seating(Message):
+    """The job's rank for each of a group's, as far as the sender knows them, and otherwise a negative number."""
+
+    group: str
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Summons(Message):
+    """The sender's next call, after the one with this number, changes the roster. All are to take part."""
+
+    group: str
+    sequence: int
+
+
 # Matching sends with receives.
 
 
@@ -239,5 +258,5 @@ class Withdrawn(Message):
 
 KINDS: tuple[type[Message], ...] = (
     *(Hello, Status, Join, Report, Prepare, Promise, Accept, Accepted, Install, Shun, Record, Gone),
-    *(Post, Waiting, Welcome, Dismissed, Offer, Matched, Withdrawn),
+    *(Post, Waiting, Welcome, Dismissed, Offer, Matched, Withdrawn, Seating, Summons),
 )

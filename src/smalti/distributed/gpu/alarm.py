@@ -27,8 +27,9 @@ class Alarm:
     `notice` is in host memory, and has this group's failures alone.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.word = _word_of(device)
+    def __init__(self, device: torch.device, is_shared: bool = True) -> None:
+        with torch.inference_mode(False):
+            self.word = _word_of(device) if is_shared else torch.tensor([0], device=device)
         self._page = Page(device, 1)
         self.notice = self._page.on_device
         _alarms.add(self)

@@ -57,10 +57,10 @@ class QueuedTransfer(StreamWork):
     def is_completed(self) -> bool:
         return self.is_queued.is_set() and (not self.event or super().is_completed())
 
-    def finish_on_device(self) -> None:
+    def settle(self) -> None:
         self._await_stream(None)
         if self.event:
-            super().finish_on_device()
+            super().settle()
 
     def get_future(self) -> Any:
         self._await_stream(None)
@@ -95,7 +95,7 @@ class Channel:
 
     def __init__(self, peer: int, queue: Queue, alarm: Alarm) -> None:
         self.peer, self.members = peer, queue.sequencer.roster.members
-        self._queue, self._alarm = queue, alarm
+        self._queue, self.alarm = queue, alarm
         self._is_wanted = False  # it is connected, or on its way
         self._error: DistributedError | None = None  # on the host
         self._seconds = 0.0
@@ -209,7 +209,7 @@ class Channel:
         event = None
         try:
             with made_current(queue.device), OnStream(queue.device, queue.stream):
-                self._alarm.sound(Cause.LATE if isinstance(self._error, TimeoutError) else Cause.HALTED)
+                self.alarm.sound(Cause.LATE if isinstance(self._error, TimeoutError) else Cause.HALTED)
                 event = mark(queue.device, queue.stream)
         finally:
             transfer.put_on(queue.stream, event)

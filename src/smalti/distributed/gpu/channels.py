@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from smalti.distributed.errors import CollectiveMismatch, DistributedError, UsageError, name_ranks
+from smalti.distributed.gpu.alarm import Alarm
 from smalti.distributed.gpu.channel import Channel, QueuedTransfer
 from smalti.distributed.gpu.faults import SINCE, Inherited
 from smalti.distributed.gpu.layout import Cause
@@ -29,15 +30,24 @@ class _Batch(threading.local):
 
 
 class Channels:
-    """`errors` holds what has failed, until the device context raises it."""
+    """`errors` holds what has failed, until the device context raises it.
+
+    If it `isolates`, each channel has an alarm of its own, and only a transfer's work tells that it has failed.
+    """
 
     def __init__(
-        self, group: Sequencer, resources: Resources, size: int, wait: Callable[[], object], check: Callable[[], object]
+        self,
+        group: Sequencer,
+        resources: Resources,
+        size: int,
+        isolates: bool,
+        wait: Callable[[], object],
+        check: Callable[[], object],
     ) -> None:
         self.errors: list[DistributedError | Inherited] = []
         self._group, self._resources, self._rank = group, resources, group.rank_of(resources.node.me)
-        self._new_queue = partial(Queue, resources=resources, size=min(size, _CHANNEL_BYTES), wait=wait, check=check)
-        self._check = check
+        self._new_queue = partial(Queue, size=min(size, _CHANNEL_BYTES), wait=wait, check=check)
+        self._check, self._isolates = check, isolates
         self.is_used = False
         self._channels: dict[Ends, Channel] = {}
         self._unmatched: deque[tuple[QueuedTransfer, Any]] = deque()  # to or from this rank itself, with their events
@@ -98,7 +108,10 @@ class Channels:
         with self._lock:
             present = [member for member in self._group.roster.members if self._resources.node.is_present(member)]
             for ends, channel in list(self._channels.items()):
-                if error := channel.review(self._group, is_alarmed):
+                error = channel.review(self._group, is_alarmed or self._isolates)
+                if self._isolates:
+                    channel.alarm.clear()
+                elif error:
                     self.errors.append(error)
                 if any(member not in present for member in channel.members):
                     self._give_up(ends)
@@ -133,7 +146,10 @@ class Channels:
     def _channel(self, ends: Ends) -> Channel:
         if ends not in self._channels:
             peer = sum(ends) - self._rank
-            self._channels[ends] = Channel(peer, self._new_queue(self._pair(ends)), self._resources.alarm)
+            resources = self._resources
+            if self._isolates:
+                resources = resources._replace(alarm=Alarm(resources.device, is_shared=False))
+            self._channels[ends] = Channel(peer, self._new_queue(self._pair(ends), resources), resources.alarm)
         return self._channels[ends]
 
     def _pair(self, ends: Ends) -> Sequencer:

@@ -48,7 +48,7 @@ contexts: list["DeviceContext"] = []  # the open ones of this process
 class DeviceContext:
     """`seconds` is the group's timeout, and `size` that of a peer transport's buffers.
 
-    `check_after_backward` is called for each collective that a backward pass makes.
+    `isolates` is as for `Channels`. `check_after_backward` is called for each collective that a backward pass makes.
     """
 
     def __init__(
@@ -58,6 +58,7 @@ class DeviceContext:
         kernels: Kernels,
         size: int,
         seconds: float,
+        isolates: bool,
         check_after_backward: Callable[[], None],
     ) -> None:
         if len(sequencer.ranks) > layout.MOST_RANKS:
@@ -69,13 +70,13 @@ class DeviceContext:
         self._node, self._alarm, self._check_after_backward = sequencer.node, Alarm(device), check_after_backward
         resources = Resources(self._node, device, kernels, self._alarm)
         self._queue = Queue(sequencer, resources, size, self._inspect, self.check)
-        self.channels = Channels(sequencer, resources, size, self._inspect, self.check)
+        self.channels = Channels(sequencer, resources, size, isolates, self._inspect, self.check)
         self._roster: Roster | None = None
         self._error: Problem | None = None
         self._calls = self._transfers_since_failure = 0
         self._window: deque[tuple[int, Any, Receipt]] = deque()  # a count of calls, an event, and the call before it
         self._has_news = False
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         contexts.append(self)
 
     @property
@@ -98,7 +99,7 @@ class DeviceContext:
             self._calls += 1
             if not self._calls % _STRIDE:
                 self._slide_window()
-        with self._lock:
+        with self.lock:
             if sequencer.roster is not self._roster or sequencer.dismissed:
                 self.renew(seconds)
             self._has_news = True
@@ -124,6 +125,13 @@ class DeviceContext:
         self.channels.drain()
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def wait_for_collectives(self) -> None:
+        self._queue.synchronize()
+
+    def is_idle(self) -> bool:
+        """Whether its collectives have all finished."""
+        return self._queue.is_idle()
 
     def take_news(self) -> bool:
         """Whether calls may have been queued since this was last asked. The host never sees a graph's replay."""
@@ -155,7 +163,7 @@ class DeviceContext:
     def review(self) -> tuple[list[Problem], bool]:
         """What has failed, and whether all ranks know of it. If a collective has, they all call this."""
         self.sequencer.drain()
-        with self._lock, made_current(self.device):
+        with self.lock, made_current(self.device):
             self.is_reviewing = True
             try:
                 fault = self._inspect()
@@ -172,7 +180,7 @@ class DeviceContext:
             return problems, bool(self._error or stale)
 
     def forget_errors(self) -> None:
-        with self._lock, made_current(self.device):
+        with self.lock, made_current(self.device):
             self._error = None
             self.channels.errors.clear()
             self._queue.set_status(0)
@@ -184,7 +192,7 @@ class DeviceContext:
     def renew(self, seconds: float, afresh: bool = False) -> None:
         """Start the collectives among those who are left. All call this, and a fault stays until the next `check`."""
         self._refuse_capture()
-        with self._lock, made_current(self.device):
+        with self.lock, made_current(self.device):
             fault = self._look() if self.has_collectives and not afresh else Fault()
             self._require_active()
             if self._error is None and fault.status == Cause.DIFFERENT:
@@ -201,12 +209,12 @@ class DeviceContext:
         if self.has_collectives and self.sequencer.roster is not self._roster:
             self.renew(self.seconds)
         else:
-            with self._lock, made_current(self.device):
+            with self.lock, made_current(self.device):
                 self._queue.note_losses()
 
     def follow(self, newcomers: Sequence[int] = ()) -> None:
         """After ranks were activated or deactivated. A newcomer has no past."""
-        with self._lock, made_current(self.device):
+        with self.lock, made_current(self.device):
             self.synchronize()
             self.channels.review(bool(self._alarm.causes))
             if self.sequencer.rank_of(self._node.me) in newcomers:
@@ -214,7 +222,7 @@ class DeviceContext:
 
     def close(self) -> DistributedError | None:
         """Gives the failure that nothing has raised, if there is one."""
-        with self._lock, made_current(self.device):
+        with self.lock, made_current(self.device):
             self.synchronize()
             error = self.unraised_error()
             contexts.remove(self)

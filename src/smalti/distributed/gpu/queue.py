@@ -257,8 +257,8 @@ class QueuedWork(StreamWork):
     def is_completed(self) -> bool:
         return super().is_completed() if self._has_own_event() else self._queue.is_idle()
 
-    def finish_on_device(self) -> None:
-        super().finish_on_device() if self._has_own_event() else self._queue.synchronize()
+    def settle(self) -> None:
+        super().settle() if self._has_own_event() else self._queue.synchronize()
 
     def has_failed(self) -> bool:
         if self._queue.issued[self._captured] - self._number >= _TICKETS:

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import weakref
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -31,6 +32,27 @@ def take_stream(device: torch.device) -> Any:
 def return_stream(device: torch.device, stream: Any) -> None:
     """It is kept for reuse, as torch's allocator keeps memory for it."""
     _spare[device].append(stream)
+
+
+class Courier:
+    """Writes to a device's memory at once, whatever its streams are waiting for, and also during a capture."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device_of(device), take_stream(device)
+        weakref.finalize(self, return_stream, device, self._stream)
+
+    def write(self, address: int, source: Any) -> None:
+        """`source` is a ctypes object."""
+        device, size = self._device, ctypes.sizeof(source)
+        if device.platform == "cpu":
+            ctypes.memmove(address, ctypes.addressof(source), size)
+            return
+        stream = self._stream.cuda_stream
+        with device.driver.setting_up(device.index):
+            device.driver.call(
+                "copy_to_device", *map(ctypes.c_uint64, (address, ctypes.addressof(source), size, stream))
+            )
+            device.driver.synchronize(stream)
 
 
 def current_stream(device: torch.device) -> Any:

@@ -33,12 +33,12 @@ class StreamWork(Work):
         """Of a call that the device has finished."""
         raise NotImplementedError
 
-    def finish_on_device(self) -> None:
+    def settle(self) -> None:
         self.event.synchronize()
 
     def confirm(self) -> None:
         """Wait for the device to finish it, and raise if it has failed."""
-        self.finish_on_device()
+        self.settle()
         if self.has_failed():
             self.check()
             raise_failure(self.describe())
