@@ -20,7 +20,8 @@ from smalti.ir.dtypes import INT32
 
 _TEXTS = {
     "relu": "max.s32.relu $y, $a, $a;",
-    "xor": "xor.b{0} $y, $a, $b;",
+    "xor_32": "lop3.b32 $y, $a, $b, 0, 0x3c;",  # ptxas would see through a plain xor with zero
+    "xor_64": "xor.b64 $y, $a, $b;",
     "subtract": "{{ .reg .b{0} t; not.b{0} t, $b; add.s{0} t, t, 1; add.s{0} $y, $a, t; }}",
     "magnitude": "{{ .reg .b{0} s, t; shr.s{0} s, $a, {1}; xor.b{0} t, $a, s; sub.s{0} $y, t, s; }}",
 }
@@ -35,8 +36,9 @@ class Detour(NamedTuple):
     def instruction(self, bits: int) -> ptx.Instruction:
         constraint: ptx.Constraint = "l" if bits == 64 else "r"
         given = [ptx.Operand(name, constraint) for name in "ab"[: len(self.operands)]]
-        text, operands = _TEXTS[self.name].format(bits, bits - 1), (ptx.Operand("y", constraint, "="), *given)
-        return ptx.Instruction(f"{self.name}_{bits}", text, operands, touches_memory=False, volatile=False)
+        name, operands = f"{self.name}_{bits}", (ptx.Operand("y", constraint, "="), *given)
+        text = (_TEXTS.get(name) or _TEXTS[self.name]).format(bits, bits - 1)
+        return ptx.Instruction(name, text, operands, touches_memory=False, volatile=False)
 
 
 class Detours:
@@ -73,7 +75,7 @@ class Detours:
             return None
         if name == "max":
             return Detour("relu", (extremes[0],)) if has_zero and extremes[0].dtype is INT32 else None
-        return None if (has_zero and last.dtype.bits >= 32) or first is last else Detour("xor", (first, last))
+        return None if first is last else Detour("xor", (first, last))
 
     def _of_sum(self, node: ir.Sum) -> Detour | None:
         negated = {term: -weight for term, weight in node.terms if weight < 0 and not self._folds(term)}
