@@ -6,6 +6,17 @@ def launch(
 ) -> object:
     """Check a call and run it. Unless it is `direct`, a call that a framework must see is sent there instead."""
 
+def bind_call(
+    launcher: object, executables: dict[int, object], roles: bytes, arguments: tuple[object, ...], direct: bool, /
+) -> bytes:
+    """Check a direct call, and give its slots instead of running it. Slot i is the int64 for parameter i."""
+
+def run_bound(steps: tuple[tuple[object, bytes, bytes], ...], stream: int, values: list[int], /) -> None:
+    """Run bound calls, with no checks. A step is an executable, its slots, and pairs of bytes.
+
+    Each pair names a parameter, and the one of `values` that is added to its slot.
+    """
+
 def call_key(arguments: tuple[object, ...], keywords: dict[str, object], run_time: frozenset[int | str], /) -> Hashable:
     """What a call's own arguments say of its kernel, or None if that cannot be told cheaply."""
 

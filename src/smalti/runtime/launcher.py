@@ -75,6 +75,10 @@ class Launcher(Operator):
     def run(self, arguments: tuple[Any, ...]) -> Any:
         return self._launch(self, self._executables, self._roles, arguments, True)
 
+    def bind(self, arguments: tuple[Any, ...]) -> bytes:
+        """The slots of a call, for `_native.run_bound`."""
+        return _native.bind_call(self, self._executables, self._roles, arguments, True)
+
     def code(self, device: Device) -> Code:
         with self._lock:
             if device not in self._codes:

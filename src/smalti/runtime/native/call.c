@@ -12,6 +12,7 @@ typedef struct {
     Py_ssize_t first; /* the first tensor, which sets the device, the stream and the kind of the outputs */
     const Kind *autograd, *divert;
     void *stream;
+    bool binds; /* it is only checked, and gives its slots */
 } Call;
 
 static PyObject *take_exception(void) {
@@ -244,6 +245,7 @@ static PyObject *execute(const Call *call, PyObject *example) {
     Fault fault;
     if (!bind_views(executable, call->views, call->count, slots, &fault))
         return raise_fault(executable, call->views, call->count, slots, fault), NULL;
+    if (call->binds) return PyBytes_FromStringAndSize((const char *)slots, sizeof slots);
     PyObject *tensors = allocate(call, executable, example, slots), *result = NULL;
     if (tensors && mark_written(call, executable) && run(call, executable, slots, tensors))
         result = pick_results(tensors, executable->results);
@@ -251,8 +253,7 @@ static PyObject *execute(const Call *call, PyObject *example) {
     return result;
 }
 
-/* launch(launcher, executables, roles, arguments, direct) */
-PyObject *launch(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t given_count) {
+static PyObject *call_with(PyObject *const *given, Py_ssize_t given_count, bool binds) {
     if (given_count != 5 || !PyDict_Check(given[1]) || !PyBytes_Check(given[2]) || !PyTuple_Check(given[3]))
         return PyErr_Format(PyExc_TypeError, "launch takes a launcher, a dict, bytes, a tuple and a bool");
     Py_ssize_t count = PyBytes_Size(given[2]);
@@ -262,7 +263,7 @@ PyObject *launch(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t
     const Kind *kinds[count + 1];
     for (Py_ssize_t i = 0; i <= count; i++) views[i].present = false, keep[i] = NULL;
     Call call = {given[0], given[1], given[3], PyBytes_AsString(given[2]), count, given[4] == Py_True, views, keep, kinds,
-                 .first = -1};
+                 .first = -1, .binds = binds};
     bool ready = true;
     for (Py_ssize_t i = 0; ready && i < count; i++) ready = read_argument(&call, i);
     if (ready && call.first < 0) ready = read_stand_in(&call, &stand_in);
@@ -271,4 +272,40 @@ PyObject *launch(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t
     if (stand_in) Py_DECREF(stand_in);
     for (Py_ssize_t i = 0; i <= count; i++) Py_XDECREF(keep[i]);
     return result;
+}
+
+/* launch(launcher, executables, roles, arguments, direct) */
+PyObject *launch(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) { return call_with(given, count, false); }
+
+PyObject *bind_call(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) { return call_with(given, count, true); }
+
+/* One of `run_bound`'s steps. */
+static bool run_step(PyObject *step, void *stream, PyObject *values) {
+    PyObject *capsule;
+    const char *bound, *patches;
+    Py_ssize_t bound_bytes, patch_bytes;
+    if (!PyArg_ParseTuple(step, "Oy#y#", &capsule, &bound, &bound_bytes, &patches, &patch_bytes)) return false;
+    const Executable *executable = executable_of(capsule);
+    if (!executable) return false;
+    int64_t slots[executable->slots.count];
+    if ((size_t)bound_bytes != sizeof slots || executable->parameters.count > executable->given || executable->engine == IN_PYTHON)
+        return PyErr_SetString(PyExc_ValueError, "this step is no bound call of native code that allocates nothing"), false;
+    memcpy(slots, bound, sizeof slots);
+    for (Py_ssize_t at = 0; at + 1 < patch_bytes; at += 2) {
+        unsigned char parameter = patches[at];
+        PyObject *value = PyList_GetItem(values, parameter < executable->given ? (unsigned char)patches[at + 1] : -1);
+        if (!value) return false;
+        slots[parameter] += PyLong_AsLongLong(value);
+    }
+    return !PyErr_Occurred() && run(&(Call){.stream = stream}, executable, slots, NULL);
+}
+
+/* run_bound(steps, stream, values) */
+PyObject *run_bound(PyObject *Py_UNUSED(module), PyObject *const *given, Py_ssize_t count) {
+    if (count != 3 || !PyTuple_Check(given[0]) || !PyList_Check(given[2]))
+        return PyErr_Format(PyExc_TypeError, "run_bound takes a tuple, a stream and a list");
+    void *stream = PyLong_AsVoidPtr(given[1]);
+    for (Py_ssize_t i = 0; i < PyTuple_Size(given[0]); i++)
+        if (PyErr_Occurred() || !run_step(PyTuple_GetItem(given[0], i), stream, given[2])) return NULL;
+    Py_RETURN_NONE;
 }

@@ -5,6 +5,8 @@
 
 static PyMethodDef functions[] = {
     {"launch", FAST(launch), NULL},
+    {"bind_call", FAST(bind_call), NULL},
+    {"run_bound", FAST(run_bound), NULL},
     {"call_key", FAST(call_key), NULL},
     {"find_route", FAST(find_route), NULL},
     {"guards_hold", FAST(guards_hold), NULL},

@@ -27,6 +27,8 @@ PyObject *describe_tensor(PyObject *module, PyObject *object);
 PyObject *bind_libtorch(PyObject *module, PyObject *arguments);
 PyObject *export_tensor(PyObject *module, PyObject *arguments);
 PyObject *launch(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *bind_call(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
+PyObject *run_bound(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *interrupt_check_address(PyObject *module, PyObject *nothing);
 PyObject *call_key(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
 PyObject *find_route(PyObject *module, PyObject *const *arguments, Py_ssize_t count);
