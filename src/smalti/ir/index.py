@@ -4,8 +4,9 @@ The normal form is a constant plus weighted terms. Common factors are always mov
 so the greatest known divisor of an expression is just that of its weights and its constant.
 """
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from smalti.ir.dtypes import INT32, INT64
 from smalti.ir.expr import Atom, AtomKind, Const, Expr, Index, Op, Sum, Var
@@ -13,6 +14,7 @@ from smalti.ir.expr import Atom, AtomKind, Const, Expr, Index, Op, Sum, Var
 Terms = dict[Expr, int]
 
 _PROOF_DEPTH = 10
+_remembered = functools.lru_cache(1 << 12)  # nodes never change, and a tile's accesses repeat the same arithmetic
 
 
 def lift(value: Index) -> Expr:
@@ -77,6 +79,7 @@ def weighted(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Expr:
     return combine(total, offset)
 
 
+@_remembered
 def add(left: Index, right: Index, scale: int = 1) -> Expr:
     return weighted(((left, 1), (right, scale)))
 
@@ -104,6 +107,7 @@ def _atom(kind: AtomKind, left: Expr, right: Expr) -> Expr:
     return lift(atom.low) if atom.low == atom.high else atom
 
 
+@_remembered
 def multiply(left: Index, right: Index) -> Expr:
     (left_terms, left_offset), (right_terms, right_offset) = linear(left), linear(right)
     if not right_terms:
@@ -149,6 +153,7 @@ def _negates(value: Index) -> bool:
     return lift(value).low > INT64.limits[0]
 
 
+@_remembered
 def floordiv(left: Index, right: Index) -> Expr:
     by = constant(right)
     if by is None or by == 0:
@@ -172,6 +177,7 @@ def floordiv(left: Index, right: Index) -> Expr:
     return whole + _atom("floordiv", rest, lift(by))
 
 
+@_remembered
 def floormod(left: Index, right: Index) -> Expr:
     by = constant(right)
     if by is None or by == 0:
@@ -222,7 +228,14 @@ def xor(left: Index, right: Index) -> Expr:
     return _atom("xor", maximum(left, 0), maximum(right, 0))
 
 
-BUILDERS = {"mul": multiply, "floordiv": floordiv, "floormod": floormod, "min": minimum, "max": maximum, "xor": xor}
+BUILDERS: dict[str, Callable[[Index, Index], Expr]] = {
+    "mul": multiply,
+    "floordiv": floordiv,
+    "floormod": floormod,
+    "min": minimum,
+    "max": maximum,
+    "xor": xor,
+}
 
 
 def row_major(shape: Sequence[Index]) -> tuple[Expr, ...]:
@@ -247,6 +260,7 @@ def _is_below(value: Index, limit: Index) -> bool:
     return proves_ordered(0, value) and proves_ordered(add(value, 1), limit)
 
 
+@_remembered
 def proves_ordered(left: Index, right: Index) -> bool:
     """Whether left <= right is certain."""
     return _never_negative(add(right, left, -1), _PROOF_DEPTH)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -16,27 +17,26 @@ Node = TypeVar("Node")
 Kind = TypeVar("Kind", bound=Statement)
 
 _BODIES = ("body", "otherwise")
+_ANNOTATIONS = ("span", "placement", "layout")
 _BINDERS = ("var", "vars", "result", "thread")
 _PARTS = (Region, Matrix, Descriptor, TensorMap)
 _remembered = functools.lru_cache(1 << 13)  # statements never change, and pass after pass asks the same of them
 
 
-def _fields(node: object) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    kind: type = type(node)
-    return _fields_of_class(kind)
+class _Fields(dict[type, tuple[tuple[str, ...], tuple[str, ...]]]):
+    """For each class, the names of its operands and of its bodies."""
+
+    def __missing__(self, kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        names = [field.name for field in dataclasses.fields(kind) if field.name not in (*_ANNOTATIONS, *_BINDERS)]
+        operands = tuple(name for name in names if name not in _BODIES)
+        return self.setdefault(kind, (operands, tuple(name for name in names if name in _BODIES)))
 
 
-@functools.cache
-def _fields_of_class(kind: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names of a class's operands, and of its bodies."""
-    names = [
-        field.name for field in dataclasses.fields(kind) if field.name not in ("span", "placement", "layout", *_BINDERS)
-    ]
-    return tuple(name for name in names if name not in _BODIES), tuple(name for name in names if name in _BODIES)
+_FIELDS = _Fields()
 
 
 def bodies(statement: Statement) -> list[Body]:
-    return [getattr(statement, name) for name in _fields(statement)[1]]
+    return [getattr(statement, name) for name in _FIELDS[type(statement)][1]]
 
 
 def bound(statement: Statement) -> tuple[Var, ...]:
@@ -48,11 +48,12 @@ def bound(statement: Statement) -> tuple[Var, ...]:
 
 def statements(body: Iterable[Statement]) -> Iterator[Statement]:
     """Every statement at any depth, in order."""
-    pending = list(body)[::-1]
-    while pending:
-        yield (statement := pending.pop())
-        for name in reversed(_fields(statement)[1]):
-            pending += reversed(getattr(statement, name))
+    return itertools.chain.from_iterable(map(_flattened, body))
+
+
+@_remembered
+def _flattened(statement: Statement) -> Body:
+    return statement, *statements(inner for body in bodies(statement) for inner in body)
 
 
 def find(body: Iterable[Statement], kind: type[Kind]) -> list[Kind]:
@@ -70,7 +71,7 @@ def _leaves(part: object, found: list[Expr | Buffer]) -> list[Expr | Buffer]:
         for item in part:
             _leaves(item, found)
     elif isinstance(part, (Statement, *_PARTS)):
-        for name in _fields(part)[0]:
+        for name in _FIELDS[type(part)][0]:
             _leaves(getattr(part, name), found)
     return found
 
@@ -116,6 +117,7 @@ def certain_loads(roots: Iterable[Expr]) -> list[Load]:
     return [node for node in seen if isinstance(node, Load)]
 
 
+@_remembered
 def uses(statement: Statement) -> frozenset[Var]:
     """The variables that a statement's own expressions and buffers use."""
     return frozenset().union(*[leaf.vars for leaf in _own_leaves(statement)])
@@ -143,8 +145,13 @@ def buffers(body: Iterable[Statement]) -> list[Buffer]:
 
 def escaped(body: Iterable[Statement]) -> set[Buffer]:
     """The root buffers whose address is taken, which code may touch in ways that no effect shows."""
-    roots = (expression for statement in statements(body) for expression in expressions(statement))
-    return {node.buffer.root for node in nodes(roots) if isinstance(node, Address) and not node.window}
+    return set().union(*map(_own_escaped, statements(body)))
+
+
+@_remembered
+def _own_escaped(statement: Statement) -> frozenset[Buffer]:
+    addresses = (node for node in nodes(expressions(statement)) if isinstance(node, Address))
+    return frozenset(address.buffer.root for address in addresses if not address.window)
 
 
 @_remembered
@@ -156,12 +163,23 @@ def own_effects(statement: Statement) -> Effects:
 
 def effects(*body: Statement) -> Effects:
     """What statements read and write at any depth. The regions may use variables that they define."""
-    parts = [own_effects(statement) for statement in statements(body)]
+    return _effects(*body) if len(body) == 1 else _joined(map(_effects, body))
+
+
+@_remembered
+def _effects(statement: Statement) -> Effects:
+    return _joined(map(own_effects, statements([statement])))
+
+
+def _joined(each: Iterable[Effects]) -> Effects:
+    parts = list(each)
     return Effects(tuple(r for part in parts for r in part.reads), tuple(w for part in parts for w in part.writes))
 
 
 def with_bodies(statement: Kind, change: Callable[[Body], Iterable[Statement]]) -> Kind:
-    changed = {name: tuple(change(getattr(statement, name))) for name in _fields(statement)[1]}
+    if not (names := _FIELDS[type(statement)][1]):
+        return statement
+    changed = {name: tuple(change(getattr(statement, name))) for name in names}
     if all(body == getattr(statement, name) for name, body in changed.items()):
         return statement
     return dataclasses.replace(statement, **changed)  # type: ignore[arg-type]
@@ -216,7 +234,7 @@ class Rewriter:
         return self._replace(node) if isinstance(node, _PARTS) else node
 
     def _replace(self, node: Any, **changes: Any) -> Any:
-        operands, inner = _fields(node)
+        operands, inner = _FIELDS[type(node)]
         for name in operands + inner:
             old = getattr(node, name)
             if name not in changes and (new := self._any(old)) != old:

@@ -1,5 +1,6 @@
 """Which on-chip buffers hold something that is still needed, at each statement."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 from smalti import ir
@@ -9,27 +10,26 @@ from smalti.ir import Body, Buffer, Statement, walk
 Buffers = frozenset[Buffer]
 
 
+@functools.lru_cache(1 << 12)
+def _facts(statement: Statement) -> tuple[Buffers, Buffers, Buffers]:
+    """What the statement itself reads, writes and overwrites."""
+    read, written = (frozenset(each.buffer.root for each in side) for side in effects.step_effects(statement))
+    read |= written if isinstance(statement, ir.Wait) else frozenset()  # work in flight holds its memory
+    return read, written, frozenset(effects.overwritten(statement))
+
+
 class Liveness:
     """`after[statement]` has the root buffers whose contents may be read later. A statement may stand twice."""
 
     def __init__(self, body: Body) -> None:
         self.after: dict[Statement, Buffers] = {}
-        self._own: dict[Statement, tuple[Buffers, Buffers, Buffers]] = {}
         self._body = body
         self._backward(body, frozenset(), frozenset())
-
-    def _facts(self, statement: Statement) -> tuple[Buffers, Buffers, Buffers]:
-        """What the statement itself reads, writes and overwrites."""
-        if statement not in self._own:
-            read, written = (frozenset(each.buffer.root for each in side) for side in effects.step_effects(statement))
-            read |= written if isinstance(statement, ir.Wait) else frozenset()  # work in flight holds its memory
-            self._own[statement] = read, written, frozenset(effects.overwritten(statement))
-        return self._own[statement]
 
     def _backward(self, body: Body, live: Buffers, at_jump: Buffers) -> Buffers:
         for statement in reversed(body):
             self.after[statement] = self.after.get(statement, frozenset()) | live
-            read, _, killed = self._facts(statement)
+            read, _, killed = _facts(statement)
             if isinstance(statement, ir.For | ir.While):
                 live |= read | self._backward(statement.body, frozenset(), frozenset())
                 self._backward(statement.body, live, live)
@@ -46,7 +46,7 @@ class Liveness:
 
     def _forward(self, body: Body, written: set[Buffer]) -> Iterator[Buffers]:
         for statement in body:
-            read, changed, _ = self._facts(statement)
+            read, changed, _ = _facts(statement)
             yield self.after[statement] & written | read | changed
             written |= effects.writes(statement) if isinstance(statement, ir.For | ir.While) else changed
             if not isinstance(statement, ir.Parallel):

@@ -5,6 +5,7 @@ is uniform again, whatever it held before. It is uniform in a role if every role
 that role's threads, or none.
 """
 
+import functools
 from typing import NamedTuple, TypeAlias
 
 from smalti import ir
@@ -23,6 +24,11 @@ class _Write(NamedTuple):
 
 
 _Writes: TypeAlias = frozenset[_Write]
+
+
+@functools.lru_cache(64)
+def _split_locals(writes: _Writes, role: range) -> frozenset[Buffer]:
+    return frozenset(write.local for write in writes if write.splits(role))
 
 
 def _within(inner: range, outer: range) -> bool:
@@ -75,7 +81,7 @@ class Uniformity:
         return writes
 
     def _note(self, statement: Statement, writes: _Writes, role: range, diverged: bool) -> None:
-        varying = self._escaped.union(write.local for write in writes if write.splits(role))
+        varying = self._escaped | _split_locals(writes, role)
         self._locals[statement] = varying | self._locals.get(statement, varying)
         self._anywhere |= varying
         if len(role) == 1:
@@ -96,7 +102,7 @@ class Uniformity:
             return first | second
         if isinstance(statement, ir.Jump):
             self._at_jumps.append(writes)
-        if self._has_varying_result(statement, role, apart or diverged) if walk.bound(statement) else False:
+        if walk.bound(statement) and self._has_varying_result(statement, role, apart or diverged):
             self._vars.update(walk.bound(statement))
         for local in (region.buffer.root for region in statement.effects().writes if region.buffer.scope == "local"):
             if local.count == 1 and not diverged:

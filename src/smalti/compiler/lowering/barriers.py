@@ -158,8 +158,10 @@ class _Placer:
 
     def _releases_stores(self, body: Body) -> bool:
         """Whether it may tell others that tensors are ready, itself or through another role."""
-        if self._facts.has_channels or not self._facts.publishes:
-            return self._facts.publishes and any(map(_publishes, walk.statements(body)))
+        if not self._facts.publishes:
+            return False
+        if self._facts.has_channels:
+            return any(map(_publishes, walk.statements(body)))
         return any(step.ordering().releases > SyncScope.ROLE and not _is_queue(step) for step in walk.statements(body))
 
     def _races_with_itself(self, accesses: list[Access]) -> bool:

@@ -35,6 +35,7 @@ class Hazards:
         self._kernel, self._chip = kernel, chip
         self._spans = {each: (start, start + size_of(kernel, each)) for each, start in kernel.offsets.items()}
         self._known: dict[Statement, list[Access]] = {}
+        self._wholes: dict[Statement, frozenset[Access]] = {}
 
     @functools.cached_property
     def _written(self) -> set[Buffer]:
@@ -62,14 +63,17 @@ class Hazards:
 
     def within(self, body: Body, thread: Var) -> frozenset[Access]:
         """All the accesses at any depth."""
-        found: set[Access] = set()
-        for step in body:
-            found.update(self.of(step, thread))
+        return frozenset().union(*(self._whole(step, thread) for step in body))
+
+    def _whole(self, step: Statement, thread: Var) -> frozenset[Access]:
+        if step not in self._wholes:
+            found = set(self.of(step, thread))
             if isinstance(step, ir.Role):
                 found.update(replace(each, owner=None) for each in self.within(step.body, step.thread))
             elif not isinstance(step, ir.Parallel):
                 found.update(*(self.within(inner, thread) for inner in walk.bodies(step)))
-        return frozenset(found)
+            self._wholes[step] = frozenset(found)
+        return self._wholes[step]
 
     def _matters(self, access: Access) -> bool:
         root = access.root
