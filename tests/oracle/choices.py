@@ -15,7 +15,7 @@ import smalti.language as T
 LANES = 512
 LOADS = 3
 CHAINS = 48
-DTYPES = ("int32",) * 7 + ("uint32", "int64", "int16", "int8", "uint8")
+DTYPES = ("int32",) * 3 + ("uint16",) + ("int32",) * 3 + ("uint32", "int64", "int16", "int8", "uint8")
 CONSTANTS = (0, 1, 4, 64, -1)
 _ORDERS = ("lt", "le", "gt", "ge")
 _EXTREMES = ("min", "max", "min", "max", "select", "branch")

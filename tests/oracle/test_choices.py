@@ -23,7 +23,7 @@ def test_the_way_around_ptxas_compiles(backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "seed", [*range(36), 52, 66, 128, 198, 248, 585, 681]
+    "seed", [*range(36), 52, 66, 128, 198, 248, 585, 681, 1293]
 )  # the last are among those that ptxas 13.0 fails
 def test_on_the_gpu(seed):
     assert not choices.mistakes(BY_NAME["cuda/sm_90a"], seed)

@@ -22,6 +22,7 @@ _TEXTS = {
     "relu": "max.s32.relu $y, $a, $a;",
     "xor_32": "lop3.b32 $y, $a, $b, 0, 0x3c;",  # ptxas would see through a plain xor with zero
     "xor_64": "xor.b64 $y, $a, $b;",
+    "wide": "mov.b{0} $y, $a;",  # so that LLVM does not redo a sum in 16 bits, and find a minus in it
     "subtract": "{{ .reg .b{0} t; not.b{0} t, $b; add.s{0} t, t, 1; add.s{0} $y, $a, t; }}",
     "magnitude": "{{ .reg .b{0} s, t; shr.s{0} s, $a, {1}; xor.b{0} t, $a, s; sub.s{0} $y, t, s; }}",
 }
@@ -64,6 +65,10 @@ class Detours:
             return None
         first, last = node.operands[0], node.operands[-1]
         has_zero = 0 in map(index.constant, node.operands)
+        if name == "cast":
+            return (
+                Detour("wide", (first,)) if node.dtype.is_integer and node.dtype.bits == 16 and _is_sum(first) else None
+            )
         if name == "abs" and first.low < 0:
             return Detour("magnitude", (first,))
         if name == "neg" or (name == "mul" and -1 in map(_signed, node.operands)):
@@ -98,6 +103,10 @@ class Detours:
             return node.buffer.root in self._extremes
         is_choice = _name(node) in ("min", "max") or (_name(node) == "select" and _may_order(node.operands[0]))
         return is_choice or node in self._extremes or any(map(self._may_be_extreme, node.operands))
+
+
+def _is_sum(node: ir.Expr) -> bool:
+    return isinstance(node, ir.Sum) or _name(node) in ("add", "sub", "mul")
 
 
 def _is_integer_variable(buffer: ir.Buffer) -> bool:

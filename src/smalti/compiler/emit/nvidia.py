@@ -40,7 +40,8 @@ class NvidiaPrinter(DevicePrinter):
         return self._around_ptxas(node, node.dtype) or super().code(node)
 
     def integer(self, node: ir.Expr, dtype: ir.DType) -> Code:
-        is_cut = isinstance(node, ir.Sum) and dtype.is_integer and dtype.bits <= node.dtype.bits
+        wraps = isinstance(node, ir.Sum) or (isinstance(node, ir.Op) and node.name == "cast")
+        is_cut = wraps and dtype.is_integer and dtype.bits <= node.dtype.bits
         return (is_cut and self._around_ptxas(node, dtype)) or super().integer(node, dtype)
 
     def _around_ptxas(self, node: ir.Expr, dtype: ir.DType) -> Code | None:
