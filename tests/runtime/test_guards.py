@@ -632,6 +632,23 @@ def test_what_is_read_of_a_tensor_before_its_type_is_fixed(read):
         assert measure(x)[0] == read(Like(a=x, shape=x.shape, ndim=x.ndim)) + 8 * x.itemsize
 
 
+def test_reading_one_size_leaves_the_others_dynamic():
+    traces = []
+
+    @smalti.jit(target="interpret")
+    def area(x):
+        traces.append(None)
+        rows, width = T.dynamic("rows"), x.shape[-1]
+        x: T.Tensor((rows, width))
+        out = T.empty((1,), "int32")
+        with T.Kernel(1):
+            out[0] = rows * width
+        return out
+
+    assert [area(np.ones(shape, "float32"))[0] for shape in [(2, 3), (4, 3), (4, 5), (6, 3)]] == [6, 12, 20, 18]
+    assert len(traces) == 2
+
+
 def test_a_kernel_that_was_compiled_without_a_tensor_does_not_serve_a_call_with_it():
     @smalti.jit(target="interpret")
     def biased(bias):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dis
+import functools
 import inspect
 import math
 import re
+import sys
 from collections.abc import Callable, Mapping
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NoReturn, TypeAlias
 
 from smalti import ir
@@ -55,6 +58,19 @@ def _size(tensor: Any, field: Any, dim: Any) -> Any:
     return tuple(map(int, getattr(tensor, field))) if dim is None else int(getattr(tensor, field)[dim])
 
 
+@functools.lru_cache(maxsize=256)
+def _item_taken(code: CodeType, offset: int, field: str) -> int | None:
+    """The index, if the instruction at `offset` reads the attribute of `x.field[index]` and that is a literal."""
+    instructions = list(dis.get_instructions(code))
+    at = sum(each.offset <= offset for each in instructions) - 1
+    if len(instructions) < at + 3:
+        return None
+    read, index, take = instructions[at : at + 3]
+    is_literal = index.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(index.argval) is int
+    is_item = take.opname == "BINARY_SUBSCR" or (take.opname, take.argrepr) == ("BINARY_OP", "[]")
+    return index.argval if (read.opname, read.argval) == ("LOAD_ATTR", field) and is_literal and is_item else None
+
+
 class Undeclared:
     """A run-time parameter before the statement that gives its type. What is read of it is fixed at compile time."""
 
@@ -63,11 +79,11 @@ class Undeclared:
 
     @property
     def shape(self) -> Any:
-        return self._call.read(self._name, "shape")
+        return self._extents("shape")
 
     @property
     def strides(self) -> Any:
-        return self._call.read(self._name, "strides")
+        return self._extents("strides")
 
     @property
     def ndim(self) -> Any:
@@ -77,6 +93,13 @@ class Undeclared:
     def dtype(self) -> Any:
         name = self._call.read(self._name, "dtype")
         return dtypes.dtype(name) if name in dtypes.NAMES else name
+
+    def _extents(self, field: str) -> Any:
+        """`x.shape[1]` must not fix the other sizes, so code that is about to take one item is given only that."""
+        caller = sys._getframe(2)
+        dim = _item_taken(caller.f_code, caller.f_lasti, field)
+        found = self._call.read(self._name, field, dim)
+        return found if dim is None else {dim: found}
 
     def dim(self) -> Any:
         return self.ndim
