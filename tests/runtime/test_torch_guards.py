@@ -139,6 +139,14 @@ def test_a_kernel_sees_what_compiled_code_has_just_changed(compiled):
     assert [step(torch.ones(1)).tolist() for _ in range(2)] == [[12, 1], [18, 2]]
 
 
+def test_a_tuned_function_follows_what_it_read_in_compiled_code(compiled, monkeypatch):
+    tuned = smalti.autotune(lazy_scale, warmup=1, rep=1)
+    step = compiled(lambda x: tuned()(x) + 1, fullgraph=False)
+    for factor in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", factor)
+        assert step(torch.ones(1)).item() == factor + 1
+
+
 def test_a_graph_keeps_no_module_alive(compiled):
     layer = Layer()
     assert compiled(lambda layer, x: layer(x))(layer, torch.ones(1)).item() == 6

@@ -20,6 +20,7 @@ from smalti.kernel.kernel import Kernel
 from smalti.kernel.options import Options
 from smalti.kernel.pass_configs import OWN_PREFIX
 from smalti.language.eager import runtime_parameters
+from smalti.runtime.operators import unseen_by_dynamo
 
 Space: TypeAlias = Iterable[Mapping[str, Any]] | Mapping[str, Iterable[Any]]
 """A list of configs, or each argument's values, of which every combination is one."""
@@ -99,6 +100,7 @@ class TunedFunction:
     def _run_time(self) -> frozenset[str]:
         return frozenset(runtime_parameters(self.function.function) or ())
 
+    @unseen_by_dynamo
     def _choose(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Choice:
         """The key only picks a config. The kernel always comes from the call's own arguments."""
         passed = dict(zip(self._names, arguments, strict=False)) | keywords

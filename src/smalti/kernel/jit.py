@@ -17,7 +17,7 @@ from smalti.kernel.options import Keywords, Options
 from smalti.kernel.variants import Traced, Variant, Variants, outline
 from smalti.language import eager, source
 from smalti.runtime._native import call_key, find_route
-from smalti.runtime.operators import Backward, Traceable, dynamo_is_tracing
+from smalti.runtime.operators import Backward, Traceable, dynamo_is_tracing, unseen_by_dynamo
 from smalti.runtime.views import Layout
 
 _REMEMBERED_CALLS = 4096
@@ -165,6 +165,7 @@ class JitFunction(Traceable):
             return kernel
         return self._twins.get(kernel) or self._twins.setdefault(kernel, kernel.with_backward(self.backward))
 
+    @unseen_by_dynamo
     @forks.compiling()
     def _variant(self, call: Call) -> Variant:
         """One whose guards hold, traced now if there is none."""

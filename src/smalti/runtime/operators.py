@@ -2,12 +2,14 @@
 
 import abc
 import copy
+import functools
 import hashlib
 import itertools
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, ParamSpec, Protocol, Self, TypeAlias, TypeVar
 
 from smalti import forks
 from smalti.errors import SmaltiError
@@ -18,6 +20,9 @@ Backward: TypeAlias = Callable[[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...
 
 The outputs are the results, and then the arguments that are written. Among the inputs, those are None.
 """
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 _serials = itertools.count()
 _traceables: weakref.WeakValueDictionary[str, "Traceable"] = weakref.WeakValueDictionary()
@@ -36,6 +41,21 @@ def dynamo_is_tracing() -> bool:
 
 
 vars(dynamo_is_tracing)["_torchdynamo_inline"] = lambda: True
+
+
+def unseen_by_dynamo(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """After a graph break Dynamo would compile, frame by frame, all that the function calls."""
+
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        if "torch._dynamo" not in sys.modules:
+            return function(*arguments, **keywords)
+        from smalti.runtime.frameworks.dynamo import between_graphs
+
+        result: _Result = between_graphs(function, arguments, keywords)
+        return result
+
+    return call
 
 
 class Traceable:

@@ -5,6 +5,7 @@ tensors, which sends each kernel to its custom operator, and only that operator 
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,6 +66,11 @@ def _outside_graph(token: str, call: Call, then: Call | None = None) -> Any:
             each.forget_calls()
     result = Traceable.named(token)(*call[0], **call[1])
     return result if then is None else result(*then[0], **then[1])
+
+
+@torch.compiler.disable
+def between_graphs(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    return function(*arguments, **keywords)
 
 
 def _refer_to(value: Any) -> Any:
