@@ -5,6 +5,7 @@ from ops.checking import Place
 
 import smalti
 from smalti.kernel.jit import JitFunction
+from smalti.kernel.variants import Variants
 from smalti.runtime import operators
 
 PLACES = ["cpu", "simulate/sm_90a", "simulate/sm_86", "cuda"]
@@ -19,23 +20,24 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("place", params, indirect=True)
 
 
-def forget_kernels():
+def set_kernels_aside(monkeypatch):
     """A kernel keeps the target that it was made under."""
     for function in list(operators._traceables.values()):
         if isinstance(function, JitFunction) and function.__module__.startswith("smalti.ops"):
-            function._routes.clear()
-            function._kernels.clear()
+            monkeypatch.setattr(function, "_routes", {})
+            monkeypatch.setattr(function, "_variants", Variants())
+
+
+@pytest.fixture(autouse=True)
+def quick_builds(monkeypatch):
+    monkeypatch.setenv("SMALTI_CC", "cc -Og")
 
 
 @pytest.fixture
 def place(request, monkeypatch):
-    is_simulated = "/" in request.param
-    monkeypatch.setenv("SMALTI_CC", "cc -O1")  # three times as quick to build; the public model's test has no such flag
-    if is_simulated:
+    if "/" in request.param:
         monkeypatch.setenv("SMALTI_TARGET", request.param)
-        forget_kernels()
+        set_kernels_aside(monkeypatch)
     with warnings.catch_warnings():
         warnings.simplefilter("error" if request.param == "cpu" else "default", smalti.PerformanceWarning)
         yield Place("cuda" if request.param == "cuda" else "cpu")
-    if is_simulated:
-        forget_kernels()

@@ -1,5 +1,7 @@
 """What callers rely on beyond the values: their own framework, one compilation, and errors that name the cause."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,8 @@ from torch.nn import functional
 import smalti
 from smalti import ops
 from smalti.kernel.kernel import Kernel
+
+SDPA = functional.scaled_dot_product_attention
 
 
 def layer(x, gain, weight, gates, ups, cos, sin, labels):
@@ -78,6 +82,63 @@ def test_one_compiled_graph_serves_all_lengths(place):
             assert torch.equal(compiled(*given), layer(*given))
 
 
+def test_padding_may_hold_anything_under_jax(place):
+    inputs = place.random(1, 2, 20, 64), *place.random(2, 1, 1, 20, 64)
+    exact = [each[:, :, :12].double().requires_grad_() for each in inputs]
+    out = SDPA(*exact, is_causal=True, enable_gqa=True)
+    expected = out.detach(), *torch.autograd.grad(out, exact, exact[0].detach())
+    for tensor in inputs:
+        tensor[:, :, 12:] = torch.nan
+
+    def both_passes(lengths, *arrays):
+        options = {"is_causal": True, "enable_gqa": True, "query_lengths": lengths, "key_lengths": lengths}
+        out, pull = jax.vjp(partial(ops.attention, **options), *arrays)
+        return out, *pull(arrays[0])
+
+    arrays = list(map(as_jax, inputs))
+    with jax.default_device(next(iter(arrays[0].devices()))):
+        found = jax.jit(partial(both_passes, np.array([12])))(*arrays)
+    for ours, right in zip(map(np.float64, found), expected, strict=True):
+        assert np.linalg.norm(ours[:, :, :12] - right.cpu().numpy()) <= 0.01 * right.norm()
+        assert not ours[:, :, 12:].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_gives_torchs_dtypes_and_values(place, dtype):
+    x, weight = place.random(2, 1, 19, 64, dtype=dtype), place.random(64, 64, dtype=torch.float32)
+    labels, gain = torch.arange(38, device=place.device, dtype=torch.int64), weight[0].to(dtype)
+    pairs = [
+        (partial(ops.matmul, x, weight.T), partial(functional.linear, x, weight)),
+        (partial(ops.gated_matmul, x, weight, weight), lambda: functional.silu(x @ weight.T) * (x @ weight.T)),
+        (partial(ops.attention, x, x, x.float(), None, 0, True), partial(SDPA, x, x, x.float(), None, 0, True)),
+        *(
+            (partial(getattr(ops, name), *given), partial(getattr(functional, name), *given))
+            for name, given in {
+                "rms_norm": (x, (64,), gain),
+                "layer_norm": (x, (64,)),
+                "softmax": (x, -1),
+                "cross_entropy": (x.view(38, 64), labels, weight[0].abs()),
+            }.items()
+        ),
+    ]
+    with torch.autocast(place.device, torch.bfloat16):
+        for ours, theirs in pairs:
+            torch.testing.assert_close(ours(), theirs(), rtol=0.03, atol=0.03)
+
+
+def test_a_second_derivative_is_refused_and_never_zero(place):
+    gate, weight = place.random(2, 19, 64).requires_grad_(), place.random(64, 64)
+    (slope,) = torch.autograd.grad(ops.gated_matmul(gate, weight, weight).sum(), gate, create_graph=True)
+    with pytest.raises(smalti.SmaltiError, match="needs a backward"):
+        (slope.sum() + gate.sum()).backward()
+
+
+def test_torch_func_gives_a_gradient_for_each_item(place):
+    gates, ups = place.random(2, 3, 4, 8)
+    found = torch.func.vmap(torch.func.grad(lambda gate, up: ops.swiglu(gate, up).sum()))(gates, ups)
+    assert torch.equal(found, *torch.autograd.grad(ops.swiglu(gates.requires_grad_(), ups).sum(), gates))
+
+
 def test_a_result_can_be_changed_in_place(place):
     gate, up = place.random(2, 4, 8)
     place.compare(lambda a, b: ops.swiglu(a, b).mul_(2), lambda a, b: functional.silu(a) * b * 2, gate, up)
@@ -112,6 +173,8 @@ MISTAKES = {
     r"must be, \[3\]": lambda: ops.rms_norm(ones(2, 3), 3, ones(4)),
     "dim=2 must be an axis": lambda: ops.softmax(ones(2, 2), dim=2),
     "target is bfloat16": lambda: ops.cross_entropy(ones(2, 2), ones(2)),
+    "cannot hold an ignore_index": lambda: ops.cross_entropy(ones(2, 2), ones(2, dtype=NUMBER), ignore_index=2**32),
+    "whole numbers from -1 up": lambda: ops.attention(HEADS, HEADS, HEADS, window_size=(2.5, 0)),
     "one shape": lambda: ops.swiglu(ones(2), ones(3)),
     "no dropout": lambda: ops.attention(HEADS, HEADS, HEADS, dropout_p=0.1),
     "enable_gqa=True": lambda: ops.attention(ones(1, 4, 4, 64), HEADS, HEADS),
@@ -130,8 +193,35 @@ def test_a_mistake_is_named(cause):
         MISTAKES[cause]()
 
 
-def test_a_bad_number_in_a_tensor_stops_the_kernel():
-    with pytest.raises(smalti.SmaltiError, match="neither a class nor ignore_index"):
-        ops.cross_entropy(ones(2, 64), torch.tensor([0, 64], dtype=NUMBER))
-    with pytest.raises(smalti.SmaltiError, match="add up to more than there is"):
-        ops.attention(HEADS, HEADS, HEADS, key_lengths=torch.tensor([5]))
+def attend(**lengths):
+    return ops.attention(HEADS, HEADS, HEADS, **{name: torch.tensor(each) for name, each in lengths.items()})
+
+
+def decode(table, length):
+    cache = ones(4, 16, 1, 128)
+    return ops.decode_attention(
+        ones(1, 4, 128), cache, cache, torch.tensor([table]), torch.tensor([length], dtype=NUMBER)
+    )
+
+
+def by_groups(*ends):
+    return ops.grouped_matmul(ones(4, 8), ones(2, 8, 8).mT, offs=torch.tensor(ends))
+
+
+BAD_NUMBERS = [
+    *(("neither a class", partial(ops.cross_entropy, ones(1, 96), torch.tensor([each]))) for each in (96, -1, 2**32)),
+    *(("lengths are negative, or add", partial(attend, key_lengths=[each])) for each in (5, -1, 2**32 + 2)),
+    (
+        "lengths are negative, or add",
+        partial(attend, query_lengths=[[2, 2**63 - 1, 2**63 - 1]], key_lengths=[[1, 1, 1]]),
+    ),
+    *(("page in use is outside", partial(decode, [0, each], 17)) for each in (-1, 4, 2**32)),
+    *(("length is negative, or too long", partial(decode, [0, 1], each)) for each in (-1, 33)),
+    *(("offs must rise", partial(by_groups, *each)) for each in ((3, 2), (-1, 4), (2, 5), (2, 2**32 + 4))),
+]
+
+
+@pytest.mark.parametrize(("cause", "call"), BAD_NUMBERS)
+def test_a_bad_number_in_a_tensor_stops_the_kernel(cause, call):
+    with pytest.raises(smalti.SmaltiError, match=cause):
+        call()

@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 import smalti
-from smalti.ops.programs import attention, attention_backward, norms, products
+from smalti.ops.programs import attention, attention_backward, decoding, norms, products
 from smalti.runtime.plan import TensorMap
 
 FORM = "bfloat16", "hopper", "tf32"
@@ -16,8 +16,10 @@ KERNELS = {
     "gated": lambda: products.gated_product(*FORM, (8, 8), True),
     "fp8": lambda: products.scaled_product(*FORM[:2], ("float8_e4m3fn",) * 2, (8, 16), (1, 128), True),
     "attention": lambda: attention.attention(*CAUSAL),
+    "packed": lambda: attention.attention(*CAUSAL[:-2], True, None),
     "queries": lambda: attention_backward.of_queries(*CAUSAL),
     "keys": lambda: attention_backward.of_keys(*CAUSAL),
+    "decoding": lambda: decoding.decode(*FORM, 4, 128, 64, 0.1, "int64", "int32"),
     "norm": lambda: norms.norm_backward(*FORM[:2], 8192, True, "bfloat16", True, True),
 }
 

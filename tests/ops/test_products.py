@@ -4,7 +4,6 @@ from ops.checking import Place, assert_right
 from torch.nn import functional
 
 from smalti import ops
-from smalti.ops.programs import pointwise
 
 ACTIVATIONS = {
     "relu": torch.relu,
@@ -103,11 +102,3 @@ def test_each_size_of_tile(rows):
     inputs = place.random(rows, 1096), *place.random(2, 2056, 1096) / 32
     place.compare(lambda x, weight: ops.matmul(x, weight.T), functional.linear, *inputs[:2])
     place.compare(ops.gated_matmul, lambda x, gates, ups: functional.silu(x @ gates.T) * (x @ ups.T), *inputs)
-
-
-def test_rounding_to_tf32_is_to_the_nearest(place):
-    special = place.numbers([0x7FFFFFFF, 0x7F800000, 0x7F7FFFFF]).view(torch.float32)
-    values = place.random(1000, dtype=torch.float32).abs() + 1
-    found = pointwise.rounded_to_tf32("float32", 1)(torch.cat([special, -values]))
-    torch.testing.assert_close(found[:3], special, rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(found[3:], -values.half().float())  # float16 has as many digits

@@ -26,6 +26,12 @@ def test_norms_of_many_rows_and_of_wide_ones(place, count, width):
         place.compare(ours, theirs, values, *place.random(parameters, width, dtype=torch.float32))
 
 
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 576), (torch.float32, 33)])
+def test_a_row_of_equal_values_is_centred_exactly(place, dtype, width):
+    values, (gain, bias) = place.random(37, 1, dtype=dtype) * 1e5, place.random(2, width, dtype=dtype)
+    assert torch.equal(ops.layer_norm(values.expand(37, width), width, gain, bias), bias.expand(37, width))
+
+
 def test_a_norm_over_two_axes_with_no_weight(place):
     values = place.random(3, 8, 5, dtype=torch.float16).mT
     place.compare(lambda x: ops.layer_norm(x, (5, 8)), lambda x: functional.layer_norm(x, (5, 8)), values)

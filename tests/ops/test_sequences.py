@@ -1,4 +1,5 @@
 import math
+import sys
 
 import pytest
 import torch
@@ -76,6 +77,29 @@ def test_a_sliding_window_that_leaves_late_queries_blind(place):
     masked(place, tensors(place, 600, 300, dtype=torch.float16), window(600, 300, 140, 3), window_size=(140, 3))
 
 
+def both_passes(inputs, arriving, **options):
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = ops.attention(*inputs, enable_gqa=True, **options)
+    return out.detach(), *torch.autograd.grad(out, inputs, arriving)
+
+
+def assert_isolated(place, inputs, queries, keys, **options):
+    """NaN and infinities at these places of each item, in all inputs or in one, change no bit at any other place."""
+    given = [*inputs, place.random(*inputs[0].shape, dtype=inputs[0].dtype)]
+    expected = both_passes(given[:3], given[3], **options)
+    sides = queries, keys, keys, queries
+    for spoilt in range(4), [2], [3]:
+        dirty = [tensor.clone() for tensor in given]
+        for which in spoilt:
+            for item, places in enumerate(sides[which]):
+                dirty[which][item, :, places, 3:6] = place.numbers([math.nan, math.inf, -math.inf], dirty[0].dtype)
+        found = both_passes(dirty[:3], dirty[3], **options)
+        for ours, clean, side in zip(found, expected, (queries, *sides[:3]), strict=True):
+            for item, places in enumerate(side):
+                others = sorted(set(range(ours.shape[2])).difference(places))
+                assert torch.equal(ours[item, :, others], clean[item, :, others])
+
+
 def packed(place, lengths, sizes, before=10**6, after=10**6):
     seen = torch.zeros(len(lengths[0]), 1, *sizes, dtype=torch.bool)
     for item, (queries, keys) in enumerate(zip(*lengths, strict=True)):
@@ -85,35 +109,106 @@ def packed(place, lengths, sizes, before=10**6, after=10**6):
 
 
 @pytest.mark.simulated("sm_90a")
+def test_short_packed_sequences_with_nan_between(place):
+    inputs, lengths = tensors(place, 40, 40, batch=1), place.numbers([[11, 3, 20]])
+    options = {"is_causal": True, "query_lengths": lengths, "key_lengths": lengths}
+    seen, kept = packed(place, [lengths.tolist()] * 2, (40, 40), after=0), [*range(11), *range(14, 34)]
+
+    def spoilt(*inputs):
+        poison = torch.full((40, 1), math.nan, dtype=inputs[0].dtype, device=place.device)
+        poison[kept] = 0
+        inputs = [torch.where(poison == 0, tensor, poison) for tensor in inputs]
+        return ops.attention(*inputs, enable_gqa=True, **options)[:, :, kept]
+
+    place.compare(spoilt, lambda *x: stock(*x, seen.to(place.device))[:, :, kept], *inputs)
+
+
 def test_packed_sequences(place):
     lengths = [[130, 0, 1, 100], [5, 7, 9, 239]], [[130, 4, 1, 60], [0, 7, 200, 63]]
     given = {"query_lengths": place.numbers(lengths[0]), "key_lengths": place.numbers(lengths[1])}
-    seen = packed(place, lengths, (260, 270), after=0)
-    masked(place, tensors(place, 260, 270, heads=(1, 1)), seen, is_causal=True, **given)
+    seen, inputs = packed(place, lengths, (260, 270), after=0), tensors(place, 260, 270)
+    masked(place, inputs, seen, is_causal=True, **given)
+    # The padding, and one sequence of each item.
+    queries, keys = [[*range(130, 131), *range(231, 260)], range(12, 21)], [[134, *range(195, 270)], range(7, 207)]
+    assert_isolated(place, inputs, queries, keys, is_causal=True, **given)
 
 
 def test_padded_keys(place):
     seen = packed(place, ([[50], [50]], [[0], [131]]), (50, 200))
-    masked(place, tensors(place, 50, 200), seen, key_lengths=place.numbers([0, 131], torch.int64))
+    inputs, options = tensors(place, 50, 200), {"key_lengths": place.numbers([0, 131], torch.int64)}
+    masked(place, inputs, seen, **options)
+    for side in 2**31 - 1, sys.maxsize:
+        masked(place, inputs, seen, window_size=(side, side), **options)
+    clean = both_passes(inputs, inputs[0], **options)
+    for tensor in inputs[1:]:
+        tensor[0], tensor[1, :, 131:] = math.inf, math.nan
+    assert all(map(torch.equal, both_passes(inputs, inputs[0], **options), clean))
 
 
-@pytest.mark.simulated("sm_90a")
+def test_a_value_that_is_seen_spoils_its_own_column_alone(place):
+    inputs, options = tensors(place, 50, 200), {"key_lengths": place.numbers([200, 131], torch.int64)}
+    inputs[2][:, :, 130, 7] = math.inf
+    out = ops.attention(*inputs, enable_gqa=True, **options)
+    assert (out[..., 7] == math.inf).all()
+    assert out.isfinite().sum() == out.numel() - out[..., 7].numel()
+
+
+def test_keys_after_the_last_causal_query_may_hold_anything(place):
+    inputs = tensors(place, 70, 150)
+    clean = both_passes(inputs, inputs[0], is_causal=True)
+    inputs[1][:, :, 70:] = inputs[2][:, :, 70:] = math.nan
+    assert all(map(torch.equal, both_passes(inputs, inputs[0], is_causal=True), clean))
+
+
 def test_a_boolean_mask_with_a_fully_masked_row(place):
     seen = place.random(1, 1, 70, 140) > 0
-    seen[0, 0, 5] = False
-    masked(place, tensors(place, 70, 140), seen, attn_mask=seen)
+    seen[0, 0, 5] = seen[..., 60:66] = False
+    inputs = tensors(place, 70, 140)
+    masked(place, inputs, seen, attn_mask=seen)
+    assert_isolated(place, inputs, [[5]] * 2, [range(60, 66)] * 2, attn_mask=seen)
 
 
 def test_an_additive_mask(place):
     bias = place.random(2, 1, 136)
     bias[0, 0, :130], bias[1, 0, 3] = -math.inf, torch.finfo(bias.dtype).min
-    masked(place, tensors(place, 70, 136), bias, attn_mask=bias)
+    inputs = tensors(place, 70, 136)
+    masked(place, inputs, bias, attn_mask=bias)
+    bias = bias[:, None]  # for each item, where it was for each head
+    clean = both_passes(inputs, inputs[0], attn_mask=bias)
+    inputs[1][0, :, :130] = inputs[2][0, :, :130] = math.nan
+    assert all(map(torch.equal, both_passes(inputs, inputs[0], attn_mask=bias), clean))
 
 
-def decode(place, page, width, group, lengths, dtype=torch.bfloat16):
+def plain(query, key, value, bias=0):
+    """torch's own kernels are wrong for some of the cases below."""
+    score = query.to(wide := torch.promote_types(query.dtype, torch.float32)) @ key.to(wide).mT / 8 + bias
+    return score.softmax(-1).to(value.dtype) @ value
+
+
+def test_rows_that_the_least_number_masks_wholly(place):
+    least = torch.finfo(torch.bfloat16).min
+    bias = torch.zeros(70, 136, dtype=torch.bfloat16, device=place.device)
+    bias[:30], bias[20:30, 7], bias[30:, 100:], bias[69, 5] = least, least / 2, least, -least
+    inputs = tensors(place, 70, 136)
+    place.compare(lambda *x: ops.attention(*x, bias, enable_gqa=True), lambda *x: plain(*x, bias), *inputs)
+
+
+@pytest.mark.parametrize("size", [2.0**7, 2.0**17, 2.0**50])
+def test_huge_scores(place, size):
+    """Whole numbers times a power of two make exact scores, and repeated keys make ties."""
+    query, key, value = tensors(place, 200, 200)
+    query, key = query.mul(2).round() * size, key.mul(2).round() * size
+    key[:, :, 150:] = key[:, :, :50]
+    bias = torch.full((200, 200), -math.inf, device=place.device).triu(1)
+    place.compare(
+        lambda *x: ops.attention(*x, is_causal=True, enable_gqa=True), lambda *x: plain(*x, bias), query, key, value
+    )
+
+
+def decode(place, page, width, group, lengths, dtype=torch.bfloat16, size=1):
     """Pages are in any order, and all that a sequence does not own is NaN."""
     most, batch = -(-max(lengths) // page) + 1, len(lengths)
-    query = place.random(batch, 2 * group, width, dtype=dtype)
+    query = place.random(batch, 2 * group, width, dtype=dtype) * size
     table = torch.randperm(batch * most, generator=place.generator).reshape(batch, most).to(place.device)
     caches = torch.full((2, batch * most, page, 2, width), math.nan, dtype=dtype, device=place.device)
     bar, exact = torch.zeros_like(query), torch.zeros_like(query, dtype=torch.float64)
@@ -123,12 +218,14 @@ def decode(place, page, width, group, lengths, dtype=torch.bfloat16):
         for out in (bar, exact) if length else ():
             inputs = query[None, item, :, None], *past[:, None].transpose(2, 3)
             out[item] = stock(*(tensor.to(out.dtype) for tensor in inputs))[0, :, 0]
+        table[item, -(-length // page) :] = -1 if item % 2 else 2**32
     assert_right(ops.decode_attention(query, *caches, table, place.numbers(lengths)), bar, exact)
 
 
 @pytest.mark.simulated("sm_90a")
 def test_decode_attention(place):
     decode(place, 16, 128, 4, [0, 1, 64, 600])
+    decode(place, 16, 128, 4, [600], size=1e12)
 
 
 @pytest.mark.parametrize(("page", "width", "group"), [(256, 64, 1), (3, 40, 70)])

@@ -11,6 +11,7 @@ import numpy as np
 
 from smalti.errors import ArgumentError
 from smalti.runtime import dtypes
+from smalti.runtime.frameworks import is_jax, is_torch
 from smalti.runtime.operators import dynamo_is_tracing
 
 Array: TypeAlias = Any
@@ -18,14 +19,6 @@ Array: TypeAlias = Any
 FLOATS = ("bfloat16", "float16", "float32")
 INDICES = ("int32", "int64")
 _VECTOR_BYTES = 16
-
-
-def is_torch(array: object) -> bool:
-    return "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
-
-
-def is_jax(array: object) -> bool:
-    return "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array)
 
 
 def library(array: Array) -> Any:
@@ -55,6 +48,12 @@ def checked(operation: str, allowed: tuple[str, ...], **named: Array) -> str:
     return found
 
 
+def float_name(operation: str, argument: str, dtype: object) -> str:
+    if (name := dtype_name(dtype)) not in FLOATS:
+        raise ArgumentError(f"{operation}: {argument} is one of {', '.join(FLOATS)}, not {name}")
+    return name
+
+
 def mismatch(operation: str, wanted: str, **named: Array) -> ArgumentError:
     shapes = ", ".join(f"{name} is {list(array.shape)}" for name, array in named.items() if array is not None)
     return ArgumentError(f"{operation}: {wanted}, but {shapes}")
@@ -81,7 +80,7 @@ def precision(array: Array) -> str:
     if dtype_name(array.dtype) != "float32":
         return "tf32"
     if is_torch(array):
-        from smalti.ops.torch_gradients import allows_tf32
+        from smalti.ops.torch_settings import allows_tf32
 
         return "tf32" if array.is_cuda and allows_tf32() else "ieee"
     exact = not is_jax(array) or sys.modules["jax"].config.jax_default_matmul_precision in ("highest", "float32")
@@ -102,6 +101,13 @@ def dense(array: Array) -> Array:
     if isinstance(array, np.ndarray):
         return array if array.flags.c_contiguous and not array.ctypes.data % _VECTOR_BYTES else array.copy()
     return array
+
+
+def indices(array: Array, beside: Array) -> Array:
+    """Lengths, offsets or page numbers, for a kernel to check. JAX may have no int64, so for it NumPy's saturate."""
+    if isinstance(array, np.ndarray) and is_jax(beside):
+        return array.clip(-1, np.iinfo(np.int32).max).astype(np.int32)
+    return dense(array)
 
 
 def rowwise(array: Array) -> Array:

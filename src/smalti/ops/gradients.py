@@ -6,48 +6,69 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from smalti.errors import ArgumentError
-from smalti.ops.arrays import Array, is_jax, is_torch
+from smalti.ops.arrays import Array
+from smalti.runtime.constants import constant_of
+from smalti.runtime.frameworks import is_jax, is_torch
+from smalti.runtime.operators import Traceable, dynamo_is_tracing
 
 Settings: TypeAlias = tuple[Any, ...]
 """The arguments that are not arrays: plain constants, which torch.compile and JAX can carry."""
 
-Passed: TypeAlias = tuple[Array, tuple[Array, ...]]
-"""A forward pass's result, and the arrays that it keeps for the backward pass."""
+Arrays: TypeAlias = Sequence[Array]
 
 
-@dataclass(frozen=True)
-class Rule:
-    """
-    - `forward(settings, training, *arrays)` gives a `Passed`.
-    - `backward(settings, needed, gradient, *kept)` gives a gradient or None for each array.
+@dataclass(eq=False)
+class Differentiable(Traceable):
+    """An operation with a gradient. Call it with its settings and its arrays.
+
+    - `run(settings, training, *arrays)` gives the result, and then any residuals.
+    - `keep(arrays, made)` picks, from those and from what `run` made, what the backward pass needs.
+    - `pull(settings, needed, gradient, *kept)` gives a gradient or None for each array.
     - `constant` names, by position, the arrays that have no gradient.
     """
 
-    forward: Callable[..., Passed]
-    backward: Callable[..., tuple[Array, ...]]
+    name: str
+    run: Callable[..., Arrays]
+    keep: Callable[[Arrays, Arrays], Arrays]
+    pull: Callable[..., Arrays]
     constant: tuple[tuple[int, str], ...] = ()
 
+    def __post_init__(self) -> None:
+        super().__init__()
 
-RULES: dict[str, Rule] = {}
+    def __call__(self, settings: Settings, *arrays: Array) -> Array:
+        if dynamo_is_tracing():
+            from smalti.runtime.frameworks.dynamo import call_in_graph
+
+            return call_in_graph(self._token, (settings, *arrays), {})
+        if is_torch(arrays[0]):
+            if sys.modules["torch"].is_grad_enabled() and any(is_torch(each) and each.requires_grad for each in arrays):
+                from smalti.runtime.frameworks import torch_gradients
+
+                return torch_gradients.apply(_Rule(self, constant_of(settings)), arrays)[0]
+        elif any(is_jax(array) for array in arrays):
+            from smalti.runtime.frameworks import jax_gradients
+
+            return jax_gradients.apply(_Rule(self, settings), *arrays)[0]
+        return self.run(settings, False, *arrays)[0]
 
 
-def differentiable(operation: str, settings: Settings, *arrays: Array) -> Array:
-    """Run the rule of that name."""
-    if is_torch(arrays[0]):
-        needed = [is_torch(array) and array.requires_grad for array in arrays]
-        if any(needed) and sys.modules["torch"].is_grad_enabled():
-            from smalti.ops.torch_gradients import record
+@dataclass(frozen=True)
+class _Rule:
+    operation: Differentiable
+    settings: Settings
+    output_count = 1
 
-            refuse_constants(operation, needed)
-            return record(operation, settings, arrays)
-    elif any(is_jax(array) for array in arrays):
-        from smalti.ops.jax_gradients import apply
+    def forward(self, inputs: Arrays, needed: Sequence[bool]) -> tuple[Array, ...]:
+        for position, name in self.operation.constant:
+            if needed[position]:
+                message = f"{self.operation.name} has no gradient for {name}. Detach it, or use jax.lax.stop_gradient"
+                raise ArgumentError(message)
+        result, *residuals = self.operation.run(self.settings, any(needed), *inputs)
+        return result.detach() if is_torch(result) else result, *residuals  # or nobody could change a view in place
 
-        return apply(operation, settings, *arrays)
-    return RULES[operation].forward(settings, False, *arrays)[0]
+    def kept(self, inputs: Arrays, made: Arrays) -> tuple[Array, ...]:
+        return tuple(self.operation.keep(inputs, made))
 
-
-def refuse_constants(operation: str, needed: Sequence[bool]) -> None:
-    for position, name in RULES[operation].constant:
-        if needed[position]:
-            raise ArgumentError(f"{operation} has no gradient for {name}. Detach it, or use jax.lax.stop_gradient")
+    def backward(self, kept: Arrays, gradients: Arrays, needed: Sequence[bool]) -> tuple[Array, ...]:
+        return tuple(self.operation.pull(self.settings, needed, *gradients, *kept))

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from smalti.errors import ArgumentError
-from smalti.ops import arrays
+from smalti.ops import arrays, autocast
 from smalti.ops.arrays import FLOATS, INDICES, Array, checked, dense, mismatch, multiple
-from smalti.ops.gradients import RULES, Passed, Rule, Settings, differentiable
+from smalti.ops.gradients import Arrays, Differentiable, Settings
 from smalti.ops.programs import pointwise, products
 from smalti.ops.rows import gated, gated_backward
 
@@ -23,6 +23,7 @@ def matmul(
     transpose_other: bool = False,
 ) -> Array:
     """activation(input @ other + bias), broadcast as by torch.matmul. The flags swap an operand's last two axes."""
+    input, other, bias = autocast.narrowed(input, other, bias)
     checked("matmul", FLOATS, input=input, other=other, bias=bias)
     if activation is not None and activation not in pointwise.ACTIVATIONS:
         raise ArgumentError(f"matmul: activation is one of {', '.join(pointwise.ACTIVATIONS)}, not {activation!r}")
@@ -40,7 +41,7 @@ def matmul(
         left, right = left.reshape(1, math.prod(batch) * m, k), right[None]
     else:
         left, right = _stacked(left, batch), _stacked(right, batch)
-    out = differentiable("matmul", (flip_left, flip_right, activation), dense(left), dense(right), dense(bias))
+    out = _MATMUL((flip_left, flip_right, activation), dense(left), dense(right), dense(bias))
     return out.reshape((*batch, *[m][: input.ndim - 1], *[n][: other.ndim - 1]))
 
 
@@ -69,15 +70,6 @@ def _stacked(matrix: Array, batch: tuple[int, ...]) -> Array:
     return spread.reshape(math.prod(batch), *matrix.shape[-2:])
 
 
-def _rounded(*operands: Array) -> Sequence[Array]:
-    """The tensor cores cut float32 short. Rounding it to TF32 first, as cuBLAS does, more than halves the error."""
-    first = operands[0]
-    if arrays.dtype_name(first.dtype) != "float32" or arrays.precision(first) != "tf32" or arrays.chip(first) == "cpu":
-        return operands
-    kernels = [pointwise.rounded_to_tf32("float32", multiple(each.shape[-1])) for each in operands]
-    return [kernel(each.reshape(-1)).reshape(each.shape) for kernel, each in zip(kernels, operands, strict=True)]
-
-
 def _multiply(
     left: Array, flip_left: bool, right: Array, flip_right: bool, bias: Array = None, activation: str | None = None
 ) -> Array:
@@ -85,20 +77,20 @@ def _multiply(
     (m, k), n = _sides(left, flip_left), _sides(right, flip_right)[1]
     multiples = multiple(m) if flip_left else 1, multiple(n), multiple(k) if flip_right or not flip_left else 1
     form = arrays.dtype_name(left.dtype), arrays.chip(left), arrays.precision(left), multiples
-    return products.product(*form, flip_left, flip_right, bias is not None, activation)(*_rounded(left, right), bias)
+    return products.product(*form, flip_left, flip_right, bias is not None, activation)(left, right, bias)
 
 
-def _forward(settings: Settings, training: bool, left: Array, right: Array, bias: Array) -> Passed:
+def _forward(settings: Settings, training: bool, left: Array, right: Array, bias: Array) -> Arrays:
     flip_left, flip_right, activation = settings
     if training and activation:
         summed = _multiply(left, flip_left, right, flip_right, bias)
-        return gated(activation, summed, None), (left, right, summed)
-    return _multiply(left, flip_left, right, flip_right, bias, activation), (left, right, None)
+        return gated(activation, summed, None), summed
+    return (_multiply(left, flip_left, right, flip_right, bias, activation),)
 
 
 def _backward(
-    settings: Settings, needed: Sequence[bool], gradient: Array, left: Array, right: Array, summed: Array
-) -> tuple[Array, ...]:
+    settings: Settings, needed: Sequence[bool], gradient: Array, left: Array, right: Array, summed: Array = None
+) -> Arrays:
     flip_left, flip_right, activation = settings
     gradient = dense(gradient)
     if activation:
@@ -117,41 +109,40 @@ def _backward(
     return of_left, of_right, of_bias
 
 
-RULES["matmul"] = Rule(_forward, _backward)
+_MATMUL = Differentiable("matmul", _forward, lambda given, made: (*given[:2], *made[1:]), _backward)
 
 
 def gated_matmul(input: Array, gate_weight: Array, up_weight: Array) -> Array:
     """swiglu(input @ gate_weight.T, input @ up_weight.T), in one kernel."""
+    input, gate_weight, up_weight = autocast.narrowed(input, gate_weight, up_weight)
     named = {"input": input, "gate_weight": gate_weight, "up_weight": up_weight}
     checked("gated_matmul", FLOATS, **named)
     shape = tuple(gate_weight.shape)
     if len(shape) != 2 or tuple(up_weight.shape) != shape or tuple(input.shape[-1:]) != shape[1:]:
         raise mismatch("gated_matmul", "input must be [..., k], and both weights [n, k]", **named)
     rows = dense(input.reshape(math.prod(input.shape[:-1]), shape[1]))
-    out = differentiable("gated_matmul", (), rows, dense(gate_weight), dense(up_weight))
+    out = _GATED_MATMUL((), rows, dense(gate_weight), dense(up_weight))
     return out.reshape((*input.shape[:-1], shape[0]))
 
 
-def _gated_forward(settings: Settings, training: bool, rows: Array, gates: Array, ups: Array) -> Passed:
+def _gated_forward(settings: Settings, training: bool, rows: Array, gates: Array, ups: Array) -> Arrays:
     multiples = multiple(gates.shape[0]), multiple(gates.shape[1])
     form = arrays.dtype_name(rows.dtype), arrays.chip(rows), arrays.precision(rows), multiples
-    out, gate, up = products.gated_product(*form, training)(*_rounded(rows, gates, ups))
-    return out, (rows, gates, ups, gate, up)
+    out, gate, up = products.gated_product(*form, training)(rows, gates, ups)
+    return out, gate, up
 
 
-def _gated_backward(settings: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> tuple[Array, ...]:
+def _gated_backward(settings: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> Arrays:
     rows, gates, ups, gate, up = kept
     of_gate, of_up = gated_backward("silu", gradient, gate, up)
     linear = False, True, None
-    by_gate, of_gates, _ = _backward(
-        linear, (needed[0], needed[1], False), of_gate[None], rows[None], gates[None], None
-    )
-    by_up, of_ups, _ = _backward(linear, (needed[0], needed[2], False), of_up[None], rows[None], ups[None], None)
+    by_gate, of_gates, _ = _backward(linear, (needed[0], needed[1], False), of_gate[None], rows[None], gates[None])
+    by_up, of_ups, _ = _backward(linear, (needed[0], needed[2], False), of_up[None], rows[None], ups[None])
     of_rows = by_gate + by_up if needed[0] else None
     return tuple([None if each is None else each[0] for each in (of_rows, of_gates, of_ups)])
 
 
-RULES["gated_matmul"] = Rule(_gated_forward, _gated_backward)
+_GATED_MATMUL = Differentiable("gated_matmul", _gated_forward, lambda given, made: (*given, *made[1:]), _gated_backward)
 
 
 def scaled_matmul(
@@ -160,8 +151,7 @@ def scaled_matmul(
     """(input * scale_a) @ (mat2 * scale_b) for fp8 matrices. A scale covers 1, 128 or all elements of each axis."""
     formats = checked("scaled_matmul", _FP8, input=input), checked("scaled_matmul", _FP8, mat2=mat2)
     checked("scaled_matmul", ("float32",), scale_a=scale_a, scale_b=scale_b)
-    if (dtype := arrays.dtype_name(out_dtype)) not in FLOATS:
-        raise ArgumentError(f"scaled_matmul: out_dtype is one of {', '.join(FLOATS)}, not {dtype}")
+    dtype = arrays.float_name("scaled_matmul", "out_dtype", out_dtype)
     if input.ndim != 2 or mat2.ndim != 2 or input.shape[1] != mat2.shape[0]:
         raise mismatch("scaled_matmul", "the operands must be [m, k] and [k, n]", input=input, mat2=mat2)
     (m, k), n = input.shape, mat2.shape[1]
@@ -207,6 +197,5 @@ def grouped_matmul(mat_a: Array, mat_b: Array, *, offs: Array, transpose_b: bool
     if k != mat_a.shape[1]:
         raise mismatch("grouped_matmul", wanted, mat_a=mat_a, mat_b=mat_b, offs=offs)
     form = dtype, arrays.chip(mat_a), arrays.precision(mat_a), (multiple(n), multiple(k))
-    return products.grouped_product(*form, flipped)(
-        *_rounded(dense(mat_a), dense(right)), dense(arrays.cast(offs, "int32"))
-    )
+    ends = arrays.indices(offs, mat_a)
+    return products.grouped_product(*form, flipped, arrays.dtype_name(ends.dtype))(dense(mat_a), dense(right), ends)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from smalti.errors import ArgumentError
-from smalti.ops import arrays
-from smalti.ops.arrays import FLOATS, INDICES, Array, checked, dense, dtype_name, mismatch, multiple
-from smalti.ops.gradients import RULES, Passed, Rule, Settings, differentiable
+from smalti.ops import arrays, autocast
+from smalti.ops.arrays import FLOATS, INDICES, Array, checked, dense, dtype_name, float_name, mismatch, multiple
+from smalti.ops.gradients import Arrays, Differentiable, Settings
 from smalti.ops.programs import exponentials, norms, pointwise
 
 _FLOAT32_EPSILON = 2.0**-23
@@ -27,6 +27,7 @@ def layer_norm(
 
 
 def _norm(operation: str, values: Array, shape: Sequence[int] | int, gain: Array, bias: Array, epsilon: float) -> Array:
+    values, gain, bias = autocast.widened(operation, values, gain, bias)
     dtype = checked(operation, FLOATS, input=values)
     present = {name: array for name, array in (("weight", gain), ("bias", bias)) if array is not None}
     gain_dtype = checked(operation, FLOATS, **present) if present else dtype
@@ -40,34 +41,35 @@ def _norm(operation: str, values: Array, shape: Sequence[int] | int, gain: Array
     has = gain is not None, bias is not None
     settings = dtype, arrays.chip(values), width, operation == "layer_norm", gain_dtype, *has, float(epsilon)
     gain, bias = [None if each is None else dense(each.reshape(width)) for each in (gain, bias)]
-    return differentiable("norm", settings, dense(values.reshape(count, width)), gain, bias).reshape(values.shape)
+    return _NORM(settings, dense(values.reshape(count, width)), gain, bias).reshape(values.shape)
 
 
-def _norm_forward(settings: Settings, training: bool, values: Array, gain: Array, bias: Array) -> Passed:
+def _norm_forward(settings: Settings, training: bool, values: Array, gain: Array, bias: Array) -> Arrays:
     out, moments = norms.norm(*settings)(values, gain, bias)
-    return out, (values, gain, moments)
+    return out, moments
 
 
-def _norm_backward(settings: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> tuple[Array, ...]:
+def _norm_backward(settings: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> Arrays:
     of_values, of_gain, of_bias = norms.norm_backward(*settings[:-1])(dense(gradient), *kept)
     return of_values, of_gain if needed[1] else None, of_bias if needed[2] else None
 
 
-RULES["norm"] = Rule(_norm_forward, _norm_backward)
+_NORM = Differentiable("norm", _norm_forward, lambda given, made: (*given[:2], made[1]), _norm_backward)
 
 
 def softmax(input: Array, dim: int = -1, dtype: object = None) -> Array:
     """As torch.softmax."""
     checked("softmax", FLOATS, input=input)
-    if dtype is not None:
-        input = arrays.cast(input, dtype_name(dtype))
-        checked("softmax", FLOATS, dtype=input)
+    if dtype is None:
+        (input,) = autocast.widened("softmax.int", input)
+    else:
+        input = arrays.cast(input, float_name("softmax", "dtype", dtype))
     rank = max(input.ndim, 1)
     if not -rank <= dim < rank:
         raise mismatch("softmax", f"dim={dim} must be an axis of input", input=input)
     last = input if dim % rank == rank - 1 else input.swapaxes(dim, -1)
     rows = last.reshape(math.prod(last.shape[:-1]), math.prod(last.shape[-1:]))
-    out = differentiable("softmax", (), dense(rows)).reshape(last.shape)
+    out = _SOFTMAX((), dense(rows)).reshape(last.shape)
     return out if last is input else dense(out.swapaxes(dim, -1))
 
 
@@ -79,16 +81,15 @@ def _row_form(rows: Array) -> Settings:
     return dtype_name(rows.dtype), cols, multiple(width)
 
 
-def _softmax_forward(settings: Settings, training: bool, values: Array) -> Passed:
-    out = exponentials.softmax(*_row_form(values))(values)
-    return out, (out,)
+def _softmax_forward(settings: Settings, training: bool, values: Array) -> Arrays:
+    return (exponentials.softmax(*_row_form(values))(values),)
 
 
-def _softmax_backward(settings: Settings, needed: Sequence[bool], gradient: Array, out: Array) -> tuple[Array, ...]:
+def _softmax_backward(settings: Settings, needed: Sequence[bool], gradient: Array, out: Array) -> Arrays:
     return (exponentials.softmax_backward(*_row_form(out))(dense(gradient), out),)
 
 
-RULES["softmax"] = Rule(_softmax_forward, _softmax_backward)
+_SOFTMAX = Differentiable("softmax", _softmax_forward, lambda given, made: made, _softmax_backward)
 
 
 def cross_entropy(
@@ -101,9 +102,17 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     dtype: object = None,
 ) -> Array:
-    """As torch.nn.functional.cross_entropy with class numbers. The loss has input's dtype, unless `dtype` is given."""
-    own = checked("cross_entropy", FLOATS, input=input, weight=weight)
-    checked("cross_entropy", INDICES, target=target)
+    """As torch.nn.functional.cross_entropy with class numbers.
+
+    Unless `dtype` is given, the loss has input's, or under torch.autocast float32.
+    """
+    own = checked("cross_entropy", FLOATS, input=input)
+    if weight is not None:
+        checked("cross_entropy", FLOATS, weight=weight)
+    dtype = float_name("cross_entropy", "dtype", dtype or ("float32" if autocast.is_on(input) else own))
+    label_dtype = checked("cross_entropy", INDICES, target=target)
+    if label_dtype == "int32" and not -(2**31) <= ignore_index < 2**31:
+        raise ArgumentError(f"cross_entropy: target is int32, which cannot hold an ignore_index of {ignore_index}")
     if reduction not in ("mean", "sum", "none"):
         raise ArgumentError(f'cross_entropy: reduction is "mean", "sum" or "none", not {reduction!r}')
     if not 0 <= label_smoothing <= 1 or (label_smoothing and weight is not None):
@@ -117,28 +126,28 @@ def cross_entropy(
         wanted = "input, target and weight must be [count, classes, ...], [count, ...] and [classes]"
         raise mismatch("cross_entropy", wanted, input=input, target=target, weight=weight)
     labels = dense(target.reshape(-1))
-    settings = dtype_name(labels.dtype), ignore_index, float(label_smoothing)
-    losses = differentiable("cross_entropy", settings, dense(logits.reshape(labels.shape[0], logits.shape[-1])), labels)
-    shares = labels != ignore_index
+    settings = label_dtype, ignore_index, float(label_smoothing)
+    losses = _CROSS_ENTROPY(settings, dense(logits.reshape(labels.shape[0], logits.shape[-1])), labels)
+    shares = counted = labels != ignore_index
     if weight is not None:
-        shares = arrays.cast(weight[library.where(shares, labels, 0)], "float32") * shares
+        shares = library.where(counted, arrays.cast(weight[library.where(counted, labels, 0)], "float32"), 0)
         losses = losses * shares
     loss = losses.reshape(target.shape) if reduction == "none" else losses.sum()
-    return arrays.cast(
-        loss / shares.sum() if reduction == "mean" else loss, own if dtype is None else dtype_name(dtype)
-    )
+    return arrays.cast(loss / shares.sum() if reduction == "mean" else loss, dtype)
 
 
-def _entropy_forward(settings: Settings, training: bool, logits: Array, labels: Array) -> Passed:
+def _entropy_forward(settings: Settings, training: bool, logits: Array, labels: Array) -> Arrays:
     losses, norms = exponentials.cross_entropy(*_row_form(logits), *settings)(logits, labels)
-    return losses, (logits, labels, norms)
+    return losses, norms
 
 
-def _entropy_backward(settings: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> tuple[Array, ...]:
+def _entropy_backward(settings: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> Arrays:
     return exponentials.cross_entropy_backward(*_row_form(kept[0]), *settings)(dense(gradient), *kept), None
 
 
-RULES["cross_entropy"] = Rule(_entropy_forward, _entropy_backward)
+_CROSS_ENTROPY = Differentiable(
+    "cross_entropy", _entropy_forward, lambda given, made: (*given, made[1]), _entropy_backward
+)
 
 
 def swiglu(gate: Array, up: Array) -> Array:
@@ -146,7 +155,7 @@ def swiglu(gate: Array, up: Array) -> Array:
     checked("swiglu", FLOATS, gate=gate, up=up)
     if up is None or tuple(gate.shape) != tuple(up.shape):
         raise mismatch("swiglu", "gate and up must have one shape", gate=gate, up=up)
-    return differentiable("swiglu", (), dense(gate), dense(up))
+    return _SWIGLU((), dense(gate), dense(up))
 
 
 def _gated_form(activation: str, gate: Array, up: Array) -> Settings:
@@ -168,7 +177,9 @@ def gated_backward(activation: str, gradient: Array, gate: Array, up: Array) -> 
     return of_gate.reshape(gate.shape), None if up is None else of_up.reshape(up.shape)
 
 
-RULES["swiglu"] = Rule(
-    lambda settings, training, gate, up: (gated("silu", gate, up), (gate, up)),
+_SWIGLU = Differentiable(
+    "swiglu",
+    lambda settings, training, gate, up: (gated("silu", gate, up),),
+    lambda given, made: given,
     lambda settings, needed, gradient, gate, up: gated_backward("silu", gradient, gate, up),
 )

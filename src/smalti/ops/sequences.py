@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 
 from smalti.errors import ArgumentError
-from smalti.ops import arrays
+from smalti.ops import arrays, autocast
 from smalti.ops.arrays import FLOATS, INDICES, Array, checked, dense, mismatch, rowwise
-from smalti.ops.gradients import RULES, Passed, Rule, Settings, differentiable
+from smalti.ops.gradients import Arrays, Differentiable, Settings
 from smalti.ops.programs import attention as forward
 from smalti.ops.programs import attention_backward, decoding, pointwise, visibility
+from smalti.runtime.frameworks import is_torch
 
-_WIDEST_HEAD = 256
+WIDEST_HEAD = 256
 
 
 def attention(
@@ -31,12 +32,12 @@ def attention(
 
     With `window_size=(before, after)` query i sees the keys from i - before to i + after; -1 is no limit. The lengths
     are [batch], or [batch, count] for several sequences packed end to end in each item. What follows is padding.
+    What the lengths or the mask hide has no effect, whatever it holds.
     """
+    query, key, value, attn_mask = autocast.narrowed(query, key, value, attn_mask)
     dtype = checked("attention", FLOATS, query=query, key=key, value=value)
     if dropout_p:
         raise ArgumentError(f"attention has no dropout, but dropout_p is {dropout_p}")
-    if len(window_size) != 2 or min(window_size) < -1:
-        raise ArgumentError(f"attention: window_size is (before, after), each -1 or more, not {window_size}")
     if query.ndim == key.ndim == value.ndim == 3:
         options = {"scale": scale, "enable_gqa": enable_gqa, "window_size": window_size}
         lengths = {"query_lengths": query_lengths, "key_lengths": key_lengths}
@@ -47,13 +48,24 @@ def attention(
     mask_dtype = None if attn_mask is None else checked("attention", ("bool", *FLOATS), attn_mask=attn_mask)
     mask = None if attn_mask is None else _mask(attn_mask, (*query.shape[:3], key.shape[2]))
     query_ends, key_ends = _ends(query_lengths, key_lengths, query, key)
+    before, after = _window(window_size, is_causal)
+    if mask is None and key_ends is None and after >= 0 and key.shape[2] > query.shape[2] + after:
+        key, value = [each[:, :, : query.shape[2] + after] for each in (key, value)]  # such as a cache's unused end
     query, key, value = rowwise(query), rowwise(key), rowwise(value)
     form = (
         *(dtype, arrays.chip(query), arrays.precision(query)),
         *(group, width, value.shape[3], arrays.is_swapped(query, 1, 2), _scale(scale, width)),
-        *(window_size[0], 0 if is_causal else window_size[1], query_ends is not None, mask_dtype),
+        *(before, after, query_ends is not None, mask_dtype),
     )
-    return differentiable("attention", form, query, key, value, mask, query_ends, key_ends)
+    return _ATTENTION(form, query, key, value, mask, query_ends, key_ends)
+
+
+def _window(window_size: tuple[int, int], is_causal: bool) -> tuple[int, int]:
+    """A side that reaches past any sequence is no limit."""
+    if len(window_size) != 2 or not all(side >= forward.LONGEST or -1 <= side == int(side) for side in window_size):
+        raise ArgumentError(f"attention: window_size is (before, after), whole numbers from -1 up, not {window_size}")
+    before, after = [-1 if side >= forward.LONGEST else int(side) for side in window_size]
+    return before, 0 if is_causal else after
 
 
 def _scale(scale: float | None, width: int) -> float:
@@ -67,8 +79,8 @@ def _group(query: Array, key: Array, value: Array, enable_gqa: bool) -> int:
         raise mismatch("attention", "all three must be [batch, heads, length, width]", **named)
     if tuple(key.shape[:3]) != tuple(value.shape[:3]) or tuple(key.shape[::3]) != tuple(query.shape[::3]):
         raise mismatch("attention", "key must have query's batch and width, and value's heads and length", **named)
-    if not (0 < query.shape[3] <= _WIDEST_HEAD and 0 < value.shape[3] <= _WIDEST_HEAD):
-        raise mismatch("attention", f"a head's width is from 1 to {_WIDEST_HEAD}", **named)
+    if not (0 < query.shape[3] <= WIDEST_HEAD and 0 < value.shape[3] <= WIDEST_HEAD):
+        raise mismatch("attention", f"a head's width is from 1 to {WIDEST_HEAD}", **named)
     if query.shape[2] > forward.LONGEST or key.shape[2] > forward.LONGEST:
         raise mismatch("attention", f"a sequence has at most {forward.LONGEST} tokens", **named)
     heads, shared = query.shape[1], key.shape[1]
@@ -81,11 +93,14 @@ def _mask(mask: Array, shape: tuple[int, ...]) -> Array:
     full = mask.reshape((1,) * (4 - mask.ndim) + tuple(mask.shape))
     if mask.ndim > 4 or any(given != 1 and given != size for given, size in zip(full.shape, shape, strict=True)):
         raise mismatch("attention", f"attn_mask must broadcast to {list(shape)}", attn_mask=mask)
-    return full if arrays.is_torch(full) else dense(full)
+    return full if is_torch(full) else dense(full)
 
 
 def _ends(query_lengths: Array, key_lengths: Array, query: Array, key: Array) -> tuple[Array, Array]:
-    """Where each sequence ends, as [batch, count], among the queries and among the keys."""
+    """Where each sequence ends, as [batch, count], among the queries and among the keys.
+
+    They keep their dtype for the kernel to check. A sum that wraps around falls there, and so is caught too.
+    """
     named = {"query_lengths": query_lengths, "key_lengths": key_lengths}
     given = {name: lengths for name, lengths in named.items() if lengths is not None}
     if not given:
@@ -98,34 +113,37 @@ def _ends(query_lengths: Array, key_lengths: Array, query: Array, key: Array) ->
     ends = []
     for lengths, tensor in (query_lengths, query), (key_lengths, key):
         lengths = like * 0 + tensor.shape[2] if lengths is None else lengths
-        ends.append(dense(arrays.cast(lengths[:, None] if like.ndim == 1 else lengths.cumsum(1), "int32")))
+        ends.append(arrays.indices(lengths[:, None] if like.ndim == 1 else lengths.cumsum(1), query))
     return ends[0], ends[1]
 
 
 def _spans(ends: Array, other_ends: Array, length: int, others: int, before: int, after: int) -> Array:
-    return None if ends is None else visibility.tabulate(before, after)(ends, other_ends, length, others)
+    if ends is None:
+        return None
+    return visibility.tabulate(arrays.dtype_name(ends.dtype), before, after)(ends, other_ends, length, others)
 
 
 def _forward(
     form: Settings, training: bool, query: Array, key: Array, value: Array, mask: Array, *ends: Array
-) -> Passed:
+) -> Arrays:
     spans = _spans(ends[0], ends[1], query.shape[2], key.shape[2], form[8], form[9])
     out, norms = forward.attention(*form)(query, key, value, mask, spans)
-    return out, (query, key, value, mask, spans, out, norms, *ends)
+    return (out, norms) if spans is None else (out, norms, spans)
 
 
-def _backward(form: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> tuple[Array, ...]:
-    query, key, value, mask, spans, out, norms, query_ends, key_ends = kept
+def _backward(form: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> Arrays:
+    query, key, value, mask, query_ends, key_ends, out, norms = kept[:8]
+    spans = None if key_ends is None else kept[8]
     gradient, given = rowwise(gradient), (query, key, value, mask)
-    of_query, dots = attention_backward.of_queries(*form)(*given, spans, gradient, norms, out)
+    of_query, statistics = attention_backward.of_queries(*form)(*given, spans, gradient, norms, out)
     if not (needed[1] or needed[2]):
         return of_query, None, None, None, None, None
     spans = _spans(key_ends, query_ends, key.shape[2], query.shape[2], form[9], form[8])
-    of_key, of_value = attention_backward.of_keys(*form)(*given, spans, gradient, norms, dots)
+    of_key, of_value = attention_backward.of_keys(*form)(*given, spans, gradient, statistics)
     return of_query, of_key, of_value, None, None, None
 
 
-RULES["attention"] = Rule(_forward, _backward, ((3, "attn_mask"),))
+_ATTENTION = Differentiable("attention", _forward, lambda given, made: (*given, *made), _backward, ((3, "attn_mask"),))
 
 
 def decode_attention(
@@ -136,6 +154,7 @@ def decode_attention(
     `query` and the result are [batch, heads, width], the caches [pages, page size, key heads, width], and
     `page_table` [batch, most pages]. Nothing past a sequence's length is read.
     """
+    query, key_cache, value_cache = autocast.narrowed(query, key_cache, value_cache)
     named = {"query": query, "key_cache": key_cache, "value_cache": value_cache}
     dtype = checked("decode_attention", FLOATS, **named)
     checked("decode_attention", INDICES, page_table=page_table)
@@ -144,15 +163,16 @@ def decode_attention(
         wanted = "query must be [batch, heads, width], and both caches [pages, page size, key heads, width]"
         raise mismatch("decode_attention", wanted, **named)
     (batch, heads, width), (_, page, shared, depth) = query.shape, key_cache.shape
-    if width != depth or not (0 < width <= _WIDEST_HEAD and page and shared and heads) or heads % shared:
-        wanted = f"all must have one width of at most {_WIDEST_HEAD}, and the caches' heads must divide query's"
+    if width != depth or not (0 < width <= WIDEST_HEAD and page and shared and heads) or heads % shared:
+        wanted = f"all must have one width of at most {WIDEST_HEAD}, and the caches' heads must divide query's"
         raise mismatch("decode_attention", wanted, **named)
     if page_table.ndim != 2 or page_table.shape[0] != batch or tuple(lengths.shape) != (batch,):
         wanted = f"page_table must be [{batch}, most pages] and lengths [{batch}]"
         raise mismatch("decode_attention", wanted, page_table=page_table, lengths=lengths)
     form = dtype, arrays.chip(query), arrays.precision(query), heads // shared, width, page, _scale(scale, width)
-    table, lengths = dense(arrays.cast(page_table, "int32")), dense(arrays.cast(lengths, "int32"))
-    return decoding.decode(*form)(dense(query), rowwise(key_cache), rowwise(value_cache), table, lengths)
+    table, lengths = arrays.indices(page_table, query), arrays.indices(lengths, query)
+    kernel = decoding.decode(*form, arrays.dtype_name(table.dtype), arrays.dtype_name(lengths.dtype))
+    return kernel(dense(query), rowwise(key_cache), rowwise(value_cache), table, lengths)
 
 
 def rotary(input: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
@@ -172,15 +192,15 @@ def rotary(input: Array, cos: Array, sin: Array, *, interleaved: bool = False) -
         raise mismatch("rotary", wanted, input=input, cos=cos, sin=sin)
     input = rowwise(input)
     form = dtype, table_dtype, heads, width, cos.shape[2], bool(interleaved), arrays.is_swapped(input, 1, 2)
-    return differentiable("rotary", form, input, dense(cos), dense(sin))
+    return _ROTARY(form, input, dense(cos), dense(sin))
 
 
-def _turn(form: Settings, training: bool, values: Array, cos: Array, sin: Array) -> Passed:
-    return pointwise.rotary(*form, False)(values, cos, sin), (cos, sin)
+def _turn(form: Settings, training: bool, values: Array, cos: Array, sin: Array) -> Arrays:
+    return (pointwise.rotary(*form, False)(values, cos, sin),)
 
 
-def _turn_back(form: Settings, needed: Sequence[bool], gradient: Array, cos: Array, sin: Array) -> tuple[Array, ...]:
+def _turn_back(form: Settings, needed: Sequence[bool], gradient: Array, cos: Array, sin: Array) -> Arrays:
     return pointwise.rotary(*form, True)(rowwise(gradient), cos, sin), None, None
 
 
-RULES["rotary"] = Rule(_turn, _turn_back, ((1, "cos"), (2, "sin")))
+_ROTARY = Differentiable("rotary", _turn, lambda given, made: given[1:], _turn_back, ((1, "cos"), (2, "sin")))

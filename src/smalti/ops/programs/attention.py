@@ -1,13 +1,14 @@
-"""Attention's forward pass with a running softmax, and what the backward pass and decoding share with it."""
+"""Attention's forward pass and what the backward pass and decoding share with it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import smalti.language as T
 from smalti.kernel.jit import jit
+from smalti.ops.programs import isolation
 from smalti.ops.programs.common import (
     BY_ROWS,
     FAST_MATH,
-    LOG2_E,
     Number,
     Tile,
     by_heads,
@@ -16,13 +17,11 @@ from smalti.ops.programs.common import (
     size,
     strided,
 )
-from smalti.ops.programs.exponentials import origin
+from smalti.ops.programs.softmax import HIDDEN, RunningSoftmax, apply_sign, gain_of
 from smalti.ops.programs.visibility import Sight
 
 PADDING = 16  # of the length of tensors that have one number for each query, so that TMA can load them
 LONGEST = 1 << 30  # so that places in a sequence, and their sums, fit 32 bits
-PANEL = 8  # heads whose longest bands start first, and whose keys share the L2 cache
-_LEAST_BIAS = -1e38  # it stays finite in base 2
 
 
 class Tiles(NamedTuple):
@@ -74,9 +73,17 @@ class Form(NamedTuple):
         return tile_width(max(self.key_width, self.value_width))
 
     @property
+    def has_bias(self) -> bool:
+        return self.mask_dtype not in (None, "bool")
+
+    @property
+    def isolates(self) -> bool:
+        return self.has_spans or self.mask_dtype is not None
+
+    @property
     def gain(self) -> float:
-        """What turns a score, once `adjust` has seen it, into an exponent of 2."""
-        return 1.0 if self.mask_dtype or self.scale <= 0 else self.scale * LOG2_E
+        """That of the scores that `adjust` leaves."""
+        return gain_of(1.0 if self.has_bias else self.scale)
 
     def shape(self, name: str) -> tuple[Number, ...]:
         """That of "query", "key", "value" or "out"."""
@@ -88,6 +95,10 @@ class Form(NamedTuple):
         """The batch, the heads and the length of "query" or "key"."""
         batch, heads, length, _ = self.shape(name)
         return batch, heads, T.min(length, LONGEST)
+
+    def first_query(self, band: Number, rows: int) -> Number:
+        """Late queries have the most work, and should start first. The compiler cannot see that in a table."""
+        return (T.ceildiv(self.sizes("query")[2], rows) - 1 - band if self.has_spans else band) * rows
 
     def given(self, name: str, like: str = "") -> Any:
         return rowwise(name, self.shape(like or name), self.dtype)
@@ -102,9 +113,10 @@ class Form(NamedTuple):
     def spans(self, like: str) -> Any:
         return T.Tensor((*self.shape(like)[::2], 2), "int32")
 
-    def per_query(self, made: bool = False) -> Any:
+    def per_query(self, count: int, made: bool = False) -> Any:
         batch, heads, queries, _ = self.shape("query")
-        return T.Tensor((batch, heads, T.ceildiv(queries, PADDING) * PADDING if made else size("padded", PADDING)))
+        padded = T.ceildiv(queries, PADDING) * PADDING if made else size("padded", PADDING)
+        return T.Tensor((batch, heads, count, padded))
 
     def gemm(self, left: Any, right: Any, total: Tile, fresh: bool = False) -> None:
         """total = left @ right.T if `fresh`, and otherwise total += left @ right."""
@@ -112,54 +124,49 @@ class Form(NamedTuple):
 
 
 @T.macro
-def adjust(form: Form, score: Tile, sight: Sight, edge: Number, mask: Tile, head: Number, flipped: bool) -> None:
-    """Apply the masks to the scores of the columns from `edge` on. If `flipped`, the rows are keys."""
+def adjust(
+    form: Form,
+    score: Tile,
+    sight: Sight,
+    edge: Number,
+    mask: Tile,
+    head: Number,
+    flipped: bool = False,
+    has_bases: Number = False,
+    base: Callable[[Number], Number] | None = None,
+) -> None:
+    """Apply the masks to the scores of the columns from `edge` on, and take off each query's base, if it has one.
+
+    If `flipped`, the rows are keys. Most tiles need neither a span nor a base, and skip both by one branch.
+    """
     rows, cols = score.shape
-    hidden = -T.infinity("float32")
-    if form.mask_dtype or form.scale <= 0:
+    if not form.has_bias:
+        apply_sign(score, form.scale)
+    if form.mask_dtype:
         for i, j in T.Parallel(rows, cols):
-            score[i, j] *= form.scale * LOG2_E
-            if form.mask_dtype:
-                place = sight.item, head, *((edge + j, sight.first + i) if flipped else (sight.first + i, edge + j))
-                entry = mask[tuple(T.min(at, extent - 1) for at, extent in zip(place, mask.shape, strict=True))]
-                if form.mask_dtype == "bool":
-                    score[i, j] = T.if_then_else(entry, score[i, j], hidden)
-                else:
-                    bias = T.float32(entry)
-                    score[i, j] += T.if_then_else(T.isfinite(bias), T.max(bias, _LEAST_BIAS), bias) * LOG2_E
+            place = sight.item, head, *((edge + j, sight.first + i) if flipped else (sight.first + i, edge + j))
+            entry = mask[tuple(T.min(at, extent - 1) for at, extent in zip(place, mask.shape, strict=True))]
+            if form.has_bias:
+                bias = T.float32(entry)
+                score[i, j] = T.if_then_else(bias == HIDDEN, HIDDEN, T.fma(score[i, j], form.scale, bias))
+            else:
+                score[i, j] = T.if_then_else(entry, score[i, j], HIDDEN)
     common_start, common_end = sight.common()
-    if edge < common_start or edge + cols > common_end:
+    if has_bases or edge < common_start or edge + cols > common_end:
         for i, j in T.Parallel(rows, cols):
             start, end = sight.span(i)
-            score[i, j] = T.if_then_else(start <= edge + j < end, score[i, j], hidden)
-
-
-@T.macro
-def soften(score: Tile, gain: float, weight: Tile, mixed: Tile, peak: Tile, mass: Tile) -> None:
-    """Turn a tile of scores into weights, and bring what has been summed so far to their scale."""
-    rows, cols = score.shape
-    old_peak, shift, decay, new_mass = [T.alloc_fragment((rows,), "float32") for _ in range(4)]
-    T.copy(peak, old_peak)
-    T.reduce_max(score, peak, dim=1, clear=False)
-    for i in T.Parallel(rows):
-        shift[i] = origin(peak[i]) * gain
-        decay[i] = T.exp2((old_peak[i] - origin(peak[i])) * gain)
-    for i, j in T.Parallel(rows, cols):
-        score[i, j] = T.exp2(score[i, j] * gain - shift[i])
-    T.reduce_sum(score, new_mass, dim=1)
-    for i in T.Parallel(rows):
-        mass[i] = mass[i] * decay[i] + new_mass[i]
-    T.copy(score, weight)
-    for i, j in T.Parallel(*mixed.shape):
-        mixed[i, j] *= decay[i]
+            shown = score[i, j] if base is None else score[i, j] - base(j if flipped else i)
+            score[i, j] = T.if_then_else(start <= edge + j < end, shown, HIDDEN)
 
 
 @jit(out_idx=[-2, -1], pass_configs=FAST_MATH)
 def attention(*constants: Any) -> Any:
-    """`norms` has the base-2 logarithm of each query's sum of exponentials."""
+    """`norms` has each query's base and norm: see `RunningSoftmax.finish`."""
     form = Form(*constants)
     dtype, width, (batch, heads, queries), keys = form.dtype, form.width, form.sizes("query"), form.sizes("key")[2]
     rows, cols, stages, threads = choose(TILES, form.chip, dtype, width)
+    if form.isolates and width > 128:
+        cols = min(cols, 64)  # spans and masks take registers
 
     @T.prim_func
     def attend(
@@ -169,37 +176,47 @@ def attention(*constants: Any) -> Any:
         mask: form.mask(),
         spans: form.spans("query"),
         out: form.made("out"),
-        norms: form.per_query(made=True),
+        norms: form.per_query(2, made=True),
     ) -> None:
-        with T.Kernel(T.ceildiv(queries, rows), heads, batch, threads=threads) as (band, head, item):
+        @T.macro
+        def work(band: Number, head: Number, item: Number, careful: bool) -> list[Tile]:
             query_tile = T.alloc_shared((rows, width), dtype)
             key_tile, value_tile = T.alloc_shared((cols, width), dtype), T.alloc_shared((cols, width), dtype)
             score, weight = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), dtype)
             mixed = T.alloc_fragment((rows, width), "float32")
-            peak, mass = T.alloc_fragment((rows,), "float32"), T.alloc_fragment((rows,), "float32")
 
-            first = band * rows
-            T.use_swizzle(PANEL)
+            first = form.first_query(band, rows)
             sight = Sight(spans if form.has_spans else None, item, first, rows, keys, form.before, form.after)
             start, steps = sight.tiles(cols)
             T.copy(query[item, head, first, 0], query_tile)
             T.clear(mixed)
-            T.clear(mass)
-            T.fill(peak, -T.infinity("float32"))
-            for step in T.Pipelined(steps, num_stages=stages):
+            softmax = RunningSoftmax(rows, dtype, form.gain, fused=dtype != "float32" and not form.has_bias)
+            for step in T.Pipelined(steps, num_stages=0 if careful else stages):
                 edge = (start + step) * cols
                 T.copy(key[item, head // form.group, edge, 0], key_tile)
                 form.gemm(query_tile, key_tile, score, fresh=True)
-                adjust(form, score, sight, edge, mask, head, flipped=False)
-                soften(score, form.gain, weight, mixed, peak, mass)
-                T.copy(value[item, head // form.group, edge, 0], value_tile)
+                if careful:
+                    probe = T.alloc_fragment((rows, cols), "float32")  # finite where the key's value is
+                    T.copy(value[item, head // form.group, edge, 0], value_tile)
+                    form.gemm(query_tile, value_tile, probe, fresh=True)
+                    for i, j in T.Parallel(rows, cols):
+                        score[i, j] = T.if_then_else(T.isfinite(probe[i, j]), score[i, j], isolation.NAN)
+                    isolation.clean(value_tile)
+                adjust(form, score, sight, edge, mask, head)
+                softmax.absorb(score, weight, mixed)
+                if not careful:
+                    T.copy(value[item, head // form.group, edge, 0], value_tile)
                 form.gemm(weight, value_tile, mixed)
 
-            for i in T.Parallel(rows):
-                mass[i] = T.if_then_else(mass[i] == 0, 1, mass[i])
-                norms[item, head, first + i] = origin(peak[i]) * form.gain + T.log2(mass[i])
-            for i, j in T.Parallel(rows, width):
-                mixed[i, j] /= mass[i]
-            T.copy(mixed, out[item, head, first, 0])
+            base, norm = softmax.finish(mixed)
+            if not careful:
+                T.copy(base, norms[item, head, 0, first])
+                T.copy(norm, norms[item, head, 1, first])
+            isolation.store(mixed, out, (item, head, first, 0), careful)
+            return [mixed]
+
+        if form.has_spans:  # a loop over bands would take the last registers, and spill
+            T.annotate_pass_configs({"smalti.persistence": False})
+        isolation.launch(work, (T.ceildiv(queries, rows), heads, batch), rows, threads, form.isolates)
 
     return attend

@@ -4,12 +4,15 @@ Each works out the weights again. In return no gradient is summed by atomics, so
 With dot = sum(gradient * out) for each query, the gradient of a score is weight * (gradient @ value.T - dot).
 """
 
+import math
 from typing import Any
 
 import smalti.language as T
 from smalti.kernel.jit import jit
-from smalti.ops.programs.attention import PANEL, Form, Tiles, adjust, choose
-from smalti.ops.programs.common import FAST_MATH
+from smalti.ops.programs import isolation
+from smalti.ops.programs.attention import Form, Tiles, adjust, choose
+from smalti.ops.programs.common import FAST_MATH, Number, Tile
+from smalti.ops.programs.softmax import HIDDEN
 from smalti.ops.programs.visibility import Sight
 
 _SMALL = {128: Tiles(64, 64, 2, 128), 256: Tiles(64, 32, 2, 128), 512: Tiles(32, 16, 1, 128)}
@@ -22,6 +25,21 @@ KEY_TILES = {
     "gpu": _SMALL,
 }
 _WIDEST_SLAB = 128  # of the two gradients that a block keeps in registers
+BASE, NORM, BAND_BASE, DOT, FIELDS = range(5)
+"""The rows of `statistics`, which the first kernel leaves for the second. BAND_BASE is the band's largest |base|."""
+
+
+def _weight(score: Number, gain: float, norm: Number, dot: Number, careful: bool) -> Number:
+    """If `careful` it is 0 where hidden, and otherwise NaN if the query's gradient, and so its dot, is not finite."""
+    weight = T.exp2(T.fma(score, gain, -norm))
+    if not careful:
+        return weight
+    return T.if_then_else(score == HIDDEN, 0, T.if_then_else(T.isfinite(dot), weight, isolation.NAN))
+
+
+def _of_score(weight: Number, pull: Number, dot: Number, careful: bool) -> Number:
+    gradient = weight * (pull - dot)
+    return T.if_then_else(weight == 0, 0, gradient) if careful else gradient
 
 
 @jit(out_idx=[-2, -1], pass_configs=FAST_MATH)
@@ -38,47 +56,59 @@ def of_queries(*constants: Any) -> Any:
         mask: form.mask(),
         spans: form.spans("query"),
         gradient: form.given("gradient", "out"),
-        norms: form.per_query(),
+        norms: form.per_query(2),
         out: form.given("out"),
         of_query: form.made("query"),
-        dots: form.per_query(),
+        statistics: form.per_query(FIELDS),
     ) -> None:
-        with T.Kernel(T.ceildiv(queries, rows), heads, batch, threads=threads) as (band, head, item):
+        @T.macro
+        def work(band: Number, head: Number, item: Number, careful: bool) -> list[Tile]:
             query_tile, gradient_tile = T.alloc_shared((rows, width), dtype), T.alloc_shared((rows, width), dtype)
             key_tile, value_tile = T.alloc_shared((cols, width), dtype), T.alloc_shared((cols, width), dtype)
             score, pull = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), "float32")
             of_score, total = T.alloc_fragment((rows, cols), dtype), T.alloc_fragment((rows, width), "float32")
-            norm, dot = T.alloc_fragment((rows,), "float32"), T.alloc_fragment((rows,), "float32")
+            base, norm, dot = [T.alloc_fragment((rows,), "float32") for _ in range(3)]
+            band_base = T.alloc_fragment((1,), "float32")
 
-            first = band * rows
-            T.use_swizzle(PANEL)
+            first = form.first_query(band, rows)
             sight = Sight(spans if form.has_spans else None, item, first, rows, keys, form.before, form.after)
             start, steps = sight.tiles(cols)
             T.copy(query[item, head, first, 0], query_tile)
             T.copy(gradient[item, head, first, 0], gradient_tile)
-            T.copy(norms[item, head, first], norm)
+            T.copy(norms[item, head, 0, first], base)
+            T.copy(norms[item, head, 1, first], norm)
             T.copy(out[item, head, first, 0], total)
             for i, j in T.Parallel(rows, width):
                 total[i, j] *= gradient_tile[i, j]
             T.reduce_sum(total, dot, dim=1)
-            T.copy(dot, dots[item, head, first])
+            T.reduce_absmax(base, band_base, dim=0)
+            has_bases = band_base[0] != 0
+            if not careful:
+                for i in T.Parallel(rows):
+                    for field, number in (BASE, base[i]), (NORM, norm[i]), (DOT, dot[i]), (BAND_BASE, band_base[0]):
+                        statistics[item, head, field, first + i] = number
             T.clear(total)
-            for step in T.Pipelined(steps, num_stages=stages):
+            for step in T.Pipelined(steps, num_stages=0 if careful else stages):
                 edge = (start + step) * cols
                 T.copy(key[item, head // form.group, edge, 0], key_tile)
                 T.copy(value[item, head // form.group, edge, 0], value_tile)
                 form.gemm(query_tile, key_tile, score, fresh=True)
                 form.gemm(gradient_tile, value_tile, pull, fresh=True)
-                adjust(form, score, sight, edge, mask, head, flipped=False)
+                adjust(form, score, sight, edge, mask, head, False, has_bases, lambda i: base[i])
                 for i, j in T.Parallel(rows, cols):
-                    score[i, j] = T.exp2(score[i, j] * form.gain - norm[i])
+                    score[i, j] = _weight(score[i, j], form.gain, norm[i], dot[i], careful)
                 for i, j in T.Parallel(rows, cols):
-                    of_score[i, j] = score[i, j] * (pull[i, j] - dot[i])
+                    of_score[i, j] = _of_score(score[i, j], pull[i, j], dot[i], careful)
+                if careful:
+                    isolation.clean(key_tile)
                 form.gemm(of_score, key_tile, total)
 
             for i, j in T.Parallel(rows, width):
                 total[i, j] *= form.scale
-            T.copy(total, of_query[item, head, first, 0])
+            isolation.store(total, of_query, (item, head, first, 0), careful)
+            return [total]
+
+        isolation.launch(work, (T.ceildiv(queries, rows), heads, batch), rows, threads, form.isolates)
 
     return attend_backward_queries
 
@@ -88,11 +118,11 @@ def of_keys(*constants: Any) -> Any:
     """Scores are transposed here, so that they feed the next products from registers."""
     form = Form(*constants)
     dtype, width, (batch, heads, keys), queries = form.dtype, form.width, form.sizes("key"), form.sizes("query")[2]
-    rows, cols, stages, threads = choose(KEY_TILES, form.chip, dtype, width)
-    if form.has_spans and cols > 64:
-        cols -= 16  # the spans take registers
+    rows, stride, stages, threads = choose(KEY_TILES, form.chip, dtype, width)
+    if form.has_spans and stride > 64:
+        stride -= 16  # the spans take registers
     slab = width if form.chip == "cpu" else min(width, _WIDEST_SLAB)
-    slabs = width // slab
+    slabs, query_rows = width // slab, choose(QUERY_TILES, form.chip, dtype, width).rows
 
     @T.prim_func
     def attend_backward_keys(
@@ -102,15 +132,19 @@ def of_keys(*constants: Any) -> Any:
         mask: form.mask(),
         spans: form.spans("key"),
         gradient: form.given("gradient", "out"),
-        norms: form.per_query(),
-        dots: form.per_query(),
+        statistics: form.per_query(FIELDS),
         of_key: form.made("key"),
         of_value: form.made("value"),
     ) -> None:
-        with T.Kernel(T.ceildiv(keys, rows) * slabs, heads, batch, threads=threads) as (block, key_head, item):
+        @T.macro
+        def work(block: Number, key_head: Number, item: Number, careful: bool) -> list[Tile]:
+            # Care takes registers too, so there a tile comes in pieces. The sums keep their order, and so their bits.
+            cols = math.gcd(stride, 32) if careful and form.chip != "cpu" else stride
+            pieces = stride // cols
             key_tile, value_tile = T.alloc_shared((rows, width), dtype), T.alloc_shared((rows, width), dtype)
             query_tile, gradient_tile = T.alloc_shared((cols, width), dtype), T.alloc_shared((cols, width), dtype)
-            norm, dot = T.alloc_shared((cols,), "float32"), T.alloc_shared((cols,), "float32")
+            # The dots come apart: their wait keeps ptxas from waiting for the second gemm before the exponentials.
+            known, dot = T.alloc_shared((DOT, cols), "float32"), T.alloc_shared((cols,), "float32")
             score, pull = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), "float32")
             weight, of_score = T.alloc_fragment((rows, cols), dtype), T.alloc_fragment((rows, cols), dtype)
             key_total, value_total = (
@@ -118,35 +152,43 @@ def of_keys(*constants: Any) -> Any:
                 T.alloc_fragment((rows, slab), "float32"),
             )
 
-            # Early keys have the most work. The compiler cannot see that in a table, and starts the last block first.
-            turned = T.ceildiv(keys, rows) * slabs - 1 - block if form.has_spans else block
-            first, left = turned // slabs * rows, turned % slabs * slab
-            T.use_swizzle(PANEL)
+            first, left = block // slabs * rows, block % slabs * slab
             sight = Sight(spans if form.has_spans else None, item, first, rows, queries, form.after, form.before)
-            start, steps = sight.tiles(cols)
+            start, steps = sight.tiles(stride)
             T.copy(key[item, key_head, first, 0], key_tile)
             T.copy(value[item, key_head, first, 0], value_tile)
             T.clear(key_total)
             T.clear(value_total)
-            for step in T.Pipelined(steps * form.group, num_stages=stages):
-                edge, head = (start + step // form.group) * cols, key_head * form.group + step % form.group
+            for step in T.Pipelined(steps * form.group * pieces, num_stages=0 if careful else stages):
+                edge = (start + step // pieces // form.group) * stride + step % pieces * cols
+                head = key_head * form.group + step // pieces % form.group
                 T.copy(query[item, head, edge, 0], query_tile)
-                T.copy(norms[item, head, edge], norm)
+                T.copy(statistics[item, head, 0, edge], known)
                 T.copy(gradient[item, head, edge, 0], gradient_tile)
-                T.copy(dots[item, head, edge], dot)
+                T.copy(statistics[item, head, DOT, edge], dot)
                 form.gemm(key_tile, query_tile, score, fresh=True)
                 form.gemm(value_tile, gradient_tile, pull, fresh=True)
-                adjust(form, score, sight, edge, mask, head, flipped=True)
+                has_bases = sum(known[BAND_BASE, j] for j in [*range(0, cols, query_rows), cols - 1]) != 0
+                adjust(form, score, sight, edge, mask, head, True, has_bases, lambda j: known[BASE, j])
                 for i, j in T.Parallel(rows, cols):
-                    score[i, j] = T.exp2(score[i, j] * form.gain - norm[j])
+                    score[i, j] = _weight(score[i, j], form.gain, known[NORM, j], dot[j], careful)
                 for i, j in T.Parallel(rows, cols):
-                    weight[i, j], of_score[i, j] = score[i, j], score[i, j] * (pull[i, j] - dot[j])
+                    weight[i, j], of_score[i, j] = (
+                        score[i, j],
+                        _of_score(score[i, j], pull[i, j], dot[j], careful),
+                    )
+                if careful:
+                    isolation.clean(gradient_tile)
+                    isolation.clean(query_tile)
                 form.gemm(weight, gradient_tile[:, left : left + slab], value_total)
                 form.gemm(of_score, query_tile[:, left : left + slab], key_total)
 
             for i, j in T.Parallel(rows, slab):
                 key_total[i, j] *= form.scale
-            T.copy(key_total, of_key[item, key_head, first, left])
-            T.copy(value_total, of_value[item, key_head, first, left])
+            isolation.store(key_total, of_key, (item, key_head, first, left), careful)
+            isolation.store(value_total, of_value, (item, key_head, first, left), careful)
+            return [key_total, value_total]
+
+        isolation.launch(work, (T.ceildiv(keys, rows) * slabs, heads, batch), rows, threads, form.isolates)
 
     return attend_backward_keys

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import smalti.language as T
+from smalti.compiler.targets import CHIPS
 from smalti.kernel.jit import jit
 from smalti.kernel.pass_configs import PassConfigKey
 from smalti.ops.arrays import multiple
@@ -13,7 +14,7 @@ Tile: TypeAlias = Any
 Number: TypeAlias = Any
 """A Python number, or one that is known only when the kernel runs."""
 
-PROCESSORS = 132  # of an H100 or H200, for which grids are sized
+PROCESSORS = CHIPS["sm_90a"].processors  # grids are sized for Hopper
 BY_ROWS = T.GemmWarpPolicy.FullRow
 LOG2_E = math.log2(math.e)
 EXACT = {"smalti.alignment": False}  # each program is told what its rows are multiples of, and needs no second kernel

@@ -19,7 +19,7 @@ def _tile(capacity: int, width: Number) -> tuple[int, int, Number]:
     return max(1, ELEMENTS // capacity), capacity, 1
 
 
-def origin(peak: Number) -> Number:
+def _origin(peak: Number) -> Number:
     """What to measure exponents from. While all so far are minus infinity, the peak itself would give NaN."""
     return T.if_then_else(peak == -T.infinity("float32"), 0.0, peak)
 
@@ -37,9 +37,9 @@ def _weigh(values: Tile, first: Number, chunks: Number, held: Tile, peak: Tile, 
         T.copy(peak, old_peak)
         T.reduce_max(held, peak, dim=1, clear=False)
         for i in T.Parallel(rows):
-            mass[i] *= T.exp(old_peak[i] - origin(peak[i]))
+            mass[i] *= T.exp(old_peak[i] - _origin(peak[i]))
         for i, j in T.Parallel(rows, cols):
-            held[i, j] = T.exp(held[i, j] - origin(peak[i]))
+            held[i, j] = T.exp(held[i, j] - _origin(peak[i]))
         T.reduce_sum(held, mass, dim=1, clear=False)
 
 

@@ -32,12 +32,15 @@ def norm(
     @T.prim_func
     def normalise(values: matrix, gain: vector, bias: vector, out: matrix, moments: T.Tensor((count, MOMENTS))) -> None:
         with T.Kernel(T.ceildiv(count, rows), threads=THREADS) as band:
-            held, squares = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), "float32")
+            held, terms = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), "float32")
             mean, scale = T.alloc_fragment((rows,), "float32"), T.alloc_fragment((rows,), "float32")
 
             def fetch(chunk: Number, again: bool) -> None:
                 if chunks > 1 or not again:
                     T.copy(values[band * rows, chunk * cols], held)
+
+            def offset(chunk: Number, i: Number, j: Number) -> Number:
+                return T.if_then_else(chunk * cols + j < width, held[i, j] - mean[i], 0) if centred else held[i, j]
 
             T.clear(mean)
             T.clear(scale)
@@ -46,15 +49,22 @@ def norm(
                     fetch(chunk, again=False)
                     T.reduce_sum(held, mean, dim=1, clear=False)
                 for i in T.Parallel(rows):
-                    mean[i] /= width
+                    mean[i] = T.ieee_fdiv(mean[i], T.float32(width))
+            if centred and dtype == "float32":  # here the sum is rounded, which would show in a row of equal values
+                drift = T.alloc_fragment((rows,), "float32")
+                T.clear(drift)
+                for chunk in T.serial(chunks):
+                    fetch(chunk, again=True)
+                    for i, j in T.Parallel(rows, cols):
+                        terms[i, j] = offset(chunk, i, j)
+                    T.reduce_sum(terms, drift, dim=1, clear=False)
+                for i in T.Parallel(rows):
+                    mean[i] += drift[i] / width
             for chunk in T.serial(chunks):
                 fetch(chunk, again=centred)
                 for i, j in T.Parallel(rows, cols):
-                    offset = (
-                        T.if_then_else(chunk * cols + j < width, held[i, j] - mean[i], 0) if centred else held[i, j]
-                    )
-                    squares[i, j] = offset * offset
-                T.reduce_sum(squares, scale, dim=1, clear=False)
+                    terms[i, j] = offset(chunk, i, j) * offset(chunk, i, j)
+                T.reduce_sum(terms, scale, dim=1, clear=False)
             for i in T.Parallel(rows):
                 scale[i] = T.rsqrt(scale[i] / width + epsilon)
                 for at in T.serial(MOMENTS):

@@ -71,21 +71,6 @@ def gated_backward(dtype: str, multiple: int, activation: str, has_up: bool) -> 
 
 
 @program(outputs=1)
-def rounded_to_tf32(dtype: str, multiple: int) -> Any:
-    count = size("count", multiple, "int64")
-
-    @T.prim_func
-    def shorten(values: T.Tensor((count,), dtype), out: T.Tensor((count,), dtype)) -> None:
-        with T.Kernel(T.ceildiv(count, CHUNK), threads=THREADS) as block:
-            for i in T.Parallel(CHUNK):
-                value = values[block * CHUNK + i]
-                nearest = T.reinterpret((T.reinterpret(value, "int32") + 0x1000) & -0x2000, dtype)
-                out[block * CHUNK + i] = T.if_then_else(T.isfinite(nearest) & T.isfinite(value), nearest, value)
-
-    return shorten
-
-
-@program(outputs=1)
 def rotary(
     dtype: str, table_dtype: str, heads: int, width: int, angles: int, interleaved: bool, heads_inside: bool, back: bool
 ) -> Any:

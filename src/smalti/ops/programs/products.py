@@ -247,7 +247,9 @@ def scaled_product(
 
 
 @program(outputs=1)
-def grouped_product(dtype: str, chip: str, precision: str, multiples: tuple[int, int], flipped: bool) -> Any:
+def grouped_product(
+    dtype: str, chip: str, precision: str, multiples: tuple[int, int], flipped: bool, end_dtype: str
+) -> Any:
     """Each group starts a new band of rows. The rows past the last group make one more, which has nothing to add."""
     m, groups, (n, k), tile = size("m"), size("groups"), map(size, "nk", multiples), _tiles(dtype, chip)[0]
     bands = T.ceildiv(m, tile.m) + groups
@@ -256,7 +258,7 @@ def grouped_product(dtype: str, chip: str, precision: str, multiples: tuple[int,
     def grouped_matmul(
         left: T.Tensor((m, k), dtype),
         right: T.Tensor((groups, *_stored(k, n, flipped)), dtype),
-        ends: T.Tensor((groups,), "int32"),
+        ends: T.Tensor((groups,), end_dtype),
         out: T.Tensor((m, n), dtype),
     ) -> None:
         places = T.alloc_global((bands, 3), "int32")  # each band's group, first row and end

@@ -48,10 +48,10 @@ class Sight:
 
 
 @jit
-def tabulate(before: int, after: int) -> Any:
+def tabulate(dtype: str, before: int, after: int) -> Any:
     """Each row's span, where sequence s ends at ends[item, s] among the rows and other_ends[item, s] among the rest."""
     batch, count = T.dynamic("batch, count")
-    offsets = T.Tensor((batch, count), "int32")
+    offsets = T.Tensor((batch, count), dtype)
 
     @T.prim_func
     def find_spans(ends: offsets, other_ends: offsets, length: T.int32, others: T.int32) -> Tile:
@@ -70,7 +70,7 @@ def tabulate(before: int, after: int) -> Any:
                     high = middle
                 else:
                     low = middle + 1
-            start = T.if_then_else(low > 0, other_ends[item, low - 1], 0)
+            start = T.int64(T.if_then_else(low > 0, other_ends[item, low - 1], 0))  # a window may reach past 2**31
             end = T.if_then_else(low < count, other_ends[item, low], start)
             centre = start + row - T.if_then_else(low > 0, ends[item, low - 1], 0)
             spans[item, row, 0], spans[item, row, 1] = _windowed(centre, start, end, before, after)

@@ -13,7 +13,7 @@ from smalti import forks
 from smalti.errors import ArgumentError
 from smalti.runtime import _native, dtypes, refusals
 from smalti.runtime.formulas import OPERATORS
-from smalti.runtime.frameworks import layout_of
+from smalti.runtime.frameworks import layout_of, torch_gradients
 from smalti.runtime.frameworks.pytorch import torch_dtype
 from smalti.runtime.operators import Input, NoBackward, Operator, as_returned, as_tuple, pin
 from smalti.runtime.views import View, share_elements
@@ -127,7 +127,7 @@ class TorchOperator:
                 )
         views = [at for at in written if arguments[at]._base is not None and count + len(written) > 1]
         passed = [_copy(argument) if at in views else argument for at, argument in enumerate(arguments)]
-        outputs = _Differentiable.apply(self, *passed)
+        outputs = torch_gradients.apply(_Rule(self, passed), passed, written)
         for at in views:
             arguments[at].copy_(passed[at])
         return as_returned(outputs[:count])
@@ -210,45 +210,35 @@ def _is_differentiated(arguments: Sequence[Any]) -> bool:
     )
 
 
-class _Differentiable(torch.autograd.Function):
-    """Its outputs are the results, and then the arguments that were written."""
+class _Rule:
+    """A call's outputs are the results, and then the arguments that were written."""
 
-    generate_vmap_rule = True
+    def __init__(self, owner: TorchOperator, arguments: Sequence[Any]) -> None:
+        self._operator, self._overload, self._written = owner.operator, owner.overload, owner.written(arguments)
+        self._scalars = [None if isinstance(each, torch.Tensor) else each for each in arguments]
+        self._kinds = [(each.shape, each.dtype) if isinstance(each, torch.Tensor) else None for each in arguments]
+        self.output_count = owner.operator.result_count + len(self._written)
 
-    @staticmethod
-    def forward(owner: TorchOperator, *arguments: Any) -> tuple[Any, ...]:
-        return (*as_tuple(owner.overload(*arguments)), *(arguments[at] for at in owner.written(arguments)))
+    def forward(self, inputs: Sequence[Any], needed: Sequence[bool]) -> tuple[Any, ...]:
+        return (*as_tuple(self._overload(*inputs)), *(inputs[at] for at in self._written))
 
-    @staticmethod
-    def setup_context(context: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        owner, *arguments = inputs
-        written = owner.written(arguments)
-        context.mark_dirty(*(arguments[at] for at in written))
-        context.operator = owner.operator
-        is_tensor = [isinstance(argument, torch.Tensor) for argument in arguments]
-        context.scalars = [None if tensor else argument for argument, tensor in zip(arguments, is_tensor, strict=True)]
-        context.kinds = [
-            (argument.shape, argument.dtype) if tensor else None
-            for argument, tensor in zip(arguments, is_tensor, strict=True)
-        ]
-        if owner.operator.backward is not None:
-            context.save_for_backward(
-                *(argument if is_tensor[at] and at not in written else None for at, argument in enumerate(arguments)),
-                *output,
+    def kept(self, inputs: Sequence[Any], made: Sequence[Any]) -> tuple[Any, ...]:
+        if self._operator.backward is None:
+            return ()
+        read = [each if self._kinds[at] and at not in self._written else None for at, each in enumerate(inputs)]
+        return (*read, *made)
+
+    def backward(self, kept: Sequence[Any], gradients: Sequence[Any], needed: Sequence[bool]) -> tuple[Any, ...]:
+        if self._operator.backward is None:
+            missing = functools.partial(torch.ops.smalti.missing_backward, list(gradients), name=self._operator.name)
+            return tuple(
+                missing(*kind) if kind and need else None for kind, need in zip(self._kinds, needed, strict=True)
             )
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
-        operator, needed = context.operator, context.needs_input_grad[1:]
-        if operator.backward is None:
-            missing = functools.partial(torch.ops.smalti.missing_backward, list(gradients), name=operator.name)
-            return (None, *(missing(*kind) if need else None for kind, need in zip(context.kinds, needed, strict=True)))
-        saved, count = context.saved_tensors, len(needed)
+        count = len(needed)
         inputs = [
-            scalar if tensor is None else tensor for tensor, scalar in zip(saved[:count], context.scalars, strict=True)
+            scalar if tensor is None else tensor for tensor, scalar in zip(kept[:count], self._scalars, strict=True)
         ]
-        found = operator.gradients(inputs, saved[count:], [gradient.contiguous() for gradient in gradients])
-        return (None, *(gradient if need else None for gradient, need in zip(found, needed, strict=True)))
+        return self._operator.gradients(inputs, kept[count:], [gradient.contiguous() for gradient in gradients])
 
 
 _operators: dict[Operator, TorchOperator] = {}

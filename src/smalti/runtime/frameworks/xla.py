@@ -16,7 +16,7 @@ import numpy as np
 from smalti.errors import ArgumentError, SmaltiError
 from smalti.runtime import _native, dtypes, refusals
 from smalti.runtime.devices import CPU, Device
-from smalti.runtime.frameworks import kind_of_value
+from smalti.runtime.frameworks import jax_gradients, kind_of_value
 from smalti.runtime.frameworks.kinds import Framework, Kind, Route
 from smalti.runtime.launcher import Launcher
 from smalti.runtime.operators import Input, Operator, as_returned, pin, pinned
@@ -34,7 +34,10 @@ class _Place(enum.IntEnum):  # as in native/xla.c
 
 @dataclass(frozen=True)
 class _Form:
-    """What is fixed about a traced call: where each argument is, and the bits of those that are constant."""
+    """What is fixed about a traced call: where each argument is, and the bits of those that are constant.
+
+    It is also the call's `Rule`, whose inputs are the operands.
+    """
 
     operator: Operator
     places: tuple[tuple[_Place, int], ...]
@@ -55,6 +58,25 @@ class _Form:
         """The positions among the operands of those that are written."""
         pairs = zip(self.operator.inputs, self.places, strict=True)
         return [which for given, (place, which) in pairs if given.written and place == _Place.OPERAND]
+
+    @property
+    def output_count(self) -> int:
+        return self.operator.result_count + len(self.written)
+
+    def forward(self, inputs: Sequence[Any], needed: Sequence[bool]) -> tuple[Any, ...]:
+        """A call that is being differentiated goes by its rule again, for a derivative of the next order."""
+        return jax_gradients.apply(self, *inputs) if any(needed) else _custom_call(self, *inputs)
+
+    def kept(self, inputs: Sequence[Any], made: Sequence[Any]) -> tuple[Any, ...]:
+        return (*(None if at in self.written else operand for at, operand in enumerate(inputs)), *made)
+
+    def backward(self, kept: Sequence[Any], gradients: Sequence[Any], needed: Sequence[bool]) -> tuple[Any, ...]:
+        found = self.operator.gradients(self.spread(kept), kept[len(needed) :], gradients)
+        return tuple(
+            gradient
+            for gradient, (place, _) in zip(found, self.places, strict=True)
+            if place in (_Place.OPERAND, _Place.FETCHED)
+        )
 
 
 @dataclass(frozen=True)
@@ -149,21 +171,7 @@ def _platform(operator: Operator, arguments: Sequence[Any]) -> str:
     return "cpu" if name == "cpu" and (placed or own != "cuda") else own or "cuda"
 
 
-def _apply(form: _Form, *operands: Any) -> tuple[Any, ...]:
-    operands = _varying_alike(operands)
-    return tuple(_differentiable(form, *operands))
-
-
-_call = jax.jit(_apply, static_argnums=0, inline=True)
-
-
-def _varying_alike(operands: Sequence[Any]) -> tuple[Any, ...]:
-    """Under shard_map, what differs between shards makes all differ. This cast's transpose sums the gradients."""
-    each = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
-    axes = frozenset().union(*each)
-    return tuple(
-        jax.lax.pcast(operand, tuple(axes - own), to="varying") for operand, own in zip(operands, each, strict=True)
-    )
+_call = jax.jit(jax_gradients.apply, static_argnums=0, inline=True)
 
 
 def _custom_call(form: _Form, *operands: Any) -> tuple[Any, ...]:
@@ -231,25 +239,6 @@ def _prepare(launcher: Launcher, platform: str, arguments: Sequence[Any]) -> lis
     plan = launcher.code(devices[0]).plan
     binding = Binding(plan, arguments, processors=devices[0].processors)
     return [binding.layout(workspace) for workspace in plan.allocated[launcher.result_count :]]
-
-
-def _forward(form: _Form, *operands: Any) -> tuple[tuple[Any, ...], Any]:
-    outputs = _differentiable(form, *operands)
-    return outputs, ([None if at in form.written else operand for at, operand in enumerate(operands)], outputs)
-
-
-def _backward(form: _Form, saved: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
-    operands, outputs = saved
-    found = form.operator.gradients(form.spread(operands), outputs, gradients)
-    return tuple(
-        gradient
-        for gradient, (place, _) in zip(found, form.places, strict=True)
-        if place in (_Place.OPERAND, _Place.FETCHED)
-    )
-
-
-_differentiable = jax.custom_vjp(_custom_call, nondiff_argnums=(0,))
-_differentiable.defvjp(_forward, _backward)
 
 
 class _Hooks:

@@ -1,0 +1,13 @@
+"""What the operations ask torch about itself. torch.compile takes each answer as a constant."""
+
+import torch
+
+
+@torch.compiler.assume_constant_result
+def allows_tf32() -> bool:
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+@torch.compiler.assume_constant_result
+def has_autocast_rule(operation: str, device: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operation}", f"Autocast{device.upper()}")
