@@ -1,31 +1,22 @@
 import copy
+from collections import Counter
+from functools import partial
 
 import pytest
 import torch
-from ops.checking import assert_right
+from ops.checking import Place, assert_right
+from ops.models import small_model, tokens
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import smalti
 from smalti import ops
 
 PUBLIC_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 80, "num_hidden_layers": 2}
-HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
-
-
-def small_model(place, kind="llama", **options):
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **SIZES, **HEADS, initializer_range=0.1, **options)
-    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(place.device)
 
 
 def rivals(model):
     """On smalti, stock, and stock in float64."""
     return ops.accelerate(copy.deepcopy(model)), model, copy.deepcopy(model).double()
-
-
-def tokens(place, *shape):
-    return torch.randint(SIZES["vocab_size"], shape, generator=place.generator).to(place.device)
 
 
 def step(model, given):
@@ -34,7 +25,8 @@ def step(model, given):
     return out.logits.detach(), torch.cat([parameter.grad.flatten() for parameter in model.parameters()]), out.loss
 
 
-def test_a_public_model_gives_the_same_logits_and_text():
+def test_a_public_model_gives_the_same_logits_and_text(monkeypatch):
+    monkeypatch.delenv("SMALTI_CC")  # build as users do
     try:
         model = AutoModelForCausalLM.from_pretrained(PUBLIC_MODEL, dtype=torch.float32)
     except OSError as error:
@@ -88,15 +80,58 @@ def test_packed_sequences_do_not_see_each_other(place, kind, options):
     assert_right(*(model(given, position_ids=positions, use_cache=False).logits for model in models))
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
+def test_every_part_is_replaced_and_other_models_stay_stock(place, kind, monkeypatch):
+    calls = Counter()
+
+    def counted(name, operation, *arguments, **keywords):
+        calls[name] += 1
+        return operation(*arguments, **keywords)
+
+    for name in "matmul", "gated_matmul", "rms_norm", "rotary", "attention", "cross_entropy":
+        monkeypatch.setattr(ops, name, partial(counted, name, getattr(ops, name)))
+    stock, given = small_model(place, kind), tokens(place, 1, 9)
+    ours = copy.deepcopy(ops.accelerate(ops.accelerate(copy.deepcopy(stock))))
+    assert ours.state_dict().keys() == stock.state_dict().keys()
+    with torch.no_grad(), torch.device(place.device):
+        expected = stock(given, labels=given, output_hidden_states=True)
+        assert not calls
+        found = ours(given, labels=given, output_hidden_states=True)
+    norms = 9 if kind == "qwen3" else 5
+    assert calls == {
+        "matmul": 11,
+        "gated_matmul": 2,
+        "rms_norm": norms,
+        "rotary": 4,
+        "attention": 2,
+        "cross_entropy": 1,
+    }
+    torch.testing.assert_close(found.hidden_states, expected.hidden_states, atol=0.1, rtol=0.02)
+
+
+def test_a_saved_model_loads_as_a_stock_one(tmp_path):
+    model = ops.accelerate(small_model(Place("cpu")))
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert loaded.config.architectures == ["LlamaForCausalLM"]
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())
+
+
 @torch.no_grad()
-def test_hooks_still_run_and_other_models_stay_stock(place):
-    given, models = tokens(place, 1, 9), rivals(small_model(place))
-    before = models[1](given).logits
-    assert torch.equal(small_model(place)(given).logits, before)
-    assert models[0].state_dict().keys() == models[1].state_dict().keys()
+def test_eager_attention_still_gives_its_weights(place):
+    given, models = tokens(place, 1, 21), rivals(small_model(place, "mistral", sliding_window=9))
     for model in models:
-        model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, inputs, out: -out)
-    assert_right(*(model(given).logits for model in models))
+        model.set_attn_implementation("eager")
+    assert_right(*(model(given, output_attentions=True).attentions[1] for model in models))
+
+
+def test_float32_weights_under_autocast_with_checkpoints(place):
+    given, models = tokens(place, 2, 37), rivals(small_model(place).float().train())
+    models[0].gradient_checkpointing_enable()
+    with torch.autocast(place.device, torch.bfloat16):
+        found, bar = [step(model, given)[:2] for model in models[:2]]
+    for results in zip(found, bar, step(models[2], given), strict=False):
+        assert_right(*results)
 
 
 def test_another_architecture_is_refused():

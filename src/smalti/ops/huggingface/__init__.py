@@ -1,0 +1,46 @@
+"""The operations inside a Hugging Face transformers model.
+
+A stock module's class is exchanged for a subclass. In each call that asks whether what it would replace is still stock,
+and if not does just what its parent does. So the user's changes hold, whether they come before or after.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from smalti.errors import ArgumentError
+from smalti.ops.huggingface import attention, layers
+
+FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+"""The model types whose norms, rotation and MLP are Llama's, and the prefixes of their classes."""
+
+_MAKERS = {
+    "RMSNorm": layers.norm_class,
+    "MLP": layers.mlp_class,
+    "ForCausalLM": layers.language_model_class,
+    "Attention": attention.attention_class,
+    "Model": attention.decoder_class,
+}
+_subclasses: dict[type, Any] = {}
+
+
+def convert(model: Any) -> Any:
+    kind = getattr(getattr(model, "config", None), "model_type", None)
+    if kind not in FAMILIES:
+        found = repr(kind) if kind else f"a {type(model).__name__}"
+        raise ArgumentError(f"accelerate takes a transformers model of type {', '.join(FAMILIES)}, not {found}")
+    modeling = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+    makers: dict[tuple[str, str], Callable[[Any], type]] = {
+        (modeling.__name__, FAMILIES[kind] + name): maker for name, maker in _MAKERS.items()
+    }
+    makers["torch.nn.modules.linear", "Linear"] = layers.linear_class
+    present = {type(module) for module in model.modules()}
+    exchanges = {}
+    for stock in present:
+        if (maker := makers.get((stock.__module__, stock.__qualname__))) and not hasattr(stock, "assumptions"):
+            if stock not in _subclasses or not _subclasses[stock].assumptions.hold():
+                _subclasses[stock] = maker(stock)
+            exchanges[stock] = _subclasses[stock]
+    for module in model.modules():
+        module.__class__ = exchanges.get(type(module), type(module))
+    return model
