@@ -48,9 +48,20 @@ def shim_flags(target):
 
 
 def _call_ptx(found):
-    """An asm statement as a call that takes the operands in the order of the instruction's text."""
-    name, _, rest = "".join(re.findall('"([^"]*)"', found[1])).rstrip(";").partition(" ")
+    """An asm statement as a call for each instruction, with the operands in the order of the instruction's text."""
+    text = "".join(re.findall('"([^"]*)"', found[1]))
     bound = re.findall(r'"([=+]?)\w"\(([^()]*)\)', found[2])
+    if not (block := re.fullmatch(r"\{ \.reg \.b\d+ ([\w, ]+); (.*); \}", text)):
+        return _call_instruction(text.rstrip(";"), bound)
+    body = block[2]
+    for name in block[1].split(", "):
+        body = re.sub(rf" {name}\b", f" %{len(bound)}", body)
+        bound.append(("+", name))
+    return f"{{ shim_word {block[1]}; {''.join(_call_instruction(each, bound) for each in body.split('; '))} }}"
+
+
+def _call_instruction(text, bound):
+    name, _, rest = text.partition(" ")
     used = [bound[int(word[1:])] if word[0] == "%" else ("", word) for word in re.findall(r"%?\b\d+", rest)]
     given = ", ".join("0" if access == "=" else f"shim_as<shim_word>({value})" for access, value in used)
     first = {value: place for place, (access, value) in reversed(list(enumerate(used))) if access}

@@ -23,7 +23,9 @@ _PERIOD = 8  # rows
 
 
 def _of_matrices(buffer: Any, place: Callable[[Any, Any], tuple[Any, ...]]) -> Layout:
-    """The same layout for each matrix that the last two dimensions make."""
+    """The same layout for each matrix that the last two dimensions make. A vector stays in order."""
+    if len(_tile(buffer).shape) < 2:
+        return make_linear_layout(buffer)
     return Layout(_tile(buffer).shape, lambda *at: (*at[:-2], *place(*at[-2:])))
 
 

@@ -39,6 +39,12 @@ SHIM unsigned __float_as_uint(float x) { return shim_as<unsigned>(x); }
 SHIM float __uint_as_float(unsigned bits) { return shim_as<float>(bits); }
 SHIM long long __double_as_longlong(double x) { return shim_as<long long>(x); }
 SHIM double __longlong_as_double(long long bits) { return shim_as<double>(bits); }
+SHIM unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned count) {
+  return ((shim_word)high << 32 | low) << (count < 32 ? count : 32) >> 32;
+}
+SHIM unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned count) {
+  return ((shim_word)high << 32 | low) >> (count < 32 ? count : 32);
+}
 SHIM int __popc(unsigned a) { return __builtin_popcount(a); }
 SHIM int __popcll(shim_word a) { return __builtin_popcountll(a); }
 SHIM int __clz(unsigned a) { return a ? __builtin_clz(a) : 32; }

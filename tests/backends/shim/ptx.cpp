@@ -133,6 +133,13 @@ void shim_ptx(const char* instruction, shim_word* operands, int count) {
   else if (name.starts_with("rsqrt.")) result = bits_of(rsqrtf(x));
   else if (name.starts_with("rcp.")) result = bits_of(1 / x);
   else if (name.starts_with("tanh.")) result = bits_of(tanhf(x));
+  else if (name.starts_with("mov.")) result = operands[1];
+  else if (name.starts_with("not.")) result = ~operands[1];
+  else if (name.starts_with("add.")) result = operands[1] + operands[2];
+  else if (name.starts_with("sub.")) result = operands[1] - operands[2];
+  else if (name.starts_with("xor.")) result = operands[1] ^ operands[2];
+  else if (name == "shr.s32") result = (int)operands[1] >> operands[2];
+  else if (name == "shr.s64") result = (long long)operands[1] >> operands[2];
   else shim_fail(instruction);
 }
 
