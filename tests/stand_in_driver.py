@@ -17,7 +17,7 @@ from smalti.runtime.devices import Device
 from smalti.runtime.views import View
 
 CONTEXTS = {0: 0xC000, 1: 0xC100}
-PROCESSORS = {0: 132, 1: 108}
+SM_COUNT = {0: 132, 1: 108}
 CAPABILITIES = {0: (9, 0), 1: (8, 0)}
 INVALID_VALUE, INVALID_CONTEXT, NOT_FOUND, CAPTURE_UNSUPPORTED = 1, 201, 500, 900
 MAP_ITEM_BYTES = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 8, 6: 2, 7: 4, 8: 8, 9: 2}
@@ -115,7 +115,7 @@ class StandInDriver:
     def cuDeviceGetAttribute(self, out, attribute, device):
         major, minor = CAPABILITIES[device]
         known = {
-            "MULTIPROCESSOR_COUNT": PROCESSORS[device],
+            "MULTIPROCESSOR_COUNT": SM_COUNT[device],
             "COMPUTE_CAPABILITY_MAJOR": major,
             "COMPUTE_CAPABILITY_MINOR": minor,
         }

@@ -32,4 +32,4 @@ def applied(program, arch="sm_90a", switches=None):
 
 def simulated_sms(count):
     """While this is in force, simulators that are built have so many SMs."""
-    return mock.patch.object(chips, "DEFAULT_PROCESSORS", count)
+    return mock.patch.object(chips, "DEFAULT_SM_COUNT", count)

@@ -9,13 +9,14 @@ from smalti.ir import index, instructions, values, walk
 from smalti.schedule import SWITCHES
 
 _STATEMENTS = (
-    "Let Store If For While Jump Assert Shuffle Vote Parallel Copy Gemm Reduce Scan Barrier Commit Wait Arrive Await"
+    "Let Store If For While Jump Assert Shuffle Vote Parallel Copy Gemm Reduce Scan"
+    " Barrier Commit WaitGroup Arrive MbarrierWait"
 )
 _ATOMICS = typing.get_args(typing.get_type_hints(ir.Atomic)["operation"])
 _INSTRUCTIONS = [
     kind for kind in vars(instructions).values() if isinstance(kind, type) and ir.Statement in kind.__mro__[1:]
 ]
-_SYNCHRONISATION = (ir.Arrive, ir.Await, ir.Expect, ir.Fence, ir.SetRegisters)
+_SYNCHRONISATION = (ir.Arrive, ir.MbarrierWait, ir.ExpectTx, ir.Fence, ir.SetRegisters)
 
 EXPECTED = {
     *(f"statement: {name}" for name in _STATEMENTS.split()),
@@ -46,7 +47,7 @@ def of_program(program):
         *(f"statement: {type(each).__name__} {getattr(each, 'operation', '')}".strip() for each in statements),
         *(f"expression: {node.name}" for node in nodes if isinstance(node, ir.Op)),
         *(f"order: {each.order}" for each in statements if isinstance(each, ir.Atomic)),
-        *(f"order: {each.among} barrier" for each in statements if isinstance(each, ir.Barrier)),
+        *(f"order: {each.scope} barrier" for each in statements if isinstance(each, ir.Barrier)),
         f"kernels: {len(program.kernels)}",
     }
 

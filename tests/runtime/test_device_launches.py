@@ -15,7 +15,7 @@ from smalti.libraries.driver import DriverError
 from smalti.runtime.code import DeviceCode
 from smalti.runtime.devices import Device, devices
 from smalti.runtime.launcher import Launcher
-from smalti.runtime.plan import PROCESSORS, Computed, Launch, Passed, ScalarParameter, TensorMap, TensorParameter
+from smalti.runtime.plan import SM_COUNT, Computed, Launch, Passed, ScalarParameter, TensorMap, TensorParameter
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def test_the_cuda_array_interface_is_enough(driver):
 
 def test_clusters_cooperation_and_large_shared_memory(driver):
     launches = [
-        Launch("idle", (), (PROCESSORS, 2, 3), (384, 1, 1), 200_000, cluster, together)
+        Launch("idle", (), (SM_COUNT, 2, 3), (384, 1, 1), 200_000, cluster, together)
         for cluster in ((1, 1, 1), (2, 1, 1))
         for together in (False, True)
     ]
@@ -141,7 +141,7 @@ def test_nothing_is_launched_if_a_later_launch_cannot_be(driver, second, message
 def test_a_workspace_is_zeroed_on_the_stream_before_the_launch(driver, monkeypatch):
     seen = []
     driver.kernels["count"] = (ctypes.c_uint64,), lambda address: seen.append(memory(address, "int32", 3 * 132).copy())
-    counters = TensorParameter("counters", "int32", (PROCESSORS, 3), origin="workspace", zeroed=True)
+    counters = TensorParameter("counters", "int32", (SM_COUNT, 3), origin="workspace", zeroed=True)
     kernel = on_device(
         plan_of(given("x"), counters, launches=(Launch("count", (Passed("counters"),), (1, 1, 1), (1, 1, 1)),))
     )

@@ -13,7 +13,7 @@ from smalti import ArgumentError, toolchain
 from smalti.runtime.code import DeviceCode
 from smalti.runtime.devices import Device
 from smalti.runtime.launcher import Launcher
-from smalti.runtime.plan import PROCESSORS, Computed, Launch, Passed, TensorMap, TensorParameter
+from smalti.runtime.plan import SM_COUNT, Computed, Launch, Passed, TensorMap, TensorParameter
 
 SOURCE = r"""
 extern "C" __global__ void axpy(const float *x, const float *y, float *out, float scale, int n) {
@@ -83,7 +83,7 @@ def meeting():
     """Each block waits for all the others, on a counter that must start at zero."""
     counter = TensorParameter("counter", "int32", (1,), origin="workspace", zeroed=True)
     launch = Launch("meet", (Passed("counter"), Passed("out")), (64, 1, 1), (1, 1, 1), cooperative=True)
-    spare = TensorParameter("spare", "int32", (PROCESSORS,), origin="workspace")
+    spare = TensorParameter("spare", "int32", (SM_COUNT,), origin="workspace")
     return on_gpu(plan_of(given("x"), output("out", (64,), "int32"), counter, spare, launches=(launch,)))
 
 

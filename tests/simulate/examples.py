@@ -14,7 +14,7 @@ def lowered(function, arch, *arguments, **switches):
 
 
 def random_arguments(program):
-    random, sizes = np.random.default_rng(0), {ir.PROCESSORS: simulate.DEFAULT_PROCESSORS}
+    random, sizes = np.random.default_rng(0), {ir.SM_COUNT: simulate.DEFAULT_SM_COUNT}
     return {
         tensor.name: random.standard_normal([numeric.evaluate(each, sizes) for each in tensor.shape]).astype(
             numeric.numpy_dtype(tensor.dtype)

@@ -146,12 +146,12 @@ def rounding(dtype):
 
 
 @form(*itertools.product(("device", "system"), ("ordered", "fenced")))
-def hand_over(reach, how):
+def hand_over(scope, how):
     """The first block gives a row to the second. The flag holds no number as large as `ready` before."""
     data, flag, out = tensor("data", "int32", 32), tensor("flag", "int32", 1), tensor("out", "int32", 64)
-    seen, ready, fences = ir.Var("seen", dtypes.INT32), lift(5000), [ir.Fence(reach)] * (how == "fenced")
-    tell = ir.Atomic("store", flag, (lift(0),), ready, None, "relaxed" if fences else "release", reach=reach)
-    look = ir.Atomic("load", flag, (lift(0),), ready, seen, "relaxed" if fences else "acquire", reach=reach)
+    seen, ready, fences = ir.Var("seen", dtypes.INT32), lift(5000), [ir.Fence(scope)] * (how == "fenced")
+    tell = ir.Atomic("store", flag, (lift(0),), ready, None, "relaxed" if fences else "release", scope=scope)
+    look = ir.Atomic("load", flag, (lift(0),), ready, seen, "relaxed" if fences else "acquire", scope=scope)
     poll = repeat(100_000, lambda _: (look, when(values.equal(seen, ready), ir.Jump("break"))), "serial")
     send = put(out, THREAD, get(data, THREAD)), ir.Barrier(), only(0, fences, tell)
     receive = only(0, poll, fences), ir.Barrier(), put(out, 32 + THREAD, get(out, 31 - THREAD))
@@ -170,7 +170,7 @@ def groups_of_copies():
     data, out, tile = tensor("data", "int32", 96), tensor("out", "int32", 96), shared("tile", "int32", 96)
     rows = [32 * row + THREAD for row in range(3)]
     copies = [(ir.AsyncMove(run_of(data, 95 - at), run_of(tile, at)), ir.Commit("copy")) for at in rows]
-    uses = [(ir.Wait("copy", 2 - row), put(out, at, get(tile, at))) for row, at in enumerate(rows)]
+    uses = [(ir.WaitGroup("copy", 2 - row), put(out, at, get(tile, at))) for row, at in enumerate(rows)]
     return program([data, out], copies, uses)
 
 
@@ -181,7 +181,7 @@ def async_copy(size):
     tile = shared("tile", "int16", 32 * count)
     runs = run_of(data, (31 - THREAD) * count, count), run_of(tile, THREAD * count, count)
     copy = ir.AsyncMove(*runs, values.less(THREAD % 5, 4))
-    return program([data, out], copy, ir.Commit("copy"), ir.Wait("copy"), ir.Barrier(), spread(tile, out, 32))
+    return program([data, out], copy, ir.Commit("copy"), ir.WaitGroup("copy"), ir.Barrier(), spread(tile, out, 32))
 
 
 @form()
@@ -194,7 +194,7 @@ def arrival_after_copies():
         ir.Barrier(),
         ir.AsyncMove(run_of(data, THREAD * 4, 4), run_of(tile, (31 - THREAD) * 4, 4)),
         ir.Arrive(full, after_copies=True),
-        ir.Await(full, lift(0)),
+        ir.MbarrierWait(full, lift(0)),
         spread(tile, out, 32),
     )
 
@@ -255,7 +255,7 @@ def _wgmma(names, width, left_layout, right_layout, accumulate=True):
         take(out, total),
         (ir.Fence("proxy"), ir.Barrier(), ir.Pin(whole(total)), ir.Fence("gemm")),
         ir.Wgmma(*sides, whole(total), values.const(accumulate, dtypes.BOOL)),
-        (ir.Commit("gemm"), ir.Wait("gemm"), ir.Pin(whole(total))),
+        (ir.Commit("gemm"), ir.WaitGroup("gemm"), ir.Pin(whole(total))),
         give(total, out),
         threads=128,
     )
@@ -327,8 +327,8 @@ def tensor_load(name, offset):
         [described.tensor, out],
         only(0, ir.PrefetchMap(described), ir.InitBarrier(full, 1), ir.Fence("barriers")),
         ir.Barrier(),
-        only(0, ir.Expect(full, lift(count * out.dtype.bytes)), load, ir.Arrive(full)),
-        ir.Await(full, lift(0)),
+        only(0, ir.ExpectTx(full, lift(count * out.dtype.bytes)), load, ir.Arrive(full)),
+        ir.MbarrierWait(full, lift(0)),
         only(0, repeat(count, lambda i: put(out, i, get(tile, offset + i)), "serial")),
     )
 
@@ -337,7 +337,7 @@ def tensor_load(name, offset):
 def tensor_store(name):
     described, corner, dtype, count = _box(name, "out")
     data, tile = tensor("data", dtype, count), shared("tile", dtype, count)
-    stored = ir.TensorStore(described, corner, whole(tile)), ir.Commit("store"), ir.Wait("store")
+    stored = ir.TensorStore(described, corner, whole(tile)), ir.Commit("store"), ir.WaitGroup("store")
     return program([data, described.tensor], spread(data, tile, 32), ir.Fence("proxy"), ir.Barrier(), only(0, stored))
 
 
@@ -353,11 +353,11 @@ def multicast():
         [data, out],
         only(0, ir.InitBarrier(full, 1), ir.InitBarrier(done, 1), ir.Fence("barriers")),
         ir.Barrier("cluster"),
-        only(0, ir.Expect(full, lift(1024)), load, ir.Arrive(full)),
-        ir.Await(full, lift(0)),
+        only(0, ir.ExpectTx(full, lift(1024)), load, ir.Arrive(full)),
+        ir.MbarrierWait(full, lift(0)),
         repeat(8, lambda i: put(out, BLOCK * 256 + i * 32 + THREAD, get(tile, i * 32 + THREAD))),
         only(0, ir.Arrive(done, 1 - BLOCK % 2)),
-        ir.Await(done, lift(0)),
+        ir.MbarrierWait(done, lift(0)),
         blocks=4,
         cluster=(2, 1, 1),
     )
@@ -374,13 +374,13 @@ def relay(kind):
         write = put(slot, LANE, get(data, i * 32 + LANE))
         if kind == "named":
             return write, ir.Barrier(name=lift(1), threads=64, wait=False), ir.Barrier(name=lift(2), threads=64)
-        return ir.Await(empty, (i + 1) % 2), write, ir.Arrive(full)
+        return ir.MbarrierWait(empty, (i + 1) % 2), write, ir.Arrive(full)
 
     def receive(i):
         read = put(out, i * 32 + LANE, get(slot, 31 - LANE))
         if kind == "named":
             return ir.Barrier(name=lift(1), threads=64), read, ir.Barrier(name=lift(2), threads=64, wait=False)
-        return ir.Await(full, i % 2), read, ir.Barrier("warp"), only(32, ir.Arrive(empty))
+        return ir.MbarrierWait(full, i % 2), read, ir.Barrier("warp"), only(32, ir.Arrive(empty))
 
     return program(
         [data, out],

@@ -43,15 +43,15 @@ def product(steps):
         maps = tensor_map(left, (k, 128), (64, 64), 128), tensor_map(right, (64, k), (64, 32), 128)
         share = run_of(rights, slot * BOX + BLOCK * (BOX // 2), BOX // 2)
         return (
-            here(ir.Await(run_of(empty, slot), (step // STAGES + 1) % 2)),
-            here(ir.Expect(filled, lift(4 * BOX)), ir.Arrive(filled)),
+            here(ir.MbarrierWait(run_of(empty, slot), (step // STAGES + 1) % 2)),
+            here(ir.ExpectTx(filled, lift(4 * BOX)), ir.Arrive(filled)),
             here(ir.TensorLoad(maps[0], (step * 64, BLOCK * 64), run_of(lefts, slot * BOX, BOX), filled)),
             here(ir.TensorLoad(maps[1], (lift(0), step * 64 + BLOCK * 32), share, filled, 3)),
         )
 
     def drain(slot):
         step = steps + slot
-        return here(ir.Await(run_of(empty, step % STAGES), (step // STAGES + 1) % 2))
+        return here(ir.MbarrierWait(run_of(empty, step % STAGES), (step // STAGES + 1) % 2))
 
     def multiply(step):
         slot = step % STAGES
@@ -62,11 +62,11 @@ def product(steps):
             return here(ir.Wgmma(rows, columns, whole(total), values.less(0, step + i)))
 
         return (
-            here(ir.Await(run_of(full, slot), step // STAGES % 2)),
+            here(ir.MbarrierWait(run_of(full, slot), step // STAGES % 2)),
             when(values.equal(step, 0), here(ir.Fence("gemm"))),
             repeat(4, issue),
             here(ir.Commit("gemm")),
-            here(ir.Wait("gemm")),
+            here(ir.WaitGroup("gemm")),
             when(values.less(LANE, CLUSTER), here(ir.Arrive(run_of(empty, slot), LANE))),
         )
 
@@ -88,7 +88,7 @@ def product(steps):
             repeat(4, stage),
             here(ir.Fence("proxy")),
             here(ir.Barrier(name=lift(1), threads=128)),
-            only(0, stored, here(ir.Commit("store")), here(ir.Wait("store"))),
+            only(0, stored, here(ir.Commit("store")), here(ir.WaitGroup("store"))),
         ),
         threads=160,
         blocks=CLUSTER,

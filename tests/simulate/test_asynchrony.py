@@ -43,7 +43,7 @@ def _copy(row):
 @pytest.mark.parametrize("pending", range(4))
 def test_a_wait_covers_all_but_the_latest_groups(pending, row):
     """The last copy is in no group."""
-    groups = [(_copy(each), ir.Commit("copy")) for each in range(3)], _copy(3), ir.Wait("copy", pending)
+    groups = [(_copy(each), ir.Commit("copy")) for each in range(3)], _copy(3), ir.WaitGroup("copy", pending)
     lowered = program([DATA, OUT], groups, put(OUT, THREAD, get(TILE, 32 * row + THREAD)))  # here
     if row < 3 - pending:
         assert_array_equal(run(lowered, data=VALUES)["out"][:32], VALUES[32 * row :][:32])
@@ -51,7 +51,7 @@ def test_a_wait_covers_all_but_the_latest_groups(pending, row):
         assert "asynchronous copy" in fault_of("race", lowered, data=VALUES).other_label
 
 
-@pytest.mark.parametrize("between", [[ir.Wait("copy")], [ir.Barrier()], [ir.Barrier(), ir.Wait("copy")]])
+@pytest.mark.parametrize("between", [[ir.WaitGroup("copy")], [ir.Barrier()], [ir.Barrier(), ir.WaitGroup("copy")]])
 def test_another_threads_copy_needs_its_wait_and_then_a_barrier(between):
     read = put(OUT, THREAD, get(TILE, 31 - THREAD))  # here
     fault_of("race", program([DATA, OUT], _copy(0), ir.Commit("copy"), between, read), data=VALUES)
@@ -76,11 +76,11 @@ def test_an_mbarrier_whose_bytes_were_reused():
 def _loaded(*after, fence="barriers", start=0, corner=0):
     load = ir.TensorLoad(tensor_map(DATA, (128,), (64,)), (lift(corner),), run_of(TILE, start, 64), FULL)
     made = only(0, ir.InitBarrier(FULL, 1), [ir.Fence(fence)] if fence else []), ir.Barrier()
-    issued = only(0, ir.Expect(FULL, lift(256)), here(load), ir.Arrive(FULL))  # here or there
+    issued = only(0, ir.ExpectTx(FULL, lift(256)), here(load), ir.Arrive(FULL))  # here or there
     return program([DATA, OUT], made, issued, after)
 
 
-AWAIT = ir.Await(FULL, lift(0))
+AWAIT = ir.MbarrierWait(FULL, lift(0))
 
 
 @pytest.mark.parametrize("between", [[], [ir.Barrier()], [only(0, AWAIT)]])
@@ -116,7 +116,7 @@ def _stored(before, *after, corner=0):
     return program([DATA, OUT], filled, before, only(0, store, ir.Commit("store")), after)
 
 
-FENCED, DRAINED = (ir.Fence("proxy"), ir.Barrier()), ir.Wait("store")
+FENCED, DRAINED = (ir.Fence("proxy"), ir.Barrier()), ir.WaitGroup("store")
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_block_must_outlive_its_peers_arrivals():
 ONES, SUMS = tensor("ones", "float16", 1024), tensor("sums", "float32", 512)
 OPERAND = shared("operand", "float16", 1024)
 TOTAL, HELD = local("total", "float32", 4), local("held", "float16", 8)
-COMMIT, WAIT, REGISTER_FENCE = ir.Commit("gemm"), ir.Wait("gemm"), ir.Fence("gemm")
+COMMIT, WAIT, REGISTER_FENCE = ir.Commit("gemm"), ir.WaitGroup("gemm"), ir.Fence("gemm")
 
 
 def _product(*after, before=(*FENCED, REGISTER_FENCE), threads=128):
@@ -196,7 +196,7 @@ def test_a_product_that_is_awaited():
     assert_array_equal(run(_product(COMMIT, WAIT, give(TOTAL, SUMS)))["sums"], 1 + 16 * 2 * -77)
 
 
-@pytest.mark.parametrize("between", [[], [COMMIT], [WAIT], [COMMIT, ir.Wait("gemm", 1)], [COMMIT, ir.Barrier()]])
+@pytest.mark.parametrize("between", [[], [COMMIT], [WAIT], [COMMIT, ir.WaitGroup("gemm", 1)], [COMMIT, ir.Barrier()]])
 @pytest.mark.parametrize("use", ["read total", "write total", "write operand"])
 def test_registers_in_flight(use, between):
     access = give(TOTAL, SUMS) if use == "read total" else put(HELD if "operand" in use else TOTAL, 3, 0)  # here

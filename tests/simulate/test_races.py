@@ -40,7 +40,7 @@ ORDERS = {
     "warp": (ir.Barrier("warp"), 31),
     "named": (ir.Barrier(name=1 + THREAD // 64, threads=64), 63),
     "block": (ir.Barrier(), 127),
-    "mbarrier": ((ir.Arrive(READY), ir.Await(READY, lift(0))), 127),
+    "mbarrier": ((ir.Arrive(READY), ir.MbarrierWait(READY, lift(0))), 127),
 }
 
 
@@ -112,7 +112,7 @@ def test_one_lane_speaks_for_its_warp_only_after_a_warp_barrier(syncs):
             put(TILE, LANE, get(DATA, LANE)),  # there
             [ir.Barrier("warp")] * syncs,
             only(0, ir.Arrive(READY)),
-            otherwise=[ir.Await(READY, lift(0)), put(OUT, LANE, get(TILE, LANE))],  # here
+            otherwise=[ir.MbarrierWait(READY, lift(0)), put(OUT, LANE, get(TILE, LANE))],  # here
         ),
         threads=64,
     )

@@ -25,13 +25,13 @@ def kernel(*body, **fields):
     return program([RANK, DATA, INBOX, FLAGS, OUT], body, **fields)
 
 
-def signal(peer, order="release", reach="system"):
-    return here(ir.Atomic("add", FLAGS, (lift(peer),), lift(1), order=order, reach=reach))
+def signal(peer, order="release", scope="system"):
+    return here(ir.Atomic("add", FLAGS, (lift(peer),), lift(1), order=order, scope=scope))
 
 
-def wait(count=1, order="acquire", reach="system"):
+def wait(count=1, order="acquire", scope="system"):
     seen = ir.Var("seen", dtypes.INT32)
-    poll = ir.Atomic("load", FLAGS, (RANK,), lift(0), seen, order, reach=reach)
+    poll = ir.Atomic("load", FLAGS, (RANK,), lift(0), seen, order, scope=scope)
     return here(ir.While(ir.TRUE, (poll, *when(values.at_most(count, seen), ir.Jump("break")))))
 
 
@@ -85,7 +85,7 @@ SENDS = {
     "release": tell(NEXT),
     "fence": (ir.Barrier(), only(0, ir.Fence("system"), signal(NEXT, "relaxed"))),
     "not relaxed": (ir.Barrier(), only(0, signal(NEXT, "relaxed"))),
-    "not a device's release": (ir.Barrier(), only(0, signal(NEXT, reach="device"))),
+    "not a device's release": (ir.Barrier(), only(0, signal(NEXT, scope="device"))),
     "not a device's fence": (ir.Barrier(), only(0, ir.Fence("device"), signal(NEXT, "relaxed"))),
     "not without the barrier": only(0, signal(NEXT)),
 }
@@ -93,7 +93,7 @@ RECEIVES = {
     "acquire": hear(),
     "fence": (only(0, wait(order="relaxed"), ir.Fence("system")), ir.Barrier()),
     "not relaxed": (only(0, wait(order="relaxed")), ir.Barrier()),
-    "not a device's acquire": (only(0, wait(reach="device")), ir.Barrier()),
+    "not a device's acquire": (only(0, wait(scope="device")), ir.Barrier()),
     "not a device's fence": (only(0, wait(order="relaxed"), ir.Fence("device")), ir.Barrier()),
     "not at all": (),
 }

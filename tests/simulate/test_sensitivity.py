@@ -13,7 +13,7 @@ from simulate.examples import lowered, random_arguments
 from smalti import KernelFault, ir, simulate
 from smalti.ir import walk
 
-ORDERING = ir.Barrier, ir.Wait, ir.Await, ir.Fence
+ORDERING = ir.Barrier, ir.WaitGroup, ir.MbarrierWait, ir.Fence
 PERSISTENT, ONE_TILE = {"persistence": True}, {"persistence": False}
 SPLIT = PERSISTENT | {"last_wave": True, "multicast": False}
 
@@ -42,8 +42,8 @@ def why_it_stays(statement, before, switches):
             return "the C++ compiler may move this product's register writes down to here, past the earlier fence"
     guards_a_slot = (
         _is_store_wait(statement)
-        or (isinstance(statement, ir.Barrier) and statement.among == "warp" and _is_store_wait(previous))
-        or (isinstance(statement, ir.Await) and statement.barrier.buffer.name.endswith("empty"))
+        or (isinstance(statement, ir.Barrier) and statement.scope == "warp" and _is_store_wait(previous))
+        or (isinstance(statement, ir.MbarrierWait) and statement.barrier.buffer.name.endswith("empty"))
     )
     if guards_a_slot and switches == ONE_TILE:
         return "it passes at once: it guards a slot that only a block's next tile reuses, as the persistent cases show"
@@ -51,11 +51,11 @@ def why_it_stays(statement, before, switches):
 
 
 def _is_store_wait(statement):
-    return isinstance(statement, ir.Wait) and statement.queue == "store"
+    return isinstance(statement, ir.WaitGroup) and statement.queue == "store"
 
 
 def _follows_a_gemm_fence(before):
-    since_wait = itertools.takewhile(lambda each: not isinstance(each, ir.Wait), reversed(before))
+    since_wait = itertools.takewhile(lambda each: not isinstance(each, ir.WaitGroup), reversed(before))
     return any(isinstance(each, ir.Fence) and each.kind == "gemm" for each in since_wait)
 
 

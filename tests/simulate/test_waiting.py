@@ -35,7 +35,7 @@ def _made(arrivals):
 
 
 def test_a_deadlock_tells_what_each_role_waits_for():
-    producer = here(ir.Arrive(READY), ir.Await(READY, lift(0)))  # here
+    producer = here(ir.Arrive(READY), ir.MbarrierWait(READY, lift(0)))  # here
     consumers = here(ir.Barrier(name=lift(3), threads=128))  # there
     fault = fault_of("deadlock", program([], _made(33), when(FIRST_WARP, producer, otherwise=consumers), threads=128))
     first, second = fault.problem.splitlines()[1:]
@@ -44,21 +44,23 @@ def test_a_deadlock_tells_what_each_role_waits_for():
 
 
 def test_bytes_that_never_come():
-    waited = here(ir.Await(READY, lift(0)))  # here
-    lowered = program([], _made(1), only(0, ir.Expect(READY, lift(512)), ir.Arrive(READY)), waited)
+    waited = here(ir.MbarrierWait(READY, lift(0)))  # here
+    lowered = program([], _made(1), only(0, ir.ExpectTx(READY, lift(512)), ir.Arrive(READY)), waited)
     assert "512 bytes" in fault_of("deadlock", lowered).problem
 
 
 def test_the_wrong_parity():
     def waiting(parity):
-        return program([], _made(32), ir.Arrive(READY), here(ir.Await(READY, lift(parity))))  # here
+        return program([], _made(32), ir.Arrive(READY), here(ir.MbarrierWait(READY, lift(parity))))  # here
 
     run(waiting(0))
     assert "phase 1" in fault_of("deadlock", waiting(1)).problem
 
 
 def test_half_a_warp_at_a_barrier():
-    lowered = program([], _made(1), when(values.less(THREAD, 16), here(ir.Barrier())), ir.Await(READY, lift(0)))  # here
+    lowered = program(
+        [], _made(1), when(values.less(THREAD, 16), here(ir.Barrier())), ir.MbarrierWait(READY, lift(0))
+    )  # here
     assert "threads 0-15" in fault_of("deadlock", lowered).problem
 
 

@@ -168,7 +168,7 @@ class Tuning:
             repr(
                 (
                     _model(device),
-                    device.processors,
+                    device.sm_count,
                     str(self._target()),
                     options.out_idx,
                     options.settings,

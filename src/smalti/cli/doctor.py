@@ -123,7 +123,7 @@ def _lines(report: Report) -> Iterator[str]:
     yield "\nDevices"
     yield row("driver", described(report["driver"]))
     for device in report["devices"]:
-        yield row(f"cuda:{device['index']}", "{name}, {arch}, {processors} SMs".format(**device))
+        yield row(f"cuda:{device['index']}", "{name}, {arch}, {sm_count} SMs".format(**device))
     yield "\nCompiler and providers"
     yield row("compiler", described(report["compiler"]))
     yield from (row(name, described(answer)) for name, answer in report["providers"].items())

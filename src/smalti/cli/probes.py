@@ -106,7 +106,7 @@ def _backend(name: str) -> Answer:
 def _devices(_: str) -> Answer:
     from smalti.runtime.devices import devices
 
-    facts = ("index", "name", "arch", "capability", "processors")
+    facts = ("index", "name", "arch", "capability", "sm_count")
     return {"devices": [{fact: getattr(device, fact) for fact in facts} for device in devices()]}
 
 

@@ -25,7 +25,7 @@ class Analyzer:
         for kernel in fn.kernels:
             for statement, times in _runs(kernel.body, math.prod(_most(size, kernel.span) for size in kernel.grid)):
                 if isinstance(statement, ir.Gemm):
-                    flops += times * 2 * math.prod(statement.total.shape) * statement.left.shape[1]
+                    flops += times * 2 * math.prod(statement.accumulator.shape) * statement.a.shape[1]
                 elif isinstance(statement, ir.Copy):
                     sides = (side for side in (statement.source, statement.target) if side.buffer.scope == "global")
                     moved += times * sum(math.prod(side.shape) * side.buffer.dtype.bytes for side in sides)

@@ -59,7 +59,7 @@ def get_current_device() -> int | str:
 
 
 def get_num_sms(device_id: int = 0) -> int:
-    return (_device(device_id) or _chip(device_id)).processors
+    return (_device(device_id) or _chip(device_id)).sm_count
 
 
 def get_device_name(device_id: int = 0) -> str:
@@ -67,11 +67,11 @@ def get_device_name(device_id: int = 0) -> str:
 
 
 def get_max_dynamic_shared_size_bytes(device_id: int = 0, format: str = "bytes") -> int:
-    return _chip(device_id).shared_per_processor >> {"bytes": 0, "kb": 10, "mb": 20}[format]
+    return _chip(device_id).shared_per_sm >> {"bytes": 0, "kb": 10, "mb": 20}[format]
 
 
 def get_registers_per_block(device_id: int = 0) -> int:
-    return _chip(device_id).processor_registers
+    return _chip(device_id).sm_registers
 
 
 def get_target_compute_version(target: Any = None) -> str:

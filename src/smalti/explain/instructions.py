@@ -8,7 +8,7 @@ from smalti.compiler.emit import ptx
 from smalti.compiler.targets import Chip
 from smalti.ir import Buffer, walk
 
-_PLUMBING = (ir.Let, ir.If, ir.For, ir.While, ir.Jump, ir.Pin, ir.Commit, ir.Expect, ir.PrefetchMap, ir.InitBarrier)
+_PLUMBING = (ir.Let, ir.If, ir.For, ir.While, ir.Jump, ir.Pin, ir.Commit, ir.ExpectTx, ir.PrefetchMap, ir.InitBarrier)
 _WAITS = {"copy": "cp.async.wait_group", "gemm": "wgmma.wait_group", "store": "cp.async.bulk.wait_group"}
 _BARRIERS = {"warp": "bar.warp.sync", "block": "bar.sync", "cluster": "barrier.cluster", "grid": "a grid-wide barrier"}
 
@@ -25,7 +25,7 @@ def instructions(step: ir.Statement, chip: Chip) -> Iterator[str]:
         yield from _plain("ld", step.source.buffer, step.source.extents[0])
         yield from _plain("st", step.target.buffer, step.target.extents[0])
     elif isinstance(step, ir.Mma) and chip.mfma:
-        yield f"MFMA of {step.left.buffer.dtype}, with a result of 16 x 16"
+        yield f"MFMA of {step.a.buffer.dtype}, with a result of 16 x 16"
     elif not isinstance(step, _PLUMBING) and (name := _special(step)):
         yield name
 
@@ -48,8 +48,8 @@ def _opcode(instruction: ptx.Instruction) -> str:
 
 def _special(step: ir.Statement) -> str:
     match step:
-        case ir.Wgmma(left=left):
-            place = "shared memory" if isinstance(left, ir.Descriptor) else "registers"
+        case ir.Wgmma(a=a):
+            place = "shared memory" if isinstance(a, ir.Descriptor) else "registers"
             return f"{_opcode(ptx.wgmma(step))}, with the left operand in {place}"
         case ir.Mma():
             return _opcode(ptx.mma(step))
@@ -71,10 +71,10 @@ def _special(step: ir.Statement) -> str:
         case ir.Vote():
             return "vote.sync"
         case ir.Barrier():
-            return _BARRIERS[step.among] if step.wait or step.among != "block" else "bar.arrive"
-        case ir.Wait():
+            return _BARRIERS[step.scope] if step.wait or step.scope != "block" else "bar.arrive"
+        case ir.WaitGroup():
             return f"{_WAITS[step.queue]} {step.pending}"
-        case ir.Await():
+        case ir.MbarrierWait():
             return f"mbarrier wait ({step.barrier.buffer.root.name})"
         case ir.Arrive():
             return f"mbarrier arrive ({step.barrier.buffer.root.name})"

@@ -1,4 +1,4 @@
-"""How many blocks of a compiled kernel one multiprocessor holds."""
+"""How many blocks of a compiled kernel one SM holds."""
 
 import itertools
 from dataclasses import dataclass
@@ -25,15 +25,15 @@ class Occupancy:
     def __str__(self) -> str:
         tight = " and ".join(name for name, blocks in self.limits.items() if blocks == self.blocks)
         warps = f"{self.blocks * self.block_warps} of {self.most_warps} warps"
-        return f"{self.blocks} block{'s' * (self.blocks != 1)} a multiprocessor ({warps}), limited by {tight}"
+        return f"{self.blocks} block{'s' * (self.blocks != 1)} per SM ({warps}), limited by {tight}"
 
 
 def occupancy(chip: Chip, threads: int, registers: int, shared_bytes: int) -> Occupancy:
     """`registers` is 0 where it is not known."""
-    warps, most_warps = -(-threads // chip.warp), chip.processor_threads // chip.warp
+    warps, most_warps = -(-threads // chip.warp), chip.sm_threads // chip.warp
     limits = {"threads": most_warps // warps, "block slots": _MOST_BLOCKS.get(chip.name, 32)}
     if registers:
         limits["registers"] = next(n for n in itertools.count() if register_limit(threads, n + 1, chip) < registers)
     if taken := -(-(shared_bytes + chip.shared_reserved) // _SHARED_GRANULE) * _SHARED_GRANULE:
-        limits["shared memory"] = chip.shared_per_processor // taken
+        limits["shared memory"] = chip.shared_per_sm // taken
     return Occupancy(limits, warps, most_warps)

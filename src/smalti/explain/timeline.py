@@ -9,7 +9,7 @@ from smalti.ir import walk
 
 Kind = Literal["load", "store", "gemm", "wait", "signal", "work", "loop"]
 
-_ORDERING = (ir.Gemm, ir.Wait, ir.Await, ir.Arrive, ir.Barrier, ir.Role)
+_ORDERING = (ir.Gemm, ir.WaitGroup, ir.MbarrierWait, ir.Arrive, ir.Barrier, ir.Role)
 _QUEUES = {"copy": "cp.async group", "gemm": "gemm", "store": "TMA store"}
 
 
@@ -38,16 +38,16 @@ def timelines(kernel: ir.Kernel) -> list[Timeline]:
 
 
 def _read(
-    body: ir.Body, team: tuple[int, int], loops: tuple[ir.Statement, ...], readers: dict[tuple[int, int], "_Reader"]
+    body: ir.Body, threads: tuple[int, int], loops: tuple[ir.Statement, ...], readers: dict[tuple[int, int], "_Reader"]
 ) -> None:
     for step in body:
         if isinstance(step, ir.Role):
-            _read(step.body, (team[0] + step.first, step.count), loops, readers)
+            _read(step.body, (threads[0] + step.first, step.count), loops, readers)
         elif isinstance(step, ir.If) or (isinstance(step, ir.For | ir.While) and _is_staged(step)):
             for inner in walk.bodies(step):
-                _read(inner, team, loops if isinstance(step, ir.If) else (*loops, step), readers)
+                _read(inner, threads, loops if isinstance(step, ir.If) else (*loops, step), readers)
         elif event := _event(step):
-            readers.setdefault(team, _Reader(*team)).add(step, *event, loops)
+            readers.setdefault(threads, _Reader(*threads)).add(step, *event, loops)
 
 
 def _is_staged(loop: ir.Statement) -> bool:
@@ -66,19 +66,19 @@ def _transfer(step: ir.Statement) -> tuple[Kind, str] | None:
 def _event(step: ir.Statement) -> tuple[Kind, str] | None:
     match step:
         case ir.Gemm():
-            return "gemm", f"{step.total.buffer.name} ← {step.left.buffer.name} @ {step.right.buffer.name}"
-        case ir.Wait(pending=0):
+            return "gemm", f"{step.accumulator.buffer.name} ← {step.a.buffer.name} @ {step.b.buffer.name}"
+        case ir.WaitGroup(pending=0):
             return "wait", f"wait for every {_QUEUES[step.queue]}"
-        case ir.Wait():
+        case ir.WaitGroup():
             return "wait", f"wait for all but {step.pending} {_QUEUES[step.queue]}{'s' * (step.pending > 1)}"
-        case ir.Await():
+        case ir.MbarrierWait():
             return "wait", f"wait for {step.barrier.buffer.name}"
         case ir.Arrive():
             return "signal", f"arrive at {step.barrier.buffer.name}"
-        case ir.Barrier(among="warp"):
+        case ir.Barrier(scope="warp"):
             return None
         case ir.Barrier():
-            barrier = "a named barrier" if step.name is not None else f"the {step.among}'s barrier"
+            barrier = "a named barrier" if step.name is not None else f"the {step.scope}'s barrier"
             return ("wait", f"wait at {barrier}") if step.wait else ("signal", f"arrive at {barrier}")
     changes = any(region.buffer.scope != "local" for region in walk.effects(step).writes)
     return _transfer(step) or (("work", "compute") if changes else None)
@@ -104,7 +104,7 @@ class _Reader:
             event.until = len(events) - 1
         if isinstance(step, ir.Gemm) and not step.wait and gemms.is_wgmma(step):
             self._running.append(events[-1])
-        elif isinstance(step, ir.Wait) and step.queue == "gemm":
+        elif isinstance(step, ir.WaitGroup) and step.queue == "gemm":
             del self._running[: max(0, len(self._running) - step.pending)]
 
 

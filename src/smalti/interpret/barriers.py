@@ -28,7 +28,7 @@ def arrive(lanes: Lanes, statement: ir.Arrive) -> None:
 
 def _meeting(lanes: Lanes, statement: ir.Barrier) -> tuple[tuple[int, ...], int]:
     """Which group of blocks meets at this barrier, and how many they are."""
-    if statement.among == "grid":
+    if statement.scope == "grid":
         return (), lanes.launch.blocks
     cluster = lanes.launch.kernel.cluster
     return tuple(place // size for place, size in zip(lanes.block.position, cluster, strict=False)), math.prod(cluster)
@@ -36,7 +36,7 @@ def _meeting(lanes: Lanes, statement: ir.Barrier) -> tuple[tuple[int, ...], int]
 
 def enter(lanes: Lanes, statement: ir.Barrier) -> None:
     block, launch = lanes.block, lanes.launch
-    if statement.among in ("cluster", "grid"):
+    if statement.scope in ("cluster", "grid"):
         group, size = _meeting(lanes, statement)
         block.passed[group] += 1
         launch.arrivals[group] += 1
@@ -56,13 +56,13 @@ def enter(lanes: Lanes, statement: ir.Barrier) -> None:
                 block.named[name] = count % statement.threads, waiting & (count < statement.threads)
 
 
-def blocked(lanes: Lanes, statement: ir.Await | ir.Barrier) -> Array:
+def blocked(lanes: Lanes, statement: ir.MbarrierWait | ir.Barrier) -> Array:
     """Which lanes cannot pass yet."""
-    if isinstance(statement, ir.Await):
+    if isinstance(statement, ir.MbarrierWait):
         arrivals, which = _mbarriers(lanes, statement.barrier)
         phases = arrivals // statement.barrier.buffer.arrivals
         return np.asarray((phases[which] ^ numeric.exact(lanes.definite(statement.parity, "this parity"))) & 1 == 0)
-    if statement.among in ("cluster", "grid"):
+    if statement.scope in ("cluster", "grid"):
         group, size = _meeting(lanes, statement)
         return np.asarray(lanes.launch.arrivals[group] < lanes.block.passed[group] * size)
     return np.asarray(np.any([held for _, held in lanes.block.named.values()], axis=0))

@@ -112,8 +112,8 @@ def polls(statement: ir.Statement) -> bool:
 
 def may_wait(statement: ir.Statement) -> bool:
     if isinstance(statement, ir.Barrier):
-        return statement.name is not None or statement.among in ("cluster", "grid")
-    return isinstance(statement, ir.Await) or polls(statement)
+        return statement.name is not None or statement.scope in ("cluster", "grid")
+    return isinstance(statement, ir.MbarrierWait) or polls(statement)
 
 
 def kernel_code(kernel: ir.Kernel) -> list[Instruction]:

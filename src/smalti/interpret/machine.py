@@ -30,7 +30,16 @@ _ACTIONS: dict[type, Callable[[Lanes, Any], Marked | None]] = {
     ir.Arrive: barriers.arrive,
     ir.Barrier: barriers.enter,
 }
-_WITHOUT_EFFECT = (ir.Await, ir.ChannelOp, ir.Commit, ir.Expect, ir.Fence, ir.Pin, ir.SetRegisters, ir.Wait)
+_WITHOUT_EFFECT = (
+    ir.MbarrierWait,
+    ir.ChannelOp,
+    ir.Commit,
+    ir.ExpectTx,
+    ir.Fence,
+    ir.Pin,
+    ir.SetRegisters,
+    ir.WaitGroup,
+)
 
 
 class Machine:
@@ -57,7 +66,7 @@ class Machine:
                 continue
             instruction, moved = self.code[place], True
             lanes.mask, lanes.statement = self.groups.pop(place), instruction.statement
-            if may_wait and (instruction.kind == "hold" or isinstance(lanes.statement, ir.Await)):
+            if may_wait and (instruction.kind == "hold" or isinstance(lanes.statement, ir.MbarrierWait)):
                 held = self._blocked(instruction)
                 self._send(place, held)
                 lanes.mask = both(lanes.mask, ~held)
@@ -164,7 +173,7 @@ class Machine:
             lanes.fail("steps", problem, lanes.numbers(lanes.mask)[0], remedy=remedy)
 
     def _blocked(self, instruction: Instruction) -> Array:
-        assert isinstance(instruction.statement, ir.Await | ir.Barrier)
+        assert isinstance(instruction.statement, ir.MbarrierWait | ir.Barrier)
         held = both(self.lanes.mask, barriers.blocked(self.lanes, instruction.statement))
         return np.broadcast_to(held, self.lanes.shape)
 
@@ -174,7 +183,7 @@ class Machine:
         for place in sorted(self.groups.keys() - self.resting):
             instruction = self.code[place]
             lanes.mask, lanes.statement = self.groups[place], instruction.statement
-            if instruction.kind == "hold" or isinstance(lanes.statement, ir.Await):
+            if instruction.kind == "hold" or isinstance(lanes.statement, ir.MbarrierWait):
                 if np.count_nonzero(self._blocked(instruction)) < lanes.count:
                     return place
                 outside |= getattr(lanes.statement, "among", "") in ("cluster", "grid")
@@ -213,7 +222,7 @@ class Machine:
 
 def _is_collective(statement: ir.Statement) -> bool:
     if isinstance(statement, ir.Barrier):
-        return statement.among != "warp" and statement.threads is None
+        return statement.scope != "warp" and statement.threads is None
     return isinstance(statement, ir.TileOp)
 
 

@@ -24,7 +24,7 @@ class Call:
     def __init__(self, program: ir.Program, values: Mapping[str, Any]) -> None:
         self.program = program
         self.arrays = [value for value in values.values() if isinstance(value, np.ndarray)]
-        self.scalars: dict[ir.Expr, Marked] = {ir.PROCESSORS: (_PROCESSORS, None)}
+        self.scalars: dict[ir.Expr, Marked] = {ir.SM_COUNT: (_PROCESSORS, None)}
         self.unwritten: list[ir.Buffer] = []
         self.functions: dict[ir.Expr, Any] = {}
         body = [statement for kernel in program.kernels for statement in kernel.body]

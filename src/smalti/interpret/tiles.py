@@ -70,8 +70,8 @@ def _matrix(lanes: Lanes, matrix: ir.Matrix) -> Marked:
 
 
 def gemm(lanes: Lanes, statement: ir.Gemm) -> None:
-    (left, left_marks), (right, right_marks) = _matrix(lanes, statement.left), _matrix(lanes, statement.right)
-    operand, total = statement.left.buffer.dtype, statement.total
+    (left, left_marks), (right, right_marks) = _matrix(lanes, statement.a), _matrix(lanes, statement.b)
+    operand, total = statement.a.buffer.dtype, statement.accumulator
     if operand.is_float:
         wide: type = np.float32 if max(operand.bits, total.buffer.dtype.bits) <= 32 else np.float64
     else:

@@ -9,7 +9,7 @@ from smalti.errors import Span
 
 from smalti.ir import expr  # isort: skip  (first, because `index` and it need each other)
 from smalti.ir import build, dtypes, index, values, walk
-from smalti.ir.asynchrony import Arrive, Await, Commit, Expect, Fence, Pin, SetRegisters, Wait
+from smalti.ir.asynchrony import Arrive, Commit, ExpectTx, Fence, MbarrierWait, Pin, SetRegisters, WaitGroup
 from smalti.ir.channels import Channel, ChannelOp, ConsumerRelease, ConsumerWait, ProducerAcquire, ProducerCommit
 from smalti.ir.dtypes import DType
 from smalti.ir.expr import FALSE, TRUE, Address, Atom, Buffer, Const, Expr, Index, Load, Op, Sum, Var
@@ -28,7 +28,7 @@ from smalti.ir.instructions import (
     Wgmma,
 )
 from smalti.ir.order import Order, SyncScope
-from smalti.ir.program import PROCESSORS, Kernel, Program
+from smalti.ir.program import SM_COUNT, Kernel, Program
 from smalti.ir.statements import (
     CLOCK,
     AddedRole,
@@ -58,7 +58,7 @@ from smalti.ir.tiles import Copy, Gemm, Matrix, Parallel, Reduce, Role, Scan, Th
 __all__ = [
     "CLOCK",
     "FALSE",
-    "PROCESSORS",
+    "SM_COUNT",
     "TRUE",
     "AddedRole",
     "Address",
@@ -68,7 +68,6 @@ __all__ = [
     "Atom",
     "Atomic",
     "AtomicAddMove",
-    "Await",
     "Barrier",
     "Body",
     "Buffer",
@@ -82,7 +81,7 @@ __all__ = [
     "DType",
     "Descriptor",
     "Effects",
-    "Expect",
+    "ExpectTx",
     "Expr",
     "Extern",
     "Fence",
@@ -98,6 +97,7 @@ __all__ = [
     "LoopKind",
     "Matrix",
     "MatrixMove",
+    "MbarrierWait",
     "Mma",
     "Move",
     "Op",
@@ -128,7 +128,7 @@ __all__ = [
     "TileOp",
     "Var",
     "Vote",
-    "Wait",
+    "WaitGroup",
     "Wgmma",
     "While",
     "build",

@@ -21,7 +21,7 @@ class Commit(Statement):
 
 
 @statement
-class Wait(Statement):
+class WaitGroup(Statement):
     """Wait until at most `pending` of the queue's latest groups are unfinished. A store need only have been read.
 
     In tile IR the compiler notes in `reads` and `writes` what the awaited work touches.
@@ -74,7 +74,7 @@ class Arrive(Statement):
 
 
 @statement
-class Expect(Statement):
+class ExpectTx(Statement):
     """Each thread that gets here adds to the bytes that the mbarrier's current phase waits for."""
 
     barrier: Region
@@ -85,7 +85,7 @@ class Expect(Statement):
 
 
 @statement
-class Await(Statement):
+class MbarrierWait(Statement):
     """Wait until the mbarrier's phase of this parity is over. On a fresh barrier, parity 1 passes."""
 
     barrier: Region

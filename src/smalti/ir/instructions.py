@@ -44,12 +44,12 @@ class MatrixMove(Move):
 class Mma(Statement):
     """mma.sync.m16n8kK.row.col on runs of registers, where K is 32 bytes of operand. float32 operands mean TF32."""
 
-    left: Region
-    right: Region
-    total: Region
+    a: Region
+    b: Region
+    accumulator: Region
 
     def effects(self) -> Effects:
-        return Effects((self.left, self.right, self.total), (self.total,))
+        return Effects((self.a, self.b, self.accumulator), (self.accumulator,))
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,16 +64,16 @@ class Descriptor:
 
 @statement
 class Wgmma(Statement):
-    """wgmma.mma_async.m64nNkK, where N is twice the length of `total` and K is 32 bytes of operand."""
+    """wgmma.mma_async.m64nNkK, where N is twice the length of `accumulator` and K is 32 bytes of operand."""
 
-    left: Descriptor | Region
-    right: Descriptor
-    total: Region
+    a: Descriptor | Region
+    b: Descriptor
+    accumulator: Region
     accumulate: Expr
 
     def effects(self) -> Effects:
-        left = self.left if isinstance(self.left, Region) else Region.whole(self.left.buffer)
-        return Effects((left, Region.whole(self.right.buffer), self.total), (self.total,))
+        a = self.a if isinstance(self.a, Region) else Region.whole(self.a.buffer)
+        return Effects((a, Region.whole(self.b.buffer), self.accumulator), (self.accumulator,))
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,8 @@ from smalti.ir.expr import TRUE, Buffer, Expr, Var
 from smalti.ir.statements import Body
 from smalti.ir.tiles import Layout
 
-PROCESSORS = Var("$processors", INT32, (1, 1 << 12), is_index=True)
-"""The number of multiprocessors of the device. A kernel and its grid may use it like a dynamic size."""
+SM_COUNT = Var("$processors", INT32, (1, 1 << 12), is_index=True)
+"""The number of SMs of the device. A kernel and its grid may use it like a dynamic size."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)

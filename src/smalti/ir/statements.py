@@ -127,7 +127,7 @@ class Let(Statement):
 class Store(Statement):
     """Write one element, of the buffer's dtype. In tile IR, a store outside a global tensor is dropped.
 
-    An asynchronous store may land at any time until a `Wait` for "copy" covers it.
+    An asynchronous store may land at any time until a `WaitGroup` for "copy" covers it.
     """
 
     buffer: Buffer
@@ -156,18 +156,18 @@ class Atomic(Statement):
     result: Var | None = None
     order: MemoryOrder = "relaxed"
     expected: Expr | None = None
-    reach: Literal["device", "system"] = "device"  # always "system" on a symmetric tensor
+    scope: Literal["device", "system"] = "device"  # always "system" on a symmetric tensor
 
     def __post_init__(self) -> None:
         if self.buffer.root.symmetric:
-            object.__setattr__(self, "reach", "system")
+            object.__setattr__(self, "scope", "system")
 
     def effects(self) -> Effects:
         element = (Region.at(self.buffer, *self.indices),)
         return Effects(element, () if self.operation == "load" else element)
 
     def ordering(self) -> Order:
-        scope = SyncScope[self.reach.upper()] if self.buffer.scope == "global" else SyncScope.BLOCK
+        scope = SyncScope[self.scope.upper()] if self.buffer.scope == "global" else SyncScope.BLOCK
         acquires = self.order not in ("relaxed", "release") and self.operation != "store"
         releases = self.order not in ("relaxed", "acquire") and self.operation != "load"
         return Order(scope if acquires else SyncScope.NONE, scope if releases else SyncScope.NONE)
@@ -283,13 +283,13 @@ class Barrier(Statement):
     a name is reached by the first `threads` threads of each block, which meet at the barrier of that name.
     """
 
-    among: Literal["warp", "block", "cluster", "grid"] = "block"
+    scope: Literal["warp", "block", "cluster", "grid"] = "block"
     name: Expr | None = None
     threads: int | None = None
     wait: bool = True
     is_bare: bool = False  # whether the user wrote it as `T.sync_threads()`
 
     def ordering(self) -> Order:
-        is_role = self.among == "block" and self.name is None
-        scope = SyncScope.ROLE if is_role else SyncScope["DEVICE" if self.among == "grid" else self.among.upper()]
+        is_role = self.scope == "block" and self.name is None
+        scope = SyncScope.ROLE if is_role else SyncScope["DEVICE" if self.scope == "grid" else self.scope.upper()]
         return Order(scope if self.wait else SyncScope.NONE, scope)

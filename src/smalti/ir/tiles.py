@@ -52,11 +52,11 @@ class Copy(TileOp):
 
     `via` is how the user or the schedule asks for it to be done:
     - "any" and "threads" (never TMA) are complete when the statement is.
-    - "async" is complete after a `Commit` and a `Wait` for "copy".
+    - "async" is complete after a `Commit` and a `WaitGroup` for "copy".
     - "tma" into shared memory adds its bytes to what `barrier` expects, and neither arrives nor waits. With
       `multicast` blocks, every block of the cluster runs the same copy, and each fetches a share for all.
-    - "tma" into global memory is committed at once, and has read its source after a `Wait` for "store". From a
-      fragment it goes through `relay`, a shared buffer of which each warp has its own part.
+    - "tma" into global memory is committed at once, and has read its source after a `WaitGroup` for "store". From a
+      fragment it goes through `staging_buffer`, a shared buffer of which each warp has its own part.
     """
 
     source: Region
@@ -64,13 +64,13 @@ class Copy(TileOp):
     via: Literal["any", "threads", "async", "tma"] = "any"
     barrier: Region | None = None
     multicast: int = 1
-    relay: Buffer | None = None
+    staging_buffer: Buffer | None = None
     rounds: bool = False  # whether float32 is rounded to TF32 on the way
     layout: Layout | None = None
 
     def effects(self) -> Effects:
-        relay = (Region.whole(self.relay),) if self.relay else ()
-        return Effects((self.source,), (self.target, *relay))
+        staging_buffer = (Region.whole(self.staging_buffer),) if self.staging_buffer else ()
+        return Effects((self.source,), (self.target, *staging_buffer))
 
     def ordering(self) -> Order:
         if self.via == "tma":
@@ -100,15 +100,15 @@ class Matrix:
 
 @statement
 class Gemm(TileOp):
-    """total += left @ right, or total = left @ right if `clear`. The shapes are (m, k), (k, n) and (m, n).
+    """accumulator += a @ b, or accumulator = a @ b if `clear`. The shapes are (m, k), (k, n) and (m, n).
 
     A transposed operand has its `dims` swapped. float32 may run as TF32 unless `ieee`. Unless it must `wait`, the
-    product is one committed group, and owns its operands until a `Wait` for "gemm" covers it.
+    product is one committed group, and owns its operands until a `WaitGroup` for "gemm" covers it.
     """
 
-    left: Matrix
-    right: Matrix
-    total: Matrix
+    a: Matrix
+    b: Matrix
+    accumulator: Matrix
     clear: Expr = FALSE
     policy: Literal["square", "rows", "columns"] = "square"
     ieee: bool = False
@@ -116,8 +116,8 @@ class Gemm(TileOp):
     layout: Layout | None = None  # which instruction runs it, and which warp has which part
 
     def effects(self) -> Effects:
-        kept = () if self.clear.low else (self.total.region,)
-        return Effects((self.left.region, self.right.region, *kept), (self.total.region,))
+        kept = () if self.clear.low else (self.accumulator.region,)
+        return Effects((self.a.region, self.b.region, *kept), (self.accumulator.region,))
 
     def ordering(self) -> Order:
         is_wgmma = getattr(self.layout, "instruction", "") == "wgmma"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from smalti.ir import walk
 from smalti.ir.dtypes import BOOL
 from smalti.ir.expr import Address, Load, Var
-from smalti.ir.program import PROCESSORS, Kernel, Program
+from smalti.ir.program import SM_COUNT, Kernel, Program
 from smalti.ir.statements import Atomic, Body, For, If, Let, Statement, Store, While
 from smalti.ir.text import show
 from smalti.ir.tiles import Copy, Gemm, Parallel, Role, TileOp
@@ -13,7 +13,7 @@ from smalti.ir.tiles import Copy, Gemm, Parallel, Role, TileOp
 
 def verify(program: Program, kernel: Kernel, is_thread_ir: bool = False) -> None:
     """Raise an `AssertionError` that names each broken rule."""
-    given = {PROCESSORS, *program.sizes, *(each for each in program.parameters if isinstance(each, Var))}
+    given = {SM_COUNT, *program.sizes, *(each for each in program.parameters if isinstance(each, Var))}
     problems = [f"the grid uses {var}" for extent in kernel.grid for var in extent.vars - given]
     problems += _problems(kernel.body, given | {kernel.thread, *kernel.blocks})
     if is_thread_ir:
@@ -51,8 +51,8 @@ def _faults(step: Statement) -> Iterator[str]:
     if isinstance(step, Copy) and step.source.shape != step.target.shape:
         yield "the two sides differ in shape"
     if isinstance(step, Gemm):
-        (m, k), (depth, n) = step.left.shape, step.right.shape
-        if k != depth or (m, n) != step.total.shape:
+        (m, k), (depth, n) = step.a.shape, step.b.shape
+        if k != depth or (m, n) != step.accumulator.shape:
             yield "the shapes do not chain"
 
 

@@ -112,10 +112,10 @@ def _simulate(job: Job) -> Build:
 
     program, plan, cliffs = lower(job)
     warn(cliffs)
-    processors = chips.DEFAULT_PROCESSORS
-    call = with_step_races(job.program, lambda values: run(program, values, job.target.arch, processors))
+    sm_count = chips.DEFAULT_SM_COUNT
+    call = with_step_races(job.program, lambda values: run(program, values, job.target.arch, sm_count))
     call = logged(job.program.name, job.target)(call)
-    return Build(job.target, PythonCode(plan, call, processors), ir.show(program))
+    return Build(job.target, PythonCode(plan, call, sm_count), ir.show(program))
 
 
 def _cpu() -> Backend:

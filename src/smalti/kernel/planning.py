@@ -106,7 +106,7 @@ def _formula(node: ir.Expr, program: ir.Program) -> Formula:
             return int(node.value)
         if (
             isinstance(node, ir.Var)
-            and node in (*program.sizes, *program.parameters, ir.PROCESSORS)
+            and node in (*program.sizes, *program.parameters, ir.SM_COUNT)
             and node not in program.pointers
         ):
             return node.name
@@ -250,7 +250,7 @@ def _launch(program: ir.Program, kernel: ir.Kernel) -> plan.Launch:
         (kernel.threads, 1, 1),
         kernel.shared_bytes,
         kernel.cluster,
-        any(barrier.among == "grid" for barrier in walk.find(kernel.body, ir.Barrier)),
+        any(barrier.scope == "grid" for barrier in walk.find(kernel.body, ir.Barrier)),
         formula(kernel.when, program, "a launch's condition", kernel.span),
     )
 

@@ -79,11 +79,11 @@ def mbarrier_arrive(mbarrier: Any, cta_id: Number = None) -> None:
 
 def mbarrier_wait_parity(mbarrier: Any, parity: Number) -> None:
     """Wait for the end of the phase of this parity. The first is 0; on a fresh barrier, 1 passes."""
-    tracer.emit(ir.Await(_barrier(mbarrier), scalars.as_index(parity, "a parity") % 2))
+    tracer.emit(ir.MbarrierWait(_barrier(mbarrier), scalars.as_index(parity, "a parity") % 2))
 
 
 def mbarrier_expect_tx(mbarrier: Any, tx: Number) -> None:
-    tracer.emit(ir.Expect(_barrier(mbarrier), scalars.convert(tx, INT32)))
+    tracer.emit(ir.ExpectTx(_barrier(mbarrier), scalars.convert(tx, INT32)))
 
 
 def mbarrier_arrive_expect_tx(mbarrier: Any, tx: Number) -> None:
@@ -174,7 +174,9 @@ def ptx_commit_group() -> None:
 
 
 def _wait(queue: Any, pending: Number, landed: bool = False) -> None:
-    tracer.emit(ir.Wait(queue, scalars.static(pending, "the number of groups left in flight", least=0), landed=landed))
+    tracer.emit(
+        ir.WaitGroup(queue, scalars.static(pending, "the number of groups left in flight", least=0), landed=landed)
+    )
 
 
 def ptx_wait_group(num: int) -> None:

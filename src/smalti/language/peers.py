@@ -84,7 +84,7 @@ def _atomic(operation: Any, cell: Slice, value: Number, order: MemoryOrder) -> V
     buffer = cell.tile.buffer
     found = ir.Var("seen", buffer.dtype)
     result, operand = found if operation == "load" else None, scalars.convert(value, buffer.dtype)
-    tracer.emit(ir.Atomic(operation, buffer, cell.indices, operand, result, order, reach="system"))
+    tracer.emit(ir.Atomic(operation, buffer, cell.indices, operand, result, order, scope="system"))
     return Value(found)
 
 

@@ -44,9 +44,9 @@ def named_barrier_arrive(barrier_id: Number, thread_count: Number) -> None:
     _named_barrier(barrier_id, thread_count, wait=False)
 
 
-def _barrier(among: Literal["warp", "cluster", "grid"]) -> None:
+def _barrier(scope: Literal["warp", "cluster", "grid"]) -> None:
     _converged("a barrier")
-    tracer.emit(ir.Barrier(among))
+    tracer.emit(ir.Barrier(scope))
 
 
 def sync_warp(mask: Number = None) -> None:

@@ -119,7 +119,7 @@ VENDORS = {
             "multicast_bind": "cuMulticastBindMem",
         },
         constants={
-            "processors": 16,
+            "sm_count": 16,
             "major": 75,
             "minor": 76,
             "shared_bytes": 8,
@@ -135,19 +135,19 @@ VENDORS = {
         "hip",
         _DLPACK_ROCM,
         _symbols("hip", _AS_HIP, error_name="DrvGetErrorName", fill="MemsetD8Async"),
-        {"processors": 63, "major": 23, "minor": 61, "relaxed_capture": 2},
+        {"sm_count": 63, "major": 23, "minor": 61, "relaxed_capture": 2},
     ),
     "musa": Vendor(
         "musa",
         _DLPACK_EXTENSION,
         _symbols("mu", _AS_CUDA),
-        {"processors": 16, "major": 75, "minor": 76, "relaxed_capture": 2, "shared_bytes": 8},
+        {"sm_count": 16, "major": 75, "minor": 76, "relaxed_capture": 2, "shared_bytes": 8},
     ),
     "maca": Vendor(
         "maca",
         _DLPACK_CUDA,
         _symbols("mc", _AS_HIP, fill="MemsetAsync"),
-        {"processors": 16, "major": 21, "minor": 22, "relaxed_capture": 2},
+        {"sm_count": 16, "major": 21, "minor": 22, "relaxed_capture": 2},
     ),
 }
 

@@ -46,7 +46,7 @@ class DeviceCode(Code):
             for launch in launches
         ]
         spare = driver.spare_memory(device.index, 3 * SPARE_BYTES) if mapped else 0
-        return _Helper(Table(self.plan, device.processors, functions, spare), device).executable(_ON_DEVICE)
+        return _Helper(Table(self.plan, device.sm_count, functions, spare), device).executable(_ON_DEVICE)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class HostCode(Code):
 
     def load(self, device: Device) -> object:
         _check_platform(self.plan, "cpu", device)
-        table = Table(self.plan, device.processors, [self.functions[launch.function] for launch in self.plan.launches])
+        table = Table(self.plan, device.sm_count, [self.functions[launch.function] for launch in self.plan.launches])
         return _Helper(table, device, owner=self.owner).executable(_ON_HOST)
 
 
@@ -74,10 +74,10 @@ class PythonCode(Code):
     """
 
     run: Run
-    processors: int = 1  # of the device that `run` stands for
+    sm_count: int = 1  # of the device that `run` stands for
 
     def load(self, device: Device) -> object:
-        return _Helper(Table(self.plan, self.processors), device, self.run).executable(_IN_PYTHON)
+        return _Helper(Table(self.plan, self.sm_count), device, self.run).executable(_IN_PYTHON)
 
 
 def _check_platform(plan: Plan, platform: str, device: Device) -> None:

@@ -44,8 +44,8 @@ class Device:
         return "CPU" if self.platform == "cpu" else self.driver.device_name(self.index)
 
     @property
-    def processors(self) -> int:
-        return os.cpu_count() or 1 if self.platform == "cpu" else self.driver.attribute(self.index, "processors")
+    def sm_count(self) -> int:
+        return os.cpu_count() or 1 if self.platform == "cpu" else self.driver.attribute(self.index, "sm_count")
 
     @property
     def capability(self) -> tuple[int, int]:

@@ -11,10 +11,10 @@ Operator: TypeAlias = Literal["+", "*", "//", "%", "min", "max", "<", "==", "and
 
 Formula: TypeAlias = "int | str | tuple[Operator, Formula, Formula]"
 """A 64-bit integer worked out at each call. A string names a dynamic size, an integer scalar parameter or
-`PROCESSORS`. Division rounds down, and comparisons give 0 or 1."""
+`SM_COUNT`. Division rounds down, and comparisons give 0 or 1."""
 
-PROCESSORS = "$processors"
-"""The number of multiprocessors of the device that the call runs on."""
+SM_COUNT = "$processors"
+"""The number of SMs of the device that the call runs on."""
 
 
 @dataclass(frozen=True, slots=True)

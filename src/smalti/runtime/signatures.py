@@ -10,7 +10,7 @@ from typing import Any
 from smalti.errors import ArgumentError
 from smalti.runtime import dtypes, refusals
 from smalti.runtime.formulas import OPERATORS, Source, evaluate, names_in, sources, stored_shape, stored_strides
-from smalti.runtime.plan import PROCESSORS, Plan, TensorParameter
+from smalti.runtime.plan import SM_COUNT, Plan, TensorParameter
 from smalti.runtime.refusals import COMPLAINTS, Problem
 from smalti.runtime.views import Layout
 
@@ -22,11 +22,11 @@ def plainly_differ(left: Any, right: Any) -> bool:
 class Binding:
     """The sizes of one call. `arguments` has a `Layout` or None for each tensor. A scalar that is unknown is None."""
 
-    def __init__(self, plan: Plan, arguments: Sequence[Any], operators: Any = None, processors: int = 1) -> None:
+    def __init__(self, plan: Plan, arguments: Sequence[Any], operators: Any = None, sm_count: int = 1) -> None:
         self._plan = plan
         self._operators = operators or OPERATORS
         self._tensors: list[tuple[TensorParameter, Layout]] = []
-        self._values: dict[str, Any] = {size.name: 0 for size in plan.sizes} | {PROCESSORS: processors}
+        self._values: dict[str, Any] = {size.name: 0 for size in plan.sizes} | {SM_COUNT: sm_count}
         for parameter, argument in zip(plan.given, arguments, strict=True):
             if not isinstance(parameter, TensorParameter):
                 self._values[parameter.name] = argument

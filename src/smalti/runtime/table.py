@@ -9,7 +9,7 @@ from smalti.errors import SmaltiError
 from smalti.runtime import dtypes
 from smalti.runtime.formulas import OPERATORS, combine, sources, stored_shape, stored_strides
 from smalti.runtime.plan import (
-    PROCESSORS,
+    SM_COUNT,
     Argument,
     Computed,
     Formula,
@@ -59,9 +59,7 @@ class Table:
     `spare` is the address of 3 * SPARE_BYTES on a GPU, and None on the host, where grids have no limit.
     """
 
-    def __init__(
-        self, plan: Plan, processors: int = 1, functions: Sequence[int] = (), spare: int | None = None
-    ) -> None:
+    def __init__(self, plan: Plan, sm_count: int = 1, functions: Sequence[int] = (), spare: int | None = None) -> None:
         self.plan = plan
         self.parameters = (*plan.given, *plan.allocated)
         self.requirements: list[tuple[int, str, Formula]] = []  # slot, message, and the value that fills its {}
@@ -76,7 +74,7 @@ class Table:
             if role_of(parameter) == Role.INTEGER
         }
         self._known |= {size.name: self._new_slot() for size in plan.sizes if size.name not in self._known}
-        self._known[PROCESSORS] = self.slot(processors)
+        self._known[SM_COUNT] = self.slot(sm_count)
         self._operations: dict[tuple[int, int, int], int] = {}
         self._maps: list[int] = []
         self._map_places: dict[tuple[TensorMap, int], int] = {}

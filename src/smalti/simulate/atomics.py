@@ -6,15 +6,15 @@ import numpy as np
 
 from smalti import ir
 from smalti.ir import numeric
+from smalti.simulate.convergence import ConvergentGroup, Step
 from smalti.simulate.expressions import Expressions, normal
-from smalti.simulate.handoff import Reach, join
+from smalti.simulate.handoff import MemoryScope, join
 from smalti.simulate.lanes import Array
 from smalti.simulate.mbarriers import by_value
 from smalti.simulate.memory import Memory
 from smalti.simulate.moves import require, run_of
 from smalti.simulate.places import InMemory
 from smalti.simulate.races import Actor
-from smalti.simulate.strands import Step, Strand
 
 
 def _turns(elements: Array) -> Iterator[Array]:
@@ -46,20 +46,20 @@ def _apply(statement: ir.Atomic, cells: Array, elements: Array, values: Array, e
 
 def _account(
     place: InMemory,
-    strand: Strand,
+    group: ConvergentGroup,
     memory: Memory,
     offsets: Array,
     width: int,
     operation: str,
     given: Array | None,
-    reach: Reach = "device",
+    scope: MemoryScope = "device",
 ) -> Array | None:
     """Check for races, and follow the poison of the operands. Gives that of what each lane finds."""
     if memory.shadow:
         cells = memory.shadow.cells(offsets, width)
-        memory.shadow.update(Actor(strand, place.name), cells, operation != "load", reach == "system")
+        memory.shadow.update(Actor(group, place.name), cells, operation != "load", scope == "system")
     rows = offsets // width
-    marks = place.named(strand, memory.poison(rows, width, place.holder))
+    marks = place.named(group, memory.poison(rows, width, place.holder))
     found = None if marks is None else marks.max(axis=1)
     if operation == "load":
         return found
@@ -68,27 +68,27 @@ def _account(
     if kept:
         poison = np.maximum.reduce(kept)
         if place.buffer.scope == "global":
-            raise strand.refuse_poison(poison, f"the result of this atomic operation on {place.name}")
+            raise group.refuse_poison(poison, f"the result of this atomic operation on {place.name}")
         memory.mark(rows[poison != 0], width, place.holder, poison[poison != 0, None])
     return found
 
 
-def _pass_messages(statement: ir.Atomic, strand: Strand, memory: Memory, offsets: Array) -> None:
-    handoff, first = strand.block.cluster.handoff, strand.block.first
+def _pass_messages(statement: ir.Atomic, group: ConvergentGroup, memory: Memory, offsets: Array) -> None:
+    handoff, first = group.block.cluster.handoff, group.block.first
     operation, order = statement.operation, statement.order
-    audiences: dict[Reach, int | None] = {"device": strand.block.launch.rank.number}
-    if statement.reach == "system" and memory.is_common:
+    audiences: dict[MemoryScope, int | None] = {"device": group.block.launch.rank.number}
+    if statement.scope == "system" and memory.is_common:
         audiences["system"] = None
-    for part, offset in by_value(strand, offsets):
+    for part, offset in by_value(group, offsets):
         threads = part.lanes.ids + first
-        found = {reach: memory.messages.get((offset, rank), {}) for reach, rank in audiences.items()}
-        for reach, message in found.items():
+        found = {scope: memory.messages.get((offset, rank), {}) for scope, rank in audiences.items()}
+        for scope, message in found.items():
             if message and operation != "store":
-                handoff.receive(threads, message, order in ("acquire", "acq_rel", "seq_cst"), reach)
-        for reach, rank in audiences.items() if operation != "load" else ():
-            told = handoff.message(threads, order in ("release", "acq_rel", "seq_cst"), reach)
-            if told or found[reach]:
-                memory.messages[offset, rank] = told if operation == "store" else join(found[reach], told)
+                handoff.receive(threads, message, order in ("acquire", "acq_rel", "seq_cst"), scope)
+        for scope, rank in audiences.items() if operation != "load" else ():
+            told = handoff.message(threads, order in ("release", "acq_rel", "seq_cst"), scope)
+            if told or found[scope]:
+                memory.messages[offset, rank] = told if operation == "store" else join(found[scope], told)
 
 
 def atomic(statement: ir.Atomic, expressions: Expressions) -> Iterator[Step]:
@@ -101,21 +101,21 @@ def atomic(statement: ir.Atomic, expressions: Expressions) -> Iterator[Step]:
     if result:
         expressions.define(result, True)
 
-    def step(strand: Strand) -> None:
-        lanes = strand.lanes
-        value, given = operand(strand)
-        values, expected = (lanes.each(numeric.cast(each, dtype)) for each in (value, comparand(strand)))
+    def step(group: ConvergentGroup) -> None:
+        lanes = group.lanes
+        value, given = operand(group)
+        values, expected = (lanes.each(numeric.cast(each, dtype)) for each in (value, comparand(group)))
         found, poison = np.empty(lanes.count, place.dtype), np.zeros(lanes.count, np.uint8)
-        for part, rows, memory, offsets in place.locate(strand, index(strand), 1, operation != "load"):
+        for part, rows, memory, offsets in place.locate(group, index(group), 1, operation != "load"):
             if orders or memory.is_common:
                 _pass_messages(statement, part, memory, offsets)
             stains = None if given is None else given[rows]
-            marks = _account(place, part, memory, offsets, place.size, operation, stains, statement.reach)
+            marks = _account(place, part, memory, offsets, place.size, operation, stains, statement.scope)
             poison[rows] = 0 if marks is None else marks
             cells = memory.raw.view(place.dtype)
             found[rows] = _apply(statement, cells, offsets // place.size, values[rows], expected[rows])
         if result:
-            strand.bind(result, normal(found, result.dtype), poison if poison.any() else None)
+            group.bind(result, normal(found, result.dtype), poison if poison.any() else None)
 
     yield step
 
@@ -127,11 +127,11 @@ def add_move(statement: ir.AtomicAddMove, expressions: Expressions) -> Iterator[
     require(width in (2, 4, 8, 16) and statement.target.buffer.scope == "global", statement, "red cannot do this")
     assert isinstance(target, InMemory)
 
-    def step(strand: Strand) -> None:
-        raw, marks = source.read(strand, source_start(strand), count)
+    def step(group: ConvergentGroup) -> None:
+        raw, marks = source.read(group, source_start(group), count)
         if marks is not None:
-            raise strand.refuse_poison(marks, f"what is added to {target.name}")
-        for part, rows, memory, offsets in target.locate(strand, target_start(strand), count, True):
+            raise group.refuse_poison(marks, f"what is added to {target.name}")
+        for part, rows, memory, offsets in target.locate(group, target_start(group), count, True):
             _account(target, part, memory, offsets, width, "add", None)
             elements = offsets[:, None] // target.size + np.arange(count)
             np.add.at(memory.raw.view(target.dtype), elements, raw[rows].view(target.dtype))

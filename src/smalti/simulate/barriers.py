@@ -11,9 +11,9 @@ from smalti import ir
 from smalti.errors import KernelFault
 from smalti.ir import walk
 from smalti.simulate.chips import LANES
+from smalti.simulate.convergence import Block, ConvergentGroup, Step
 from smalti.simulate.expressions import Expressions
 from smalti.simulate.lanes import Array
-from smalti.simulate.strands import Block, Step, Strand
 from smalti.simulate.warps import all_together, by_group, together
 
 if TYPE_CHECKING:
@@ -83,8 +83,8 @@ def _settle_grid(launch: Launch, threads: int | None) -> None:
 
 
 def _until_open(what: str) -> Step:
-    def step(strand: Strand) -> None:
-        strand.hold(strand.block.held[strand.lanes.select], what)
+    def step(group: ConvergentGroup) -> None:
+        group.hold(group.block.held[group.lanes.select], what)
 
     return step
 
@@ -94,27 +94,27 @@ def _block_barrier(statement: ir.Barrier, expressions: Expressions) -> Iterator[
     naming = expressions.index(statement.name or ir.index.lift(0), "this barrier's name")
     expected = None if statement.name is None else statement.threads
 
-    def arrive(strand: Strand, name: int, warps: list[Array]) -> None:
-        block = strand.block
+    def arrive(group: ConvergentGroup, name: int, warps: list[Array]) -> None:
+        block = group.block
         if not 0 <= name < _NAMES or (expected or 0) % warp:
-            raise strand.fault("instruction", f"there is no barrier {name} for {expected} threads")
+            raise group.fault("instruction", f"there is no barrier {name} for {expected} threads")
         while warps:
             gate = block.gates.setdefault(name, OrderingGate(block.cluster, expected))
             if gate.expected != expected:
                 counts = " and for ".join(f"{count or 'all'} threads" for count in (expected, gate.expected))
-                raise strand.fault("deadlock", f"barrier {name} is used for {counts} at once")
+                raise group.fault("deadlock", f"barrier {name} is used for {counts} at once")
             room = len(warps) if expected is None else (expected - gate.count) // warp
             gate.arrive(block, np.concatenate(warps[:room]), warp * len(warps[:room]), waits)
             _settle_block(block, name)
             warps = warps[room:]
 
-    def step(strand: Strand) -> None:
-        names, warps = naming(strand), strand.lanes.groups(warp)
+    def step(group: ConvergentGroup) -> None:
+        names, warps = naming(group), group.lanes.groups(warp)
         if type(names) is int:
-            arrive(strand, names, warps)
+            arrive(group, names, warps)
             return
         for name in np.unique(names).tolist():
-            arrive(strand, name, strand.lanes.where(names == name).groups(warp))
+            arrive(group, name, group.lanes.where(names == name).groups(warp))
 
     yield together(warp, "barrier")
     yield step
@@ -134,12 +134,12 @@ def _join_warps(block: Block, warps: list[Array], learnt: tuple[int, int] | None
 def _warp_barrier(warp: int) -> Iterator[Step]:
     """The lanes may meet from different lines. It also orders those of a wider warp that come to it together."""
 
-    def step(strand: Strand) -> None:
-        if strand.lanes.fills(LANES):
-            _join_warps(strand.block, strand.lanes.groups(warp))
+    def step(group: ConvergentGroup) -> None:
+        if group.lanes.fills(LANES):
+            _join_warps(group.block, group.lanes.groups(warp))
         else:
-            strand.block.at_warp_barrier[strand.lanes.select] = strand.block.held[strand.lanes.select] = True
-            _settle_warps(strand.block)
+            group.block.at_warp_barrier[group.lanes.select] = group.block.held[group.lanes.select] = True
+            _settle_warps(group.block)
 
     yield step
     yield _until_open("the rest of its warp at a barrier")
@@ -155,21 +155,21 @@ def _settle_warps(block: Block) -> None:
 
 
 def barrier(statement: ir.Barrier, expressions: Expressions) -> Iterator[Step]:
-    def in_cluster(strand: Strand) -> None:
-        strand.block.cluster.gate.arrive(strand.block, strand.lanes.ids, strand.lanes.count, statement.wait)
-        _settle_cluster(strand.block.cluster)
+    def in_cluster(group: ConvergentGroup) -> None:
+        group.block.cluster.gate.arrive(group.block, group.lanes.ids, group.lanes.count, statement.wait)
+        _settle_cluster(group.block.cluster)
 
-    def in_grid(strand: Strand) -> None:
-        strand.block.launch.gate.arrive(strand.block, strand.lanes.ids, strand.lanes.count, True)
-        _settle_grid(strand.block.launch, statement.threads)
+    def in_grid(group: ConvergentGroup) -> None:
+        group.block.launch.gate.arrive(group.block, group.lanes.ids, group.lanes.count, True)
+        _settle_grid(group.block.launch, statement.threads)
 
-    if statement.among == "warp":
+    if statement.scope == "warp":
         yield from _warp_barrier(expressions.launch.chip.warp)
-    elif statement.among == "cluster":
+    elif statement.scope == "cluster":
         yield from (in_cluster, _until_open("the whole cluster at a barrier"))
     else:
         yield from _block_barrier(statement, expressions)
-    if statement.among == "grid":
+    if statement.scope == "grid":
         yield from (in_grid, _until_open("the whole grid at a barrier"))
 
 
@@ -184,15 +184,15 @@ def _fence_global_proxy(cluster: Cluster, threads: Array) -> None:
 def fence(statement: ir.Fence, expressions: Expressions) -> Iterator[Step]:
     kind, warpgroup = statement.kind, expressions.launch.chip.warpgroup
 
-    def step(strand: Strand) -> None:
-        block, threads = strand.block, strand.lanes.ids + strand.block.first
+    def step(group: ConvergentGroup) -> None:
+        block, threads = group.block, group.lanes.ids + group.block.first
         if kind == "gemm":
-            for group in strand.lanes.groups(warpgroup):
+            for threads in group.lanes.groups(warpgroup):
                 for root in expressions.multiplied:
-                    block.registers.fence(root, group[0] // warpgroup)
+                    block.registers.fence(root, threads[0] // warpgroup)
         elif kind == "proxy" or kind == "barriers":
             for mbarrier in block.mbarriers.values():
-                mbarrier.fence(strand, kind)
+                mbarrier.fence(group, kind)
             if kind == "proxy":
                 block.cluster.clocks.fence_proxy(threads)
         elif kind == "global_proxy":
@@ -206,36 +206,36 @@ def fence(statement: ir.Fence, expressions: Expressions) -> Iterator[Step]:
 
 
 def commit(statement: ir.Commit, expressions: Expressions) -> Iterator[Step]:
-    waits = walk.find(expressions.launch.kernel.body, ir.Wait)
+    waits = walk.find(expressions.launch.kernel.body, ir.WaitGroup)
     depth = 1 + max((each.pending for each in waits), default=0)
 
-    def step(strand: Strand) -> None:
-        strand.block.cluster.clocks.commit(statement.queue, strand.lanes.ids + strand.block.first, depth)
+    def step(group: ConvergentGroup) -> None:
+        group.block.cluster.clocks.commit(statement.queue, group.lanes.ids + group.block.first, depth)
 
     if statement.queue == "gemm":
         yield all_together(expressions.launch.chip.warpgroup, "wgmma commit")
     yield step
 
 
-def wait(statement: ir.Wait, expressions: Expressions) -> Iterator[Step]:
+def wait(statement: ir.WaitGroup, expressions: Expressions) -> Iterator[Step]:
     chip, columns, queue = expressions.launch.chip, expressions.launch.columns, statement.queue
 
-    def for_own_queue(strand: Strand) -> None:
-        clocks, threads = strand.block.cluster.clocks, strand.lanes.ids + strand.block.first
+    def for_own_queue(group: ConvergentGroup) -> None:
+        clocks, threads = group.block.cluster.clocks, group.lanes.ids + group.block.first
         own = threads + (columns.copy if queue == "copy" else columns.store)
         clocks.own[own] = np.maximum(clocks.own[own], clocks.committed(queue, threads, statement.pending))
         if statement.landed:
-            strand.block.cluster.landed.update(zip(threads.tolist(), clocks.own[own].tolist(), strict=True))
+            group.block.cluster.landed.update(zip(threads.tolist(), clocks.own[own].tolist(), strict=True))
 
-    def for_products(strand: Strand) -> None:
+    def for_products(group: ConvergentGroup) -> None:
         """The lanes of a warp take this step together, so it also orders them."""
-        block = strand.block
-        for threads in strand.lanes.groups(chip.warpgroup):
-            group = int(threads[0]) // chip.warpgroup
+        block = group.block
+        for threads in group.lanes.groups(chip.warpgroup):
+            warpgroup_id = int(threads[0]) // chip.warpgroup
             time = int(block.cluster.clocks.committed(queue, threads[:1] + block.first, statement.pending)[0])
-            column = columns.gemm + block.rank * columns.warpgroups + group
+            column = columns.gemm + block.rank * columns.warpgroups + warpgroup_id
             _join_warps(block, list(threads.reshape(-1, chip.warp)), (column, time))
-            block.registers.release(group, time)
+            block.registers.release(warpgroup_id, time)
 
     if queue == "gemm":
         yield from (all_together(chip.warpgroup, "wgmma wait"), for_products)
@@ -243,13 +243,13 @@ def wait(statement: ir.Wait, expressions: Expressions) -> Iterator[Step]:
         yield for_own_queue
 
 
-def leave(strand: Strand) -> None:
+def leave(group: ConvergentGroup) -> None:
     """The last step of every thread. No barrier waits for a thread that has ended."""
-    block = strand.block
-    block.strands.remove(strand)
-    block.alive[strand.lanes.select] = False
+    block = group.block
+    block.groups.remove(group)
+    block.alive[group.lanes.select] = False
     block.wake()
-    if block.strands:
+    if block.groups:
         _settle_warps(block)
         for name in list(block.gates):
             _settle_block(block, name)

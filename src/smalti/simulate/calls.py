@@ -12,7 +12,7 @@ import numpy as np
 
 from smalti import ir
 from smalti.errors import ArgumentError, KernelFault
-from smalti.simulate.chips import DEFAULT_PROCESSORS
+from smalti.simulate.chips import DEFAULT_SM_COUNT
 from smalti.simulate.lanes import Array
 from smalti.simulate.memory import arrays_of, extents
 from smalti.simulate.world import Call, World
@@ -20,15 +20,13 @@ from smalti.simulate.world import Call, World
 _Result = TypeVar("_Result")
 
 
-def run(
-    program: ir.Program, values: Mapping[str, Any], arch: str = "sm_90a", processors: int = DEFAULT_PROCESSORS
-) -> None:
+def run(program: ir.Program, values: Mapping[str, Any], arch: str = "sm_90a", sm_count: int = DEFAULT_SM_COUNT) -> None:
     """Run a program of thread IR in place. Raises `KernelFault` for the first fault.
 
     `values` maps the names of parameters, workspaces and sizes to NumPy arrays and numbers. Outputs and workspaces
     count as unwritten.
     """
-    call, thread = Call(program, values, arch, processors), threading.current_thread()
+    call, thread = Call(program, values, arch, sm_count), threading.current_thread()
     if isinstance(thread, _Host):
         thread.submit(call)
     else:
@@ -39,13 +37,13 @@ def run_ranks(
     program: ir.Program,
     values: Sequence[Mapping[str, Any] | None],
     arch: str = "sm_90a",
-    processors: int = DEFAULT_PROCESSORS,
+    sm_count: int = DEFAULT_SM_COUNT,
 ) -> None:
     """As `run`, on several ranks at once. They share the arrays that overlap. A rank with no values runs nothing."""
     given = [extents(arrays_of(program, its).values()) for its in values if its is not None]
     everything = extents(array for own in given for extent in own for array in extent.arrays)
     common = [extent for extent in everything if sum(any(map(extent.overlaps, own)) for own in given) > 1]
-    World(len(values), common).run([[] if its is None else [Call(program, its, arch, processors)] for its in values])
+    World(len(values), common).run([[] if its is None else [Call(program, its, arch, sm_count)] for its in values])
 
 
 def run_together(hosts: Sequence[Callable[[], _Result] | None], shared: Iterable[Array] = ()) -> list[_Result | None]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from smalti import ir
 
-DEFAULT_PROCESSORS = 2
+DEFAULT_SM_COUNT = 2
 """So few that persistent loops turn and rings wrap even on small inputs."""
 
 WINDOW = 1024
@@ -13,7 +13,7 @@ WINDOW = 1024
 LANES = 32
 """The warp that votes, masks and warp barriers mean on every chip, however wide its own are."""
 
-_REGISTERS = 1 << 16  # of a multiprocessor
+_REGISTERS = 1 << 16  # of an SM
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Chip:
         return 4 * self.warp
 
     def registers(self, threads: int) -> int:
-        """The most that each may start with, if so many threads share a multiprocessor."""
+        """The most that each may start with, if so many threads share an SM."""
         return min(256, _REGISTERS // (-(-threads // self.warpgroup) * self.warpgroup) // 8 * 8)
 
     def has(self, statement: ir.Statement) -> bool:
@@ -39,20 +39,25 @@ class Chip:
 def _feature(statement: ir.Statement, mfma: bool) -> str | None:
     """Fences and changes of registers need none: where a chip lacks them, there is nothing for them to do."""
     match statement:
-        case ir.Wgmma() | ir.Commit("gemm") | ir.Wait("gemm"):
+        case ir.Wgmma() | ir.Commit("gemm") | ir.WaitGroup("gemm"):
             return "wgmma"
         case (
-            ir.TensorLoad() | ir.TensorStore() | ir.PrefetchMap() | ir.Expect() | ir.Commit("store") | ir.Wait("store")
+            ir.TensorLoad()
+            | ir.TensorStore()
+            | ir.PrefetchMap()
+            | ir.ExpectTx()
+            | ir.Commit("store")
+            | ir.WaitGroup("store")
         ):
             return "tma"
         case ir.Barrier("cluster") | ir.Arrive(block=ir.Expr()):
             return "clusters"
-        case ir.Barrier("grid") | ir.Barrier(name=ir.Expr()) | ir.InitBarrier() | ir.Arrive() | ir.Await():
+        case ir.Barrier("grid") | ir.Barrier(name=ir.Expr()) | ir.InitBarrier() | ir.Arrive() | ir.MbarrierWait():
             return "barriers"
         case ir.MatrixMove():
             return "stmatrix" if statement.target.buffer.scope == "shared" else "ldmatrix"
         case ir.Mma() if not mfma:
-            dtype = statement.left.buffer.dtype
+            dtype = statement.a.buffer.dtype
             return f"mma-fp{dtype.bits}" if dtype.is_float and dtype.bits in (8, 64) else "mma"
     return None
 

@@ -1,9 +1,9 @@
 """A kernel as a flat list of steps, each with its line in the user's source."""
 
 from smalti.errors import Span
+from smalti.simulate.convergence import Step
 from smalti.simulate.races import SITE_BITS
 from smalti.simulate.registers import FRESH
-from smalti.simulate.strands import Step
 
 
 class Code:
@@ -15,7 +15,7 @@ class Code:
         self._tags: dict[tuple[str, int], int] = {}
 
     def site(self, span: Span | None) -> int:
-        """The number of a line. Those that do not fit in a stamp count as the kernel's."""
+        """The number of a line. Those that do not fit in an epoch count as the kernel's."""
         if span and span not in self._sites and len(self.spans) < 1 << SITE_BITS:
             self._sites[span] = len(self.spans)
             self.spans.append(span)

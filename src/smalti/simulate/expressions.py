@@ -1,7 +1,7 @@
-"""Expressions as functions of a strand.
+"""Expressions as functions of a group.
 
 A function gives a value for each lane, or one for all. Integers of 32 and 64 bits may be Python ints or int64 arrays.
-Poison does not travel with the value: a load or a variable that has any adds it to `Strand.poison`.
+Poison does not travel with the value: a load or a variable that has any adds it to `ConvergentGroup.poison`.
 """
 
 from __future__ import annotations
@@ -18,15 +18,15 @@ from smalti.ir import numeric, walk
 from smalti.ir.dtypes import BOOL, INT32, INT64
 from smalti.ir.numeric import Value
 from smalti.simulate.chips import WINDOW
+from smalti.simulate.convergence import ConvergentGroup
 from smalti.simulate.lanes import Array
 from smalti.simulate.places import Global, Local, Place, Shared
-from smalti.simulate.strands import Strand
 
 if TYPE_CHECKING:
     from smalti.simulate.launch import Launch
 
-Evaluator: TypeAlias = Callable[[Strand], Value]
-Tracked: TypeAlias = Callable[[Strand], tuple[Value, Array | None]]
+Evaluator: TypeAlias = Callable[[ConvergentGroup], Value]
+Tracked: TypeAlias = Callable[[ConvergentGroup], tuple[Value, Array | None]]
 
 _SHARED_SPACE = 0x7F00 << 48  # where a generic pointer to shared memory points
 
@@ -37,9 +37,9 @@ class Known:
 
     value: Value
 
-    def __call__(self, strand: Strand) -> Value:
+    def __call__(self, group: ConvergentGroup) -> Value:
         value = self.value
-        return value[strand.lanes.select] if type(value) is np.ndarray else value
+        return value[group.lanes.select] if type(value) is np.ndarray else value
 
 
 def normal(value: Value, dtype: ir.DType) -> Value:
@@ -54,7 +54,7 @@ class Expressions:
         self.suspects: set[ir.Var] = set()  # the variables that may hold poison
         self._places: dict[ir.Buffer, Place] = {}
         products = walk.find(launch.kernel.body, ir.Wgmma)
-        runs = [run for product in products for run in (product.left, product.total) if isinstance(run, ir.Region)]
+        runs = [run for product in products for run in (product.a, product.accumulator) if isinstance(run, ir.Region)]
         self.multiplied = {run.buffer.root for run in runs}
 
     def define(self, var: ir.Var, suspect: bool) -> None:
@@ -89,12 +89,12 @@ class Expressions:
         """A function that gives the value and its poison."""
         function = self.build(node)
         if not self.is_suspect(node):
-            return lambda strand: (function(strand), None)
+            return lambda group: (function(group), None)
 
-        def evaluate(strand: Strand) -> tuple[Value, Array | None]:
-            outer, strand.poison = strand.poison, None
-            value = function(strand)
-            poison, strand.poison = strand.poison, outer
+        def evaluate(group: ConvergentGroup) -> tuple[Value, Array | None]:
+            outer, group.poison = group.poison, None
+            value = function(group)
+            poison, group.poison = group.poison, outer
             return value, poison
 
         return evaluate
@@ -105,10 +105,10 @@ class Expressions:
             return self.build(node)
         function = self.tracked(node)
 
-        def evaluate(strand: Strand) -> Value:
-            value, poison = function(strand)
+        def evaluate(group: ConvergentGroup) -> Value:
+            value, poison = function(group)
             if poison is not None:
-                raise strand.refuse_poison(poison, use)
+                raise group.refuse_poison(poison, use)
             return value
 
         return evaluate
@@ -120,7 +120,7 @@ class Expressions:
             return Known(numeric.exact(function.value))
         if isinstance(node, ir.Sum | ir.Atom):
             return function
-        return lambda strand: numeric.exact(function(strand))
+        return lambda group: numeric.exact(function(group))
 
     def element(self, indices: tuple[ir.Expr, ...]) -> Evaluator:
         assert len(indices) <= 1, "thread IR has flat buffers"
@@ -134,7 +134,7 @@ class Expressions:
                 return self._variable(node)
             case ir.Load():
                 load, index = self.place(node.buffer).load, self.element(node.indices)
-                return lambda strand: load(strand, index(strand))
+                return lambda group: load(group, index(group))
             case ir.Address():
                 return self._address(node)
             case ir.Sum():
@@ -148,19 +148,19 @@ class Expressions:
         if var in self.known:
             return Known(self.known[var])
 
-        def read(strand: Strand) -> Value:
+        def read(group: ConvergentGroup) -> Value:
             try:
-                value = strand.values[var]
+                value = group.values[var]
             except KeyError:
-                raise strand.fault("instruction", f"{var} is used where it is not defined") from None
+                raise group.fault("instruction", f"{var} is used where it is not defined") from None
             if type(value) is not np.ndarray:
                 return value
-            return value[strand.lanes.select]
+            return value[group.lanes.select]
 
-        def read_with_poison(strand: Strand) -> Value:
-            if var in strand.stains and (poison := strand.stains[var][strand.lanes.select]).any():
-                strand.taint(poison)
-            return read(strand)
+        def read_with_poison(group: ConvergentGroup) -> Value:
+            if var in group.stains and (poison := group.stains[var][group.lanes.select]).any():
+                group.taint(poison)
+            return read(group)
 
         return read_with_poison if var in self.suspects else read
 
@@ -169,7 +169,7 @@ class Expressions:
         if node.buffer.scope == "global":
             place = self.place(node.buffer)
             assert isinstance(place, Global)
-            return lambda strand: numeric.cast(place.address(strand, index(strand)), dtype)
+            return lambda group: numeric.cast(place.address(group, index(group)), dtype)
         # A local buffer's address can only go to extern code, which is never simulated.
         start = WINDOW + self.launch.kernel.offsets.get(node.buffer.root, 0) + (0 if node.window else _SHARED_SPACE)
         size = 8 if node.buffer.scope == "barrier" else node.buffer.dtype.bytes
@@ -189,10 +189,10 @@ class Expressions:
             return Known(fixed)
         table, offset = (fixed, 0) if type(fixed) is np.ndarray else (None, fixed)
 
-        def add(strand: Strand) -> Value:
-            number, array = offset, None if table is None else table[strand.lanes.select]
+        def add(group: ConvergentGroup) -> Value:
+            number, array = offset, None if table is None else table[group.lanes.select]
             for function, weight in terms:
-                value = function(strand)
+                value = function(group)
                 if type(value) is not int:
                     value = numeric.exact(value)
                 if type(value) is int:
@@ -210,17 +210,17 @@ class Expressions:
             sides = [sides[0], ir.FALSE] if node.name == "and" else [ir.TRUE, sides[0]]
         test, functions, dtype = self.build(condition), [self.build(side) for side in sides], node.dtype
 
-        def choose(strand: Strand) -> Value:
-            holds = test(strand)
+        def choose(group: ConvergentGroup) -> Value:
+            holds = test(group)
             count = np.count_nonzero(holds)
             if count in (0, np.size(holds)):
-                return functions[not count](strand)
-            result = np.empty(strand.lanes.count, numeric.numpy_dtype(dtype))
+                return functions[not count](group)
+            result = np.empty(group.lanes.count, numeric.numpy_dtype(dtype))
             for chosen, function in zip((holds, ~holds), functions, strict=True):
-                part = strand.only(chosen)
+                part = group.only(chosen)
                 result[chosen] = numeric.cast(function(part), dtype)
                 if part.poison is not None:
-                    strand.taint(part.lanes.widen(part.poison)[strand.lanes.select])
+                    group.taint(part.lanes.widen(part.poison)[group.lanes.select])
             return result
 
         return choose
@@ -237,5 +237,5 @@ def _apply(function: Callable[..., Value], operands: list[Evaluator]) -> Evaluat
         return Known(value[()] if type(value) is np.ndarray else value)
     if len(operands) == 2:
         left, right = operands
-        return lambda strand: function(left(strand), right(strand))
-    return lambda strand: function(*[operand(strand) for operand in operands])
+        return lambda group: function(left(group), right(group))
+    return lambda group: function(*[operand(group) for operand in operands])

@@ -15,7 +15,7 @@ from smalti.simulate.clocks import Clocks
 from smalti.simulate.lanes import Array
 
 Message: TypeAlias = dict[int, Array]
-Reach: TypeAlias = Literal["block", "device", "system"]
+MemoryScope: TypeAlias = Literal["block", "device", "system"]
 
 _VERSIONS = 4
 
@@ -35,9 +35,9 @@ class Handoff:
 
     def __init__(self, number: int, clocks: Clocks, past: Message) -> None:
         self.number, self.clocks = number, clocks
-        self._fenced: dict[Reach, Message] = {"device": {}, "system": {}}
-        # For each thread, what its relaxed atomics have read since its last fence of that reach.
-        self._seen: dict[Reach, dict[int, Message]] = {"device": {}, "system": {}}
+        self._fenced: dict[MemoryScope, Message] = {"device": {}, "system": {}}
+        # For each thread, what its relaxed atomics have read since its last fence of that scope.
+        self._seen: dict[MemoryScope, dict[int, Message]] = {"device": {}, "system": {}}
         self.start_from(past)
 
     def start_from(self, past: Message) -> None:
@@ -48,15 +48,15 @@ class Handoff:
         """All that any thread knows of other clusters and ranks."""
         return {number: versions[-1][1] for number, versions in self._heard.items()}
 
-    def message(self, threads: Array, releasing: bool, reach: Reach) -> Message:
+    def message(self, threads: Array, releasing: bool, scope: MemoryScope) -> Message:
         """What an atomic write by these threads tells."""
-        if not (releasing or self._fenced[reach]):
+        if not (releasing or self._fenced[scope]):
             return {}
         clock = self.clocks.release(threads)
         if releasing:
             message = {self.number: clock, ~self.number: clock}
         else:
-            message = {number: np.minimum(fenced, clock) for number, fenced in self._fenced[reach].items()}
+            message = {number: np.minimum(fenced, clock) for number, fenced in self._fenced[scope].items()}
         if self.number in message:
             news = message[self.number][self.clocks.columns.news]
             for number, versions in self._heard.items():
@@ -64,23 +64,23 @@ class Handoff:
                     message[number] = known[-1]
         return message
 
-    def receive(self, threads: Array, message: Message, acquiring: bool, reach: Reach) -> None:
+    def receive(self, threads: Array, message: Message, acquiring: bool, scope: MemoryScope) -> None:
         if acquiring:
             self._learn(threads, message)
             return
-        seen = self._seen[reach]
+        seen = self._seen[scope]
         for thread in threads.tolist():
             seen[thread] = join(seen.get(thread, {}), message)
 
-    def fence(self, threads: Array, reach: Reach) -> None:
-        reaches: tuple[Reach, ...] = ("device", "system") if reach == "system" else ("device",)
-        for seen in map(self._seen.__getitem__, reaches):
+    def fence(self, threads: Array, scope: MemoryScope) -> None:
+        scopes: tuple[MemoryScope, ...] = ("device", "system") if scope == "system" else ("device",)
+        for seen in map(self._seen.__getitem__, scopes):
             for thread in seen.keys() & set(threads.tolist()):
                 local = {number: clock for number, clock in seen[thread].items() if number == ~self.number}
-                self._learn(np.array([thread]), local if reach == "block" else seen.pop(thread))
+                self._learn(np.array([thread]), local if scope == "block" else seen.pop(thread))
         clock = self.clocks.release(threads)
-        told = {~self.number: clock} | ({} if reach == "block" else {self.number: clock})
-        for each in reaches:
+        told = {~self.number: clock} | ({} if scope == "block" else {self.number: clock})
+        for each in scopes:
             self._fenced[each] = join(self._fenced[each], told)
 
     def _learn(self, threads: Array, message: Message) -> None:

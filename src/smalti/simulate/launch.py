@@ -13,17 +13,17 @@ from smalti import ir
 from smalti.errors import CompileError
 from smalti.ir import checking, walk
 from smalti.simulate import barriers, mbarriers
-from smalti.simulate.census import TAGS, Legend, Origin
 from smalti.simulate.chips import Chip
 from smalti.simulate.clocks import Clocks, Columns
+from smalti.simulate.cluster_table import TAGS, Legend, Origin
 from smalti.simulate.code import Code
+from smalti.simulate.convergence import Block, ConvergentGroup
 from smalti.simulate.expressions import Expressions
 from smalti.simulate.handoff import Handoff
 from smalti.simulate.lanes import Array, Lanes
+from smalti.simulate.logical_blocks import LogicalBlocks
 from smalti.simulate.memory import WIDEST, Memory, Tensor
 from smalti.simulate.races import Shadow
-from smalti.simulate.strands import Block, Strand
-from smalti.simulate.tenants import Tenants
 from smalti.simulate.translate import translate
 
 if TYPE_CHECKING:
@@ -38,9 +38,9 @@ class Cluster:
 
     def __init__(self, launch: Launch, position: int) -> None:
         self.launch, self.began = launch, launch.time.tick() + 1
-        self.tenants = Tenants(launch.columns)
-        self.origin = Origin(launch.legend, position, self.tenants.history)
-        self.number = launch.world.census.enter(self.origin, self.began)
+        self.logical_blocks = LogicalBlocks(launch.columns)
+        self.origin = Origin(launch.legend, position, self.logical_blocks.history)
+        self.number = launch.world.cluster_table.enter(self.origin, self.began)
         self.clocks: Clocks = Clocks(launch.columns, launch.time)
         self.handoff = Handoff(self.number, self.clocks, launch.rank.past)
         self.gate = barriers.OrderingGate(self)
@@ -52,8 +52,8 @@ class Cluster:
     def run(self) -> bool:
         """Run until every thread has ended, waits or polls. Tells whether any step was tried."""
         for block in self.blocks:
-            for strand in block.strands:
-                strand.resting = False
+            for group in block.groups:
+                group.resting = False
         ran = False
         while sum(block.run() for block in self.blocks):
             ran = True
@@ -61,7 +61,7 @@ class Cluster:
 
     @property
     def ended(self) -> bool:
-        return not any(block.strands for block in self.blocks)
+        return not any(block.groups for block in self.blocks)
 
     def finish(self) -> None:
         for block in self.blocks:
@@ -70,14 +70,14 @@ class Cluster:
             block.gates.clear()
         self.blocks.clear()
         self.launch.rank.hear(self.handoff)
-        self.launch.world.census.leave(self.number)
+        self.launch.world.cluster_table.leave(self.number)
 
-    def stuck(self) -> list[Strand]:
+    def stuck(self) -> list[ConvergentGroup]:
         """The threads that wait, those that poll first."""
         for block in self.blocks:  # look again, to tell the mbarriers' last state
             block.wake()
             block.run()
-        return sorted((strand for block in self.blocks for strand in block.strands), key=lambda each: not each.resting)
+        return sorted((group for block in self.blocks for group in block.groups), key=lambda each: not each.resting)
 
 
 class Launch:
@@ -91,7 +91,7 @@ class Launch:
     ) -> None:
         self.rank, self.world, self.kernel, self.chip, self.tensors = rank, rank.world, kernel, chip, tensors
         self.pages: dict[int, Tensor] = {}  # what raw addresses have reached beyond those tensors
-        self.processors = scalars[ir.PROCESSORS]
+        self.sm_count = scalars[ir.SM_COUNT]
         self.step_limit = checking.step_limit()
         self.statements = list(walk.statements(kernel.body))
         self.registers = chip.registers(kernel.threads * max(1, kernel.blocks_per_processor))
@@ -112,7 +112,7 @@ class Launch:
         queues = {queue for statement in self.statements for queue in _queues(statement)}
         self.columns = Columns(kernel.threads, self.cluster_size, chip.warp, queues, len(offsets))
         self.orders_by_atomics = any(map(_orders_by_atomics, self.statements))
-        self.joins_strangers = bool(kernel.places) and not self.orders_by_atomics  # see `tenants`
+        self.joins_strangers = bool(kernel.places) and not self.orders_by_atomics  # see `logical_blocks`
         self.expressions = Expressions(self, scalars | {kernel.thread: np.arange(kernel.threads)})
         self.grid = [int(self.expressions.constant(extent)) for extent in kernel.grid]
         self.block_count = math.prod(max(0, extent) for extent in self.grid)
@@ -154,7 +154,7 @@ class Launch:
             cluster.finish()
             self.resident.remove(cluster)
             self.rounds = 0
-        most = TAGS // len(self.world.ranks) if self.rounds > PATIENCE else self.processors
+        most = TAGS // len(self.world.ranks) if self.rounds > PATIENCE else self.sm_count
         room = self.gate.count if not ran and self.resident else len(self.resident) < most
         if room and self.unstarted:
             self.resident.append(Cluster(self, self.begun))
@@ -227,7 +227,7 @@ def _queues(statement: ir.Statement) -> tuple[str, ...]:
     match statement:
         case ir.AsyncMove() | ir.Store(asynchronous=True) | ir.Arrive(after_copies=True):
             return ("copy",)
-        case ir.Wait():
+        case ir.WaitGroup():
             return (statement.queue, "landing") if statement.landed else (statement.queue,)
         case ir.TensorStore():
             return "store", "proxy"

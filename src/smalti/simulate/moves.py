@@ -7,10 +7,10 @@ import numpy as np
 from smalti import ir
 from smalti.errors import CompileError
 from smalti.ir import numeric
+from smalti.simulate.convergence import ConvergentGroup, Step
 from smalti.simulate.expressions import Evaluator, Expressions
 from smalti.simulate.lanes import Array
 from smalti.simulate.places import InMemory, Place
-from smalti.simulate.strands import Step, Strand
 from smalti.simulate.warps import all_together
 
 
@@ -29,9 +29,9 @@ def store(statement: ir.Store, expressions: Expressions) -> Iterator[Step]:
     place, index = expressions.place(statement.buffer), expressions.element(statement.indices)
     evaluate, dtype = expressions.tracked(statement.value), statement.buffer.dtype
 
-    def step(strand: Strand) -> None:
-        value, poison = evaluate(strand)
-        place.store(strand, index(strand), numeric.cast(value, dtype), poison, statement.asynchronous)
+    def step(group: ConvergentGroup) -> None:
+        value, poison = evaluate(group)
+        place.store(group, index(group), numeric.cast(value, dtype), poison, statement.asynchronous)
 
     yield step
 
@@ -42,8 +42,8 @@ def move(statement: ir.Move, expressions: Expressions) -> Iterator[Step]:
     width = count * source.size
     require(width == target_count * target.size and width in (1, 2, 4, 8, 16), statement, "no vector has this size")
 
-    def step(strand: Strand) -> None:
-        target.write(strand, target_start(strand), *source.read(strand, source_start(strand), count))
+    def step(group: ConvergentGroup) -> None:
+        target.write(group, target_start(group), *source.read(group, source_start(group), count))
 
     yield step
 
@@ -56,19 +56,19 @@ def async_move(statement: ir.AsyncMove, expressions: Expressions) -> Iterator[St
     require(width in (4, 8, 16) and scopes == ("global", "shared"), statement, "cp.async cannot do this")
     assert isinstance(source, InMemory)
 
-    def step(strand: Strand) -> None:
-        reads = valid(strand)
+    def step(group: ConvergentGroup) -> None:
+        reads = valid(group)
         if np.all(reads):
-            raw, poison = source.read(strand, source_start(strand), count, queued=True)
+            raw, poison = source.read(group, source_start(group), count, queued=True)
         else:
-            raw, poison = np.zeros((strand.lanes.count, width), np.uint8), None
+            raw, poison = np.zeros((group.lanes.count, width), np.uint8), None
             if np.any(reads):
-                part = strand.only(reads)
+                part = group.only(reads)
                 raw[reads], marks = source.read(part, source_start(part), count, queued=True)
                 if marks is not None:
                     poison = np.zeros_like(raw)
                     poison[reads] = marks
-        target.write(strand, target_start(strand), raw, poison, queued=True)
+        target.write(group, target_start(group), raw, poison, queued=True)
 
     yield step
 
@@ -94,15 +94,13 @@ def matrix_move(statement: ir.MatrixMove, expressions: Expressions) -> Iterator[
         cells = registers.view(np.uint16).reshape(-1, 32, matrices, 2).swapaxes(1, 2).reshape(-1, matrices, 8, 8)
         return np.ascontiguousarray(cells.swapaxes(2, 3) if transposed else cells).reshape(-1, 8).view(np.uint8)
 
-    def step(strand: Strand) -> None:
-        namers = strand if matrices == 4 else strand.only(strand.lanes.ids % 32 < 8 * matrices)
+    def step(group: ConvergentGroup) -> None:
+        namers = group if matrices == 4 else group.only(group.lanes.ids % 32 < 8 * matrices)
         if loads:
             raw, poison = shared.read(namers, row_start(namers), row_count)
-            local.write(
-                strand, local_start(strand), to_registers(raw), None if poison is None else to_registers(poison)
-            )
+            local.write(group, local_start(group), to_registers(raw), None if poison is None else to_registers(poison))
         else:
-            raw, poison = local.read(strand, local_start(strand), count)
+            raw, poison = local.read(group, local_start(group), count)
             shared.write(namers, row_start(namers), to_rows(raw), None if poison is None else to_rows(poison))
 
     yield all_together(32, "ldmatrix" if loads else "stmatrix")

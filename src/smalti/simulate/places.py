@@ -22,8 +22,8 @@ from smalti.simulate.races import Actor
 from smalti.simulate.registers import FRESH
 
 if TYPE_CHECKING:
+    from smalti.simulate.convergence import ConvergentGroup
     from smalti.simulate.launch import Launch
-    from smalti.simulate.strands import Strand
 
 GLOBAL_HOLDER = 1
 
@@ -41,35 +41,39 @@ class Place(ABC):
         self.dtype = numpy_dtype(buffer.dtype)
 
     @abstractmethod
-    def read(self, strand: Strand, index: Value, count: int) -> tuple[Array, Array | None]: ...
+    def read(self, group: ConvergentGroup, index: Value, count: int) -> tuple[Array, Array | None]: ...
 
     @abstractmethod
-    def write(self, strand: Strand, index: Value, raw: Array, poison: Array | None, queued: bool = False) -> None:
+    def write(
+        self, group: ConvergentGroup, index: Value, raw: Array, poison: Array | None, queued: bool = False
+    ) -> None:
         """With `queued`, the write joins the thread's open group of copies."""
 
-    def load(self, strand: Strand, index: Value) -> Value:
-        raw, poison = self.read(strand, index, 1)
+    def load(self, group: ConvergentGroup, index: Value) -> Value:
+        raw, poison = self.read(group, index, 1)
         if poison is not None:
-            strand.taint(poison.max(axis=1))
+            group.taint(poison.max(axis=1))
         return raw.view(self.dtype)[:, 0]
 
-    def store(self, strand: Strand, index: Value, value: Value, poison: Array | None, queued: bool = False) -> None:
-        values = np.empty((strand.lanes.count, 1), self.dtype)
+    def store(
+        self, group: ConvergentGroup, index: Value, value: Value, poison: Array | None, queued: bool = False
+    ) -> None:
+        values = np.empty((group.lanes.count, 1), self.dtype)
         values[:, 0] = value
         marks = None if poison is None else np.repeat(poison[:, None], self.size, axis=1)
-        self.write(strand, index, values.view(np.uint8), marks, queued)
+        self.write(group, index, values.view(np.uint8), marks, queued)
 
-    def named(self, strand: Strand, poison: Array | None) -> Array | None:
+    def named(self, group: ConvergentGroup, poison: Array | None) -> Array | None:
         """Poison that was read here, with the bytes that nothing wrote traced to this read."""
         if poison is None:
             return None
-        return np.where(poison == FRESH, strand.block.launch.code.tag(self.name, strand.site), poison)
+        return np.where(poison == FRESH, group.block.launch.code.tag(self.name, group.site), poison)
 
-    def check_alignment(self, strand: Strand, offsets: Value, width: int) -> None:
+    def check_alignment(self, group: ConvergentGroup, offsets: Value, width: int) -> None:
         if np.count_nonzero(off := offsets & width - 1):
             lane = first(off != 0)
             problem = f"this access to {self.name} must be aligned to {width} bytes, but is {np.ravel(off)[lane]} past"
-            raise strand.fault("alignment", problem, lane)
+            raise group.fault("alignment", problem, lane)
 
 
 class OnChip(Place):
@@ -77,12 +81,12 @@ class OnChip(Place):
         super().__init__(buffer)
         self.count = min(buffer.count, self.root.count * self.root.dtype.bytes // self.size)
 
-    def check_bounds(self, strand: Strand, index: Value, count: int) -> None:
+    def check_bounds(self, group: ConvergentGroup, index: Value, count: int) -> None:
         outside = (index < 0) | (index > self.count - count)
         if outside is not False and np.count_nonzero(outside):
             start = np.ravel(index)[lane := first(outside)]
             what = f"element {start} is" if count == 1 else f"elements {start} to {start + count - 1} are"
-            raise strand.fault("bounds", f"{what} outside {self.name}, which has {self.count}", lane)
+            raise group.fault("bounds", f"{what} outside {self.name}, which has {self.count}", lane)
 
 
 class Local(OnChip):
@@ -90,72 +94,76 @@ class Local(OnChip):
         super().__init__(buffer)
         self.multiplied = multiplied  # whether some wgmma uses these registers
 
-    def _cells(self, strand: Strand, index: Value, count: int) -> tuple[Any, Any]:
-        self.check_bounds(strand, index, count)
+    def _cells(self, group: ConvergentGroup, index: Value, count: int) -> tuple[Any, Any]:
+        self.check_bounds(group, index, count)
         if type(index) is int:
-            return strand.lanes.select, slice(index * self.size, (index + count) * self.size)
-        return strand.lanes.ids[:, None], index[:, None] * self.size + np.arange(count * self.size)
+            return group.lanes.select, slice(index * self.size, (index + count) * self.size)
+        return group.lanes.ids[:, None], index[:, None] * self.size + np.arange(count * self.size)
 
-    def peek(self, strand: Strand, index: Value, count: int) -> tuple[Array, Array | None]:
+    def peek(self, group: ConvergentGroup, index: Value, count: int) -> tuple[Array, Array | None]:
         """Read as wgmma does."""
-        view, cells = strand.block.registers[self.buffer], self._cells(strand, index, count)
+        view, cells = group.block.registers[self.buffer], self._cells(group, index, count)
         marks = view.marks[cells]
-        return view.raw[cells].copy(), self.named(strand, marks if np.count_nonzero(marks) else None)
+        return view.raw[cells].copy(), self.named(group, marks if np.count_nonzero(marks) else None)
 
-    def poke(self, strand: Strand, index: Value, raw: Array, poison: Array | None) -> None:
+    def poke(self, group: ConvergentGroup, index: Value, raw: Array, poison: Array | None) -> None:
         """Write as wgmma does."""
-        view, cells = strand.block.registers[self.buffer], self._cells(strand, index, raw.shape[1] // self.size)
+        view, cells = group.block.registers[self.buffer], self._cells(group, index, raw.shape[1] // self.size)
         view.raw[cells] = raw
         view.marks[cells] = 0 if poison is None else poison
 
-    def read(self, strand: Strand, index: Value, count: int) -> tuple[Array, Array | None]:
-        result = self.peek(strand, index, count)
+    def read(self, group: ConvergentGroup, index: Value, count: int) -> tuple[Array, Array | None]:
+        result = self.peek(group, index, count)
         if self.multiplied:
-            self._touch(strand, index, count, False)
+            self._touch(group, index, count, False)
         return result
 
-    def write(self, strand: Strand, index: Value, raw: Array, poison: Array | None, queued: bool = False) -> None:
-        self.poke(strand, index, raw, poison)
+    def write(
+        self, group: ConvergentGroup, index: Value, raw: Array, poison: Array | None, queued: bool = False
+    ) -> None:
+        self.poke(group, index, raw, poison)
         if self.multiplied:
-            self._touch(strand, index, raw.shape[1] // self.size, True)
+            self._touch(group, index, raw.shape[1] // self.size, True)
 
-    def load(self, strand: Strand, index: Value) -> Value:
-        view, lanes = strand.block.registers[self.buffer], strand.lanes.select
+    def load(self, group: ConvergentGroup, index: Value) -> Value:
+        view, lanes = group.block.registers[self.buffer], group.lanes.select
         if type(index) is not int or not 0 <= index < self.count or np.count_nonzero(view.value_marks[lanes, index]):
-            return super().load(strand, index)
+            return super().load(group, index)
         if self.multiplied:
-            self._touch(strand, index, 1, False)
+            self._touch(group, index, 1, False)
         return view.values[lanes, index].copy()
 
-    def store(self, strand: Strand, index: Value, value: Value, poison: Array | None, queued: bool = False) -> None:
+    def store(
+        self, group: ConvergentGroup, index: Value, value: Value, poison: Array | None, queued: bool = False
+    ) -> None:
         if type(index) is not int or not 0 <= index < self.count or poison is not None:
-            super().store(strand, index, value, poison)
+            super().store(group, index, value, poison)
             return
-        view, lanes = strand.block.registers[self.buffer], strand.lanes.select
+        view, lanes = group.block.registers[self.buffer], group.lanes.select
         view.values[lanes, index] = value
         view.value_marks[lanes, index] = 0
         if self.multiplied:
-            self._touch(strand, index, 1, True)
+            self._touch(group, index, 1, True)
 
-    def _touch(self, strand: Strand, index: Value, count: int, writes: bool) -> None:
-        registers, start, width = strand.block.registers, index * self.size, count * self.size
+    def _touch(self, group: ConvergentGroup, index: Value, count: int, writes: bool) -> None:
+        registers, start, width = group.block.registers, index * self.size, count * self.size
         touched = registers.touched(self.root)
         if type(index) is int:
-            for threads in strand.lanes.groups(registers.warpgroup):
+            for threads in group.lanes.groups(registers.warpgroup):
                 touched[threads[0] // registers.warpgroup, start : start + width] = True
         else:
-            touched[strand.lanes.ids[:, None] // registers.warpgroup, start[:, None] + np.arange(width)] = True
+            touched[group.lanes.ids[:, None] // registers.warpgroup, start[:, None] + np.arange(width)] = True
         for claim, (_, site) in registers.claims.get(self.root, {}).items():
             overlaps = (start < claim.stop) & (claim.start < start + width)
             if (writes or claim.accumulates) and overlaps is not False:
-                clashes = overlaps & (strand.lanes.ids // registers.warpgroup == claim.group)
+                clashes = overlaps & (group.lanes.ids // registers.warpgroup == claim.group)
                 if clashes.any():
-                    raise self.in_flight(strand, first(clashes), site)
+                    raise self.in_flight(group, first(clashes), site)
 
-    def in_flight(self, strand: Strand, lane: int, site: int) -> Exception:
-        span, remedy = strand.block.launch.code.spans[site], "Wait for the product first."
+    def in_flight(self, group: ConvergentGroup, lane: int, site: int) -> Exception:
+        span, remedy = group.block.launch.code.spans[site], "Wait for the product first."
         problem = f"{self.name} is used while a matrix product on it is still in flight"
-        return strand.fault("in flight", problem, lane, span, "the product was issued here", remedy)
+        return group.fault("in flight", problem, lane, span, "the product was issued here", remedy)
 
 
 class InMemory(Place):
@@ -163,14 +171,16 @@ class InMemory(Place):
 
     @abstractmethod
     def locate(
-        self, strand: Strand, index: Value, count: int, writes: bool
-    ) -> Iterator[tuple[Strand, Any, Memory, Array]]:
+        self, group: ConvergentGroup, index: Value, count: int, writes: bool
+    ) -> Iterator[tuple[ConvergentGroup, Any, Memory, Array]]:
         """Check an access. For each memory that it reaches: the lanes, their positions, and their offsets."""
 
-    def read(self, strand: Strand, index: Value, count: int, queued: bool = False) -> tuple[Array, Array | None]:
-        width, column = count * self.size, strand.block.launch.columns.copy if queued else 0
-        raw, poison = np.empty((strand.lanes.count, width), np.uint8), None
-        for part, rows, memory, offsets in self.locate(strand, index, count, False):
+    def read(
+        self, group: ConvergentGroup, index: Value, count: int, queued: bool = False
+    ) -> tuple[Array, Array | None]:
+        width, column = count * self.size, group.block.launch.columns.copy if queued else 0
+        raw, poison = np.empty((group.lanes.count, width), np.uint8), None
+        for part, rows, memory, offsets in self.locate(group, index, count, False):
             if memory.shadow:
                 raw[rows], marks = memory.read(Actor(part, self.name, column), offsets, width, self.holder)
             else:
@@ -178,13 +188,15 @@ class InMemory(Place):
             if marks is not None:
                 poison = np.zeros_like(raw) if poison is None else poison
                 poison[rows] = marks
-        return raw, self.named(strand, poison)
+        return raw, self.named(group, poison)
 
-    def write(self, strand: Strand, index: Value, raw: Array, poison: Array | None, queued: bool = False) -> None:
+    def write(
+        self, group: ConvergentGroup, index: Value, raw: Array, poison: Array | None, queued: bool = False
+    ) -> None:
         if poison is not None and self.buffer.scope == "global":
-            raise strand.refuse_poison(poison, f"what is stored to {self.name}")
-        column = strand.block.launch.columns.copy if queued else 0
-        for part, rows, memory, offsets in self.locate(strand, index, raw.shape[1] // self.size, True):
+            raise group.refuse_poison(poison, f"what is stored to {self.name}")
+        column = group.block.launch.columns.copy if queued else 0
+        for part, rows, memory, offsets in self.locate(group, index, raw.shape[1] // self.size, True):
             memory.write(Actor(part, self.name, column), offsets, raw[rows], self.holder, poison)
 
 
@@ -199,12 +211,12 @@ class Shared(OnChip, InMemory):
         return WINDOW + self.offset + index * self.size
 
     def locate(
-        self, strand: Strand, index: Value, count: int, writes: bool
-    ) -> Iterator[tuple[Strand, Any, Memory, Array]]:
-        self.check_bounds(strand, index, count)
-        offsets = strand.lanes.each(self.offset + index * self.size)
-        self.check_alignment(strand, offsets, count * self.size)
-        yield strand, slice(None), strand.block.shared, offsets
+        self, group: ConvergentGroup, index: Value, count: int, writes: bool
+    ) -> Iterator[tuple[ConvergentGroup, Any, Memory, Array]]:
+        self.check_bounds(group, index, count)
+        offsets = group.lanes.each(self.offset + index * self.size)
+        self.check_alignment(group, offsets, count * self.size)
+        yield group, slice(None), group.block.shared, offsets
 
 
 class Global(InMemory):
@@ -212,43 +224,43 @@ class Global(InMemory):
 
     holder = GLOBAL_HOLDER
 
-    def __init__(self, buffer: ir.Buffer, launch: Launch, pointer: Callable[[Strand], Value] | None) -> None:
+    def __init__(self, buffer: ir.Buffer, launch: Launch, pointer: Callable[[ConvergentGroup], Value] | None) -> None:
         super().__init__(buffer)
         self.pointer, self.pages = pointer, launch.pages
         tensors = launch.tensors
         self.tensors = list(tensors.values()) if pointer else [tensors[self.root]] if self.root in tensors else []
 
-    def address(self, strand: Strand, index: Value) -> Value:
-        start = self.pointer(strand) if self.pointer else self.tensors[0].address if self.tensors else 0
+    def address(self, group: ConvergentGroup, index: Value) -> Value:
+        start = self.pointer(group) if self.pointer else self.tensors[0].address if self.tensors else 0
         return start + index * self.size
 
     def locate(
-        self, strand: Strand, index: Value, count: int, writes: bool
-    ) -> Iterator[tuple[Strand, Any, Memory, Array]]:
-        addresses, width = strand.lanes.each(self.address(strand, index)), count * self.size
+        self, group: ConvergentGroup, index: Value, count: int, writes: bool
+    ) -> Iterator[tuple[ConvergentGroup, Any, Memory, Array]]:
+        addresses, width = group.lanes.each(self.address(group, index)), count * self.size
         left: Any = True
         for tensor in self.tensors:
             outside = tensor.outside(addresses, width)
             if left is True and not np.count_nonzero(outside):
-                yield self._within(strand, slice(None), tensor, addresses, width, writes)
+                yield self._within(group, slice(None), tensor, addresses, width, writes)
                 return
             if self.pointer and (inside := left & ~outside).any():
-                yield self._within(strand.only(inside), inside, tensor, addresses[inside], width, writes)
+                yield self._within(group.only(inside), inside, tensor, addresses[inside], width, writes)
             left = left & outside if self.pointer and not outside.all() else left
             if not np.any(left):
                 return
         if self.pointer:
-            foreign = left & self._is_foreign(strand.lanes.each(self.pointer(strand)))
+            foreign = left & self._is_foreign(group.lanes.each(self.pointer(group)))
             for start in map(int, np.unique(addresses[foreign] // PAGE * PAGE)):
                 if start in self.pages or is_readable(start):
                     page = self.pages[start] = self.pages.get(start) or page_at(start)
                     inside = foreign & (addresses // PAGE * PAGE == start)
-                    yield self._within(strand.only(inside), inside, page, addresses[inside], width, writes)
+                    yield self._within(group.only(inside), inside, page, addresses[inside], width, writes)
                     left = left & ~inside
             if not np.any(left):
                 return
         lane = first(left if self.pointer or not self.tensors else outside)
-        raise strand.fault("bounds", self._stray(int(strand.lanes.each(index)[lane])), lane)
+        raise group.fault("bounds", self._stray(int(group.lanes.each(index)[lane])), lane)
 
     def _is_foreign(self, pointers: Array) -> Array:
         """A view that starts in a tensor of the call must stay in one."""
@@ -258,12 +270,12 @@ class Global(InMemory):
         return foreign
 
     def _within(
-        self, strand: Strand, rows: Any, tensor: Tensor, addresses: Array, width: int, writes: bool
-    ) -> tuple[Strand, Any, Memory, Array]:
-        self.check_alignment(strand, addresses, width)
+        self, group: ConvergentGroup, rows: Any, tensor: Tensor, addresses: Array, width: int, writes: bool
+    ) -> tuple[ConvergentGroup, Any, Memory, Array]:
+        self.check_alignment(group, addresses, width)
         if writes and not tensor.array.flags.writeable:
-            raise strand.fault("bounds", f"this writes to {tensor.name}, which is read-only")
-        return strand, rows, tensor.memory, addresses - tensor.origin
+            raise group.fault("bounds", f"this writes to {tensor.name}, which is read-only")
+        return group, rows, tensor.memory, addresses - tensor.origin
 
     def _stray(self, index: int) -> str:
         if self.pointer:

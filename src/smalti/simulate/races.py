@@ -1,7 +1,7 @@
 """Finding accesses that nothing orders.
 
-Each cell of memory keeps a stamp of its last write, and of a few reads and atomic updates since: the latest two agents
-of each set of readers. So the checker's memory is fixed, however long the kernel runs. A stamp packs the time, the
+Each cell of memory keeps an epoch of its last write, and of a few reads and atomic updates since: the latest two agents
+of each set of readers. So the checker's memory is fixed, however long the kernel runs. An epoch packs the time, the
 cluster, the agent's column and the source line into one integer; 0 is no access.
 """
 
@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from smalti.errors import KernelFault
-from smalti.simulate.census import CLUSTER_BITS, TAGS
 from smalti.simulate.clocks import COLUMN_BITS
+from smalti.simulate.cluster_table import CLUSTER_BITS, TAGS
 from smalti.simulate.lanes import Array
 
 if TYPE_CHECKING:
-    from smalti.simulate.strands import Strand
+    from smalti.simulate.convergence import ConvergentGroup
 
 SITE_BITS = 12
 _CLUSTER_SHIFT = SITE_BITS + COLUMN_BITS
@@ -27,29 +27,29 @@ _PAGE_BITS = 10
 _READ, _UPDATED, _UPDATED_NEARBY = "read it", "updated it atomically", "updated it with an atomic for its own device"
 
 
-def _column(stamps: Any) -> Any:
-    return stamps >> SITE_BITS & (1 << COLUMN_BITS) - 1
+def _column(epochs: Any) -> Any:
+    return epochs >> SITE_BITS & (1 << COLUMN_BITS) - 1
 
 
-def _cluster(stamps: Any) -> Any:
-    return stamps >> _CLUSTER_SHIFT & TAGS - 1
+def _cluster(epochs: Any) -> Any:
+    return epochs >> _CLUSTER_SHIFT & TAGS - 1
 
 
 class Actor:
-    """Who makes an access: each lane of a strand for its own row of addresses, or with `column` its queue."""
+    """Who makes an access: each lane of a group for its own row of addresses, or with `column` its queue."""
 
-    strangers: Any = ()  # the stamps, among those just looked at, that its own cluster made for other blocks
+    strangers: Any = ()  # the epochs, among those just looked at, that its own cluster made for other blocks
 
-    def __init__(self, strand: Strand, name: str, column: int = 0) -> None:
-        self.strand, self.name = strand, name
-        self.cluster = strand.block.cluster
-        self.threads = strand.lanes.ids + strand.block.first
+    def __init__(self, group: ConvergentGroup, name: str, column: int = 0) -> None:
+        self.group, self.name = group, name
+        self.cluster = group.block.cluster
+        self.threads = group.lanes.ids + group.block.first
         self.columns: Any = (self.threads + column)[:, None]
 
-    def stamps(self) -> Any:
+    def epochs(self) -> Any:
         cluster = self.cluster
         fixed = cluster.clocks.time.now << _TIME_SHIFT | cluster.number % TAGS << _CLUSTER_SHIFT
-        return (self.columns << SITE_BITS) + (fixed | self.strand.site)
+        return (self.columns << SITE_BITS) + (fixed | self.group.site)
 
     def lane(self, row: int) -> int:
         return row
@@ -60,13 +60,13 @@ class Actor:
     def known(self, rows: Array, columns: Array) -> Array:
         return self.cluster.clocks.known(self.threads[rows], columns)
 
-    def unordered(self, stamps: Array, shared: bool) -> tuple[Array, ...] | None:
+    def unordered(self, epochs: Array, shared: bool) -> tuple[Array, ...] | None:
         """The positions of those earlier accesses that do not happen before this one."""
         cluster = self.cluster
-        found = np.nonzero(stamps if shared else stamps >> _TIME_SHIFT > cluster.launch.settled)
+        found = np.nonzero(epochs if shared else epochs >> _TIME_SHIFT > cluster.launch.settled)
         if not len(found[0]):
             return None
-        earlier = stamps[found]
+        earlier = epochs[found]
         times, columns = earlier >> _TIME_SHIFT, _column(earlier)
         if shared:
             late = self.known(found[0], columns) < times
@@ -75,68 +75,68 @@ class Actor:
             columns = columns * ~foreign
             late = self.known(found[0], columns) < times
             if cluster.launch.joins_strangers:
-                late |= (apart := cluster.tenants.apart(self.threads_of(found[0]), columns, times))
+                late |= (apart := cluster.logical_blocks.apart(self.threads_of(found[0]), columns, times))
                 self.strangers = earlier[apart]
             if (doubtful := foreign | late).any():
                 late[doubtful] = ~self._heard_of(earlier[doubtful], found[0][doubtful])
         return tuple(axis[late] for axis in found) if late.any() else None
 
-    def _heard_of(self, stamps: Array, rows: Array) -> Array:
-        heard, knows = np.zeros(len(stamps), bool), self.cluster.handoff.knows
+    def _heard_of(self, epochs: Array, rows: Array) -> Array:
+        heard, knows = np.zeros(len(epochs), bool), self.cluster.handoff.knows
         news = self.known(rows, np.full(len(rows), self.cluster.clocks.columns.news))
-        numbers, ranks = self.makers(stamps)
-        for makers, columns in (ranks, np.zeros_like(stamps)), (numbers, _column(stamps)):
+        numbers, ranks = self.makers(epochs)
+        for makers, columns in (ranks, np.zeros_like(epochs)), (numbers, _column(epochs)):
             for maker in np.unique(makers[~heard]).tolist():
                 its = makers == maker
-                heard[its] |= knows(maker, columns[its], stamps[its] >> _TIME_SHIFT, news[its])
+                heard[its] |= knows(maker, columns[its], epochs[its] >> _TIME_SHIFT, news[its])
         return heard
 
-    def makers(self, stamps: Any) -> tuple[Array, Array]:
-        """The clusters that made these stamps, and their ranks."""
-        return self.cluster.launch.world.census.identify(stamps >> _TIME_SHIFT, _cluster(stamps))
+    def makers(self, epochs: Any) -> tuple[Array, Array]:
+        """The clusters that made these epochs, and their ranks."""
+        return self.cluster.launch.world.cluster_table.identify(epochs >> _TIME_SHIFT, _cluster(epochs))
 
-    def fault(self, kind: str, problem: str, row: int, stamp: int, did: str, remedy: str) -> KernelFault:
+    def fault(self, kind: str, problem: str, row: int, epoch: int, did: str, remedy: str) -> KernelFault:
         world = self.cluster.launch.world
-        origin = world.census.origins[int(self.makers(stamp)[0])]
-        legend, block = origin.legend, origin.block(_column(stamp), stamp >> _TIME_SHIFT)
-        label = f"{world.describe(legend.rank, block)}, {legend.columns.describe(_column(stamp))[1]} {did} here"
-        span = legend.spans[stamp & (1 << SITE_BITS) - 1]
-        return self.strand.fault(kind, problem, self.lane(row), span, label, remedy)
+        origin = world.cluster_table.origins[int(self.makers(epoch)[0])]
+        legend, block = origin.legend, origin.block(_column(epoch), epoch >> _TIME_SHIFT)
+        label = f"{world.describe(legend.rank, block)}, {legend.columns.describe(_column(epoch))[1]} {did} here"
+        span = legend.spans[epoch & (1 << SITE_BITS) - 1]
+        return self.group.fault(kind, problem, self.lane(row), span, label, remedy)
 
-    def race(self, does: str, row: int, stamp: int, did: str) -> KernelFault:
-        number, rank = self.makers(stamp)
+    def race(self, does: str, row: int, epoch: int, did: str) -> KernelFault:
+        number, rank = self.makers(epoch)
         if rank != self.cluster.launch.rank.number:
             between, remedy = "between ranks ", "Signal after the one access, and wait for that before the other."
-        elif number != self.cluster.number or stamp in self.strangers:
+        elif number != self.cluster.number or epoch in self.strangers:
             between, remedy = "between blocks ", "Give each block its own elements, or use atomics or a grid barrier."
-        elif _column(stamp) >= self.cluster.clocks.columns.copy:
+        elif _column(epoch) >= self.cluster.clocks.columns.copy:
             between, remedy = "", "Wait for the asynchronous operation first, then synchronise with who waited."
         else:
             between, remedy = "", "Put a barrier between the two, or give each thread its own elements."
         problem = f"a race {between}on {self.name}: nothing orders this {does} after an earlier access"
-        return self.fault("race", problem, row, stamp, did, remedy)
+        return self.fault("race", problem, row, epoch, did, remedy)
 
 
 class Engine(Actor):
     """TMA or wgmma: one agent for all addresses, which knows what `clock` says."""
 
-    def __init__(self, strand: Strand, name: str, column: int, clock: Array, issuer: int) -> None:
-        self.strand, self.name, self.cluster = strand, name, strand.block.cluster
+    def __init__(self, group: ConvergentGroup, name: str, column: int, clock: Array, issuer: int) -> None:
+        self.group, self.name, self.cluster = group, name, group.block.cluster
         self.columns, self.clock, self.issuer = column, clock, issuer
 
     def lane(self, row: int) -> int:
         return self.issuer
 
     def threads_of(self, rows: Array) -> Array:
-        return np.full(len(rows), self.strand.block.first + self.strand.lanes.ids[self.issuer])
+        return np.full(len(rows), self.group.block.first + self.group.lanes.ids[self.issuer])
 
     def known(self, rows: Array, columns: Array) -> Array:
         return self.clock[columns]
 
-    def check_proxy(self, stamps: Array, access: str = "write to", did: str = "wrote it") -> None:
+    def check_proxy(self, epochs: Array, access: str = "write to", did: str = "wrote it") -> None:
         """These accesses to shared memory are ordered before this one. Threads' own also need a proxy fence."""
-        layout, columns = self.cluster.clocks.columns, _column(stamps)
-        generic = stamps[columns < layout.store]
+        layout, columns = self.cluster.clocks.columns, _column(epochs)
+        generic = epochs[columns < layout.store]
         unfenced = generic[self.clock[_column(generic) + layout.proxied] < generic >> _TIME_SHIFT]
         if len(unfenced):
             _, agent = layout.describe(self.columns)
@@ -144,18 +144,18 @@ class Engine(Actor):
             remedy = "The threads need a proxy fence after their accesses, and before the barrier."
             raise self.fault("fence", problem, 0, int(unfenced[0]), did, remedy)
 
-    def check_global_proxy(self, stamps: Array) -> None:
+    def check_global_proxy(self, epochs: Array) -> None:
         """These writes to global memory are ordered before this load. Its thread must have known so at a fence."""
-        issuer = self.strand.block.first + int(self.strand.lanes.ids[self.issuer])
+        issuer = self.group.block.first + int(self.group.lanes.ids[self.issuer])
         known = self.cluster.global_fences.get(issuer, self.cluster.clocks.blank())
-        if late := Engine(self.strand, self.name, self.columns, known, self.issuer).unordered(stamps, False):
+        if late := Engine(self.group, self.name, self.columns, known, self.issuer).unordered(epochs, False):
             problem = f"no proxy fence lies between a write to {self.name} and its use by a TMA load"
             remedy = "The loading thread needs a proxy fence for global memory, after the barrier or the acquire."
-            raise self.fault("fence", problem, 0, int(stamps[late][0]), "wrote it", remedy)
+            raise self.fault("fence", problem, 0, int(epochs[late][0]), "wrote it", remedy)
 
 
 class Shadow:
-    """The stamps of one memory. Pages of cells are given room as they are touched."""
+    """The epochs of one memory. Pages of cells are given room as they are touched."""
 
     def __init__(self, size: int, cell: int, reader_sets: int = 0, ranks: int = 1) -> None:
         self.cell, self._ranks = cell, ranks
@@ -165,7 +165,7 @@ class Shadow:
         self._pages = None if self.shared else np.zeros((cells >> _PAGE_BITS) + 1, np.int32)
         self._used = 1
         self.writer = np.zeros(cells if self.shared else 8 << _PAGE_BITS, np.int64)
-        self._others: dict[str, Array] = {}  # the stamps of readers and of atomics, by what they did
+        self._others: dict[str, Array] = {}  # the epochs of readers and of atomics, by what they did
         self._agreed = np.zeros(len(self.writer), bool)  # whether unordered writers of global memory gave one value
 
     def cells(self, offsets: Array, width: int) -> Array:
@@ -188,7 +188,7 @@ class Shadow:
             pages = self._pages[:, None]
             self._pages = np.where(pages, pages * parts + np.arange(parts, dtype=np.int32), 0).ravel()
             self.writer, self._agreed = self.writer.repeat(parts), self._agreed.repeat(parts)
-            self._others = {did: stamps.repeat(parts, axis=0) for did, stamps in self._others.items()}
+            self._others = {did: epochs.repeat(parts, axis=0) for did, epochs in self._others.items()}
             self.cell, self._used = cell, self._used * parts
 
     def _place(self, table: Array, pages: Array) -> None:
@@ -202,47 +202,47 @@ class Shadow:
                 return new
 
             self.writer, self._agreed = grown(self.writer), grown(self._agreed)
-            self._others = {did: grown(stamps) for did, stamps in self._others.items()}
+            self._others = {did: grown(epochs) for did, epochs in self._others.items()}
 
     def _after_writer(self, actor: Actor, cells: Array, does: str) -> None:
-        stamps = self.writer[cells]
-        if late := actor.unordered(stamps, self.shared):
+        epochs = self.writer[cells]
+        if late := actor.unordered(epochs, self.shared):
             for position in np.flatnonzero(~self._agreed[cells[late]])[:1]:
-                raise actor.race(does, int(late[0][position]), int(stamps[late][position]), "wrote it")
+                raise actor.race(does, int(late[0][position]), int(epochs[late][position]), "wrote it")
         if isinstance(actor, Engine):
-            actor.check_proxy(stamps) if self.shared else actor.check_global_proxy(stamps * ~self._agreed[cells])
+            actor.check_proxy(epochs) if self.shared else actor.check_global_proxy(epochs * ~self._agreed[cells])
 
     def _after_others(self, actor: Actor, cells: Array, does: str, did: str) -> None:
         if did in self._others:
-            stamps = self._others[did][cells]
-            if late := actor.unordered(stamps, self.shared):
-                raise actor.race(does, int(late[0][0]), int(stamps[late][0]), did)
+            epochs = self._others[did][cells]
+            if late := actor.unordered(epochs, self.shared):
+                raise actor.race(does, int(late[0][0]), int(epochs[late][0]), did)
 
     def _after_other_ranks(self, actor: Actor, cells: Array, does: str, did: str) -> None:
         if did in self._others:
-            stamps, own = self._others[did][cells], 4 * actor.cluster.launch.rank.number
-            stamps[..., own : own + 4] = 0
-            if late := actor.unordered(stamps, False):
-                raise actor.race(does, int(late[0][0]), int(stamps[late][0]), did)
+            epochs, own = self._others[did][cells], 4 * actor.cluster.launch.rank.number
+            epochs[..., own : own + 4] = 0
+            if late := actor.unordered(epochs, False):
+                raise actor.race(does, int(late[0][0]), int(epochs[late][0]), did)
 
     def _note(self, actor: Actor, cells: Array, did: str) -> None:
         if did not in self._others:
             self._others[did] = np.zeros((len(self.writer), 2 * self._sets), np.int64)
-        slots, stamps = self._others[did].reshape(-1), actor.stamps()
+        slots, epochs = self._others[did].reshape(-1), actor.epochs()
         latest = cells * (2 * self._sets)
         if self.shared:
             latest += 2 * actor.cluster.clocks.columns.reader_set[actor.columns]
         elif self._ranks > 1:
             latest += 4 * actor.cluster.launch.rank.number
         before = slots[latest]
-        moved = (before ^ stamps) & _AGENT != 0
+        moved = (before ^ epochs) & _AGENT != 0
         slots[latest[moved] + 1] = before[moved]
         if not self.shared:
-            foreign = (before != 0) & (_cluster(before) != _cluster(stamps))
+            foreign = (before != 0) & (_cluster(before) != _cluster(epochs))
             slots[latest[foreign] + 2] = before[foreign]
-        slots[latest] = stamps
-        if not isinstance(actor, Engine) and (lost := slots[latest] != stamps).any():  # several lanes, one cell
-            slots[latest[lost][::-1] + 1] = np.broadcast_to(stamps, lost.shape)[lost][::-1]
+        slots[latest] = epochs
+        if not isinstance(actor, Engine) and (lost := slots[latest] != epochs).any():  # several lanes, one cell
+            slots[latest[lost][::-1] + 1] = np.broadcast_to(epochs, lost.shape)[lost][::-1]
 
     def read(self, actor: Actor, cells: Array) -> None:
         self._after_writer(actor, cells, "read")
@@ -263,15 +263,15 @@ class Shadow:
     def write(self, actor: Actor, cells: Array, changed: Array) -> Array | None:
         """A write, which is harmless in the cells that it leaves as they are.
 
-        If several lanes write one cell, gives for each access the stamp that has won.
+        If several lanes write one cell, gives for each access the epoch that has won.
         """
-        stamps = self.writer[cells]
-        late = actor.unordered(stamps, self.shared)
+        epochs = self.writer[cells]
+        late = actor.unordered(epochs, self.shared)
         if late:
             for position in np.flatnonzero(changed[late])[:1]:
-                raise actor.race("write", int(late[0][position]), int(stamps[late][position]), "wrote another value")
+                raise actor.race("write", int(late[0][position]), int(epochs[late][position]), "wrote another value")
         if self.shared and isinstance(actor, Engine):
-            actor.check_proxy(stamps[changed])
+            actor.check_proxy(epochs[changed])
         for did, others in self._others.items():
             earlier = others[cells]
             if earlier.any():
@@ -281,7 +281,7 @@ class Shadow:
                 if self.shared and isinstance(actor, Engine):
                     actor.check_proxy(earlier[earlier != 0], "read of", did)
                 others[cells[changed]] = 0
-        self.writer[cells] = mine = actor.stamps()
+        self.writer[cells] = mine = actor.epochs()
         winners = self.writer[cells]
         clashes = winners != mine
         if not self.shared:

@@ -14,13 +14,13 @@ from smalti import ir
 from smalti.ir import numeric
 from smalti.ir.dtypes import FLOAT32, FLOAT64, INT32
 from smalti.simulate.chips import WINDOW
+from smalti.simulate.convergence import ConvergentGroup, Step
 from smalti.simulate.expressions import Evaluator, Expressions
 from smalti.simulate.lanes import Array
 from smalti.simulate.moves import require, run_of
 from smalti.simulate.places import Local, Shared
 from smalti.simulate.races import Engine
 from smalti.simulate.registers import Claim
-from smalti.simulate.strands import Step, Strand
 from smalti.simulate.tma import PIECE, swizzled
 from smalti.simulate.warps import all_together
 
@@ -97,7 +97,7 @@ def _multiply(
 
 
 def _check_dtypes(statement: ir.Mma | ir.Wgmma) -> None:
-    left, right, total = (side.buffer.dtype for side in (statement.left, statement.right, statement.total))
+    left, right, total = (side.buffer.dtype for side in (statement.a, statement.b, statement.accumulator))
     if left.is_integer:
         fits = left.bits == right.bits == 8 and right.is_integer and total is INT32
     else:
@@ -108,29 +108,29 @@ def _check_dtypes(statement: ir.Mma | ir.Wgmma) -> None:
 
 
 def mma(statement: ir.Mma, expressions: Expressions) -> Iterator[Step]:
-    left, left_start, left_count = run_of(statement.left, expressions)
-    right, right_start, right_count = run_of(statement.right, expressions)
-    total, total_start, count = run_of(statement.total, expressions)
+    left, left_start, left_count = run_of(statement.a, expressions)
+    right, right_start, right_count = run_of(statement.b, expressions)
+    total, total_start, count = run_of(statement.accumulator, expressions)
     _check_dtypes(statement)
     sizes = left_count * left.size, right_count * right.size, count
     chip = expressions.launch.chip
     mfma = "mfma" in chip.features
     require(sizes == (8 if mfma else 16, 8, 4), statement, "mma does not take runs of these lengths")
-    require(not mfma or (total.size == 4 and statement.left.buffer.dtype.name in _MFMA), statement, "no MFMA does this")
+    require(not mfma or (total.size == 4 and statement.a.buffer.dtype.name in _MFMA), statement, "no MFMA does this")
     spread = _to_wave_fragments if mfma else _to_fragments
 
-    def step(strand: Strand) -> None:
+    def step(group: ConvergentGroup) -> None:
         sides = []
         for place, start, length, arrange in (
             (left, left_start, left_count, _wave_rows if mfma else _left_rows),
             (right, right_start, right_count, _wave_rows if mfma else _right_columns),
         ):
-            raw, poison = place.read(strand, start(strand), length)
+            raw, poison = place.read(group, start(group), length)
             poison = None if poison is None else arrange(poison, place.size)
             sides.append(_Operand(arrange(raw, place.size), poison, place.buffer.dtype, exact=mfma))
-        at = total_start(strand)
-        kept = total.read(strand, at, count)
-        total.write(strand, at, *_multiply(sides[0], sides[1], kept, total.buffer.dtype, spread))
+        at = total_start(group)
+        kept = total.read(group, at, count)
+        total.write(group, at, *_multiply(sides[0], sides[1], kept, total.buffer.dtype, spread))
 
     yield all_together(chip.warp, "mma")
     yield step
@@ -154,10 +154,10 @@ def _pieces(low: int, high: int, extent: int, transposed: bool) -> Array:
     return swizzled(start + offsets.ravel(), span) - WINDOW
 
 
-def _uniform(strand: Strand, function: Evaluator, what: str) -> int:
-    value = function(strand)
+def _uniform(group: ConvergentGroup, function: Evaluator, what: str) -> int:
+    value = function(group)
     if type(value) is np.ndarray and np.count_nonzero(differs := value != value.flat[0]):
-        raise strand.fault("instruction", f"{what} of a wgmma differs among its threads", int(differs.argmax()))
+        raise group.fault("instruction", f"{what} of a wgmma differs among its threads", int(differs.argmax()))
     return int(np.ravel(value)[0])
 
 
@@ -170,19 +170,19 @@ class _Described:
         self.place, self.descriptor, self.extent = place, descriptor, extent
         self.low = expressions.index(descriptor.low)
 
-    def read(self, strand: Strand, column: int, clock: Array) -> _Operand:
-        place, descriptor, memory = self.place, self.descriptor, strand.block.shared
+    def read(self, group: ConvergentGroup, column: int, clock: Array) -> _Operand:
+        place, descriptor, memory = self.place, self.descriptor, group.block.shared
         offsets = _pieces(
-            _uniform(strand, self.low, "a descriptor"), descriptor.high, self.extent, descriptor.transposed
+            _uniform(group, self.low, "a descriptor"), descriptor.high, self.extent, descriptor.transposed
         )
-        if offsets.min() < 0 or offsets.max() + PIECE > strand.block.launch.kernel.shared_bytes:
-            raise strand.fault("bounds", f"a wgmma's descriptor of {place.name} leads outside shared memory")
+        if offsets.min() < 0 or offsets.max() + PIECE > group.block.launch.kernel.shared_bytes:
+            raise group.fault("bounds", f"a wgmma's descriptor of {place.name} leads outside shared memory")
         # Rows that only pad the operand may lie in other buffers. They read as poison, and race with nothing.
         inside = offsets[(offsets >= place.offset) & (offsets < place.end)]
         assert memory.shadow
-        memory.shadow.read(Engine(strand, place.name, column, clock, 0), memory.shadow.cells(inside, PIECE))
+        memory.shadow.read(Engine(group, place.name, column, clock, 0), memory.shadow.cells(inside, PIECE))
         raw, poison = memory.peek(offsets, PIECE, place.holder)
-        poison = place.named(strand, poison)
+        poison = place.named(group, poison)
         return _Operand(self._arrange(raw), None if poison is None else self._arrange(poison), descriptor.buffer.dtype)
 
     def _arrange(self, pieces: Array) -> Array:
@@ -199,49 +199,49 @@ class _Claimed:
         assert isinstance(place, Local)
         self.place, self.accumulates = place, accumulates
 
-    def claim(self, strand: Strand, group: int) -> int:
-        place, registers = self.place, strand.block.registers
-        index = _uniform(strand, self.start, "a register")
-        place.check_bounds(strand, index, self.count)
-        claim = Claim(group, index * place.size, (index + self.count) * place.size, self.accumulates)
+    def claim(self, group: ConvergentGroup, warpgroup_id: int) -> int:
+        place, registers = self.place, group.block.registers
+        index = _uniform(group, self.start, "a register")
+        place.check_bounds(group, index, self.count)
+        claim = Claim(warpgroup_id, index * place.size, (index + self.count) * place.size, self.accumulates)
         claims = registers.claims.setdefault(place.root, {})
         for other, (_, site) in claims.items():
-            overlaps = other.group == group and other.start < claim.stop and claim.start < other.stop
+            overlaps = other.group == warpgroup_id and other.start < claim.stop and claim.start < other.stop
             if overlaps and other != claim and (other.accumulates or claim.accumulates):
-                raise place.in_flight(strand, 0, site)
-        if registers.touched(place.root)[group, claim.start : claim.stop].any():
-            raise strand.fault("fence", f"no wgmma fence lies between the last use of {place.name} and this product")
-        claims[claim] = strand.block.launch.time.now, strand.site
+                raise place.in_flight(group, 0, site)
+        if registers.touched(place.root)[warpgroup_id, claim.start : claim.stop].any():
+            raise group.fault("fence", f"no wgmma fence lies between the last use of {place.name} and this product")
+        claims[claim] = group.block.launch.time.now, group.site
         return index
 
 
 def wgmma(statement: ir.Wgmma, expressions: Expressions) -> Iterator[Step]:
     chip, columns = expressions.launch.chip, expressions.launch.columns
-    total, given = _Claimed(statement.total, True, expressions), statement.left
+    total, given = _Claimed(statement.accumulator, True, expressions), statement.a
     left = _Claimed(given, False, expressions) if isinstance(given, ir.Region) else _Described(given, 64, expressions)
-    right = _Described(statement.right, 2 * total.count, expressions)
+    right = _Described(statement.b, 2 * total.count, expressions)
     accumulate = expressions.clean(statement.accumulate, "whether this product accumulates")
     _check_wgmma(statement, right.extent)
 
-    def issue(strand: Strand) -> None:
-        block, group = strand.block, int(strand.lanes.ids[0]) // chip.warpgroup
-        column = columns.gemm + block.rank * columns.warpgroups + group
-        clock = block.cluster.clocks.common(strand.lanes.ids.reshape(4, -1) + block.first)
+    def issue(group: ConvergentGroup) -> None:
+        block, warpgroup_id = group.block, int(group.lanes.ids[0]) // chip.warpgroup
+        column = columns.gemm + block.rank * columns.warpgroups + warpgroup_id
+        clock = block.cluster.clocks.common(group.lanes.ids.reshape(4, -1) + block.first)
         if isinstance(left, _Described):
-            rows = left.read(strand, column, clock)
+            rows = left.read(group, column, clock)
         else:
-            raw, poison = left.place.peek(strand, left.claim(strand, group), left.count)
+            raw, poison = left.place.peek(group, left.claim(group, warpgroup_id), left.count)
             poison = None if poison is None else _left_rows(poison, left.place.size)
             rows = _Operand(_left_rows(raw, left.place.size), poison, given.buffer.dtype)
         rows.values, rows.poison = rows.values.reshape(4, 16, -1), rows.poison.reshape(4, 16)
-        index = total.claim(strand, group)
-        kept = total.place.peek(strand, index, total.count) if _uniform(strand, accumulate, "the scale") else None
-        result = _multiply(rows, right.read(strand, column, clock), kept, statement.total.buffer.dtype)
-        total.place.poke(strand, index, *result)
+        index = total.claim(group, warpgroup_id)
+        kept = total.place.peek(group, index, total.count) if _uniform(group, accumulate, "the scale") else None
+        result = _multiply(rows, right.read(group, column, clock), kept, statement.accumulator.buffer.dtype)
+        total.place.poke(group, index, *result)
 
-    def step(strand: Strand) -> None:
-        for threads in strand.lanes.groups(chip.warpgroup):
-            issue(strand.only(strand.lanes.ids // chip.warpgroup == threads[0] // chip.warpgroup))
+    def step(group: ConvergentGroup) -> None:
+        for threads in group.lanes.groups(chip.warpgroup):
+            issue(group.only(group.lanes.ids // chip.warpgroup == threads[0] // chip.warpgroup))
 
     yield all_together(chip.warpgroup, "wgmma")
     yield step
@@ -249,10 +249,10 @@ def wgmma(statement: ir.Wgmma, expressions: Expressions) -> Iterator[Step]:
 
 def _check_wgmma(statement: ir.Wgmma, width: int) -> None:
     _check_dtypes(statement)
-    dtype = statement.right.buffer.dtype
+    dtype = statement.b.buffer.dtype
     step = 16 if dtype.is_integer and width > 32 else 8
     require(dtype is not FLOAT64 and 8 <= width <= 256 and width % step == 0, statement, "wgmma has no such shape")
-    for side in (statement.left, statement.right):
+    for side in (statement.a, statement.b):
         if isinstance(side, ir.Region):
             require(side.extents[0] * dtype.bytes == 16, statement, "wgmma's left operand takes four registers")
         else:

@@ -11,6 +11,7 @@ import numpy as np
 
 from smalti import ir
 from smalti.simulate.chips import WINDOW
+from smalti.simulate.convergence import ConvergentGroup, Step
 from smalti.simulate.expressions import Expressions
 from smalti.simulate.lanes import Array
 from smalti.simulate.mbarriers import Reference, peer
@@ -18,7 +19,6 @@ from smalti.simulate.memory import Tensor
 from smalti.simulate.moves import require
 from smalti.simulate.places import GLOBAL_HOLDER, Global, Shared
 from smalti.simulate.races import Engine
-from smalti.simulate.strands import Step, Strand
 
 PIECE = 16
 """The bytes that a swizzle keeps together."""
@@ -50,24 +50,24 @@ class _Box:
         fits = len(described.box) <= 5 and all(0 < extent <= 256 for extent in described.box) and row % PIECE == 0
         require(fits and described.swizzle in (0, row), statement, "TMA cannot take this box")
 
-    def in_shared(self, strand: Strand) -> Array:
+    def in_shared(self, group: ConvergentGroup) -> Array:
         """The offsets of the box's pieces, in order."""
-        tile, index = self.tile, int(np.ravel(self.start(strand))[0])
-        tile.check_bounds(strand, index, self.bytes // tile.size)
-        tile.check_alignment(strand, tile.window(index), _TILE_ALIGNMENT)
+        tile, index = self.tile, int(np.ravel(self.start(group))[0])
+        tile.check_bounds(group, index, self.bytes // tile.size)
+        tile.check_alignment(group, tile.window(index), _TILE_ALIGNMENT)
         return swizzled(tile.window(index) + np.arange(0, self.bytes, PIECE), self.map.swizzle) - WINDOW
 
-    def in_global(self, strand: Strand) -> tuple[Tensor, Array, Array]:
+    def in_global(self, group: ConvergentGroup) -> tuple[Tensor, Array, Array]:
         """The tensor, which of the box's elements lie in it, and the offsets of those."""
-        name, address = self.tensor.name, int(np.ravel(self.tensor.address(strand, 0))[0])
-        corner = [int(np.ravel(position(strand))[0]) for position in self.corner]
+        name, address = self.tensor.name, int(np.ravel(self.tensor.address(group, 0))[0])
+        corner = [int(np.ravel(position(group))[0]) for position in self.corner]
         if any(value % PIECE for value in (address, corner[0] * self.size, *self.strides[1:])):
             problem = (
                 f"TMA needs the address and strides of {name}, and the start of a box, to be multiples of 16 bytes"
             )
-            raise strand.fault("alignment", problem)
+            raise group.fault("alignment", problem)
         if min(self.shape) < 1 or not all(self.lowest <= position < 1 << 31 for position in corner):
-            raise strand.fault("bounds", f"TMA cannot reach {corner} in {name}, whose extents are {self.shape}")
+            raise group.fault("bounds", f"TMA cannot reach {corner} in {name}, whose extents are {self.shape}")
         addresses, inside = np.array(address), np.array(True)
         for start, count, extent, stride in [*zip(corner, self.map.box, self.shape, self.strides, strict=True)][::-1]:
             positions = start + np.arange(count)
@@ -77,14 +77,14 @@ class _Box:
         for tensor in self.tensor.tensors:
             if not tensor.outside(addresses, self.size).any():
                 return tensor, inside.ravel(), addresses - tensor.origin
-        raise strand.fault("bounds", f"the tensor map of {name} leads outside it")
+        raise group.fault("bounds", f"the tensor map of {name} leads outside it")
 
 
-def _issuers(strand: Strand) -> Iterator[tuple[Strand, Array]]:
+def _issuers(group: ConvergentGroup) -> Iterator[tuple[ConvergentGroup, Array]]:
     """Each lane makes its own copy. Gives the lane, and what it knows."""
-    count, block = strand.lanes.count, strand.block
+    count, block = group.lanes.count, group.block
     for lane in range(count):
-        one = strand if count == 1 else strand.only(np.arange(count) == lane)
+        one = group if count == 1 else group.only(np.arange(count) == lane)
         yield one, block.cluster.clocks.clock(one.lanes.ids + block.first)
 
 
@@ -92,25 +92,25 @@ def load(statement: ir.TensorLoad, expressions: Expressions) -> Iterator[Step]:
     box, reference = _Box(statement, expressions), Reference(statement.barrier, expressions)
     ranks = [rank for rank in range(statement.blocks.bit_length()) if statement.blocks >> rank & 1]
 
-    def issue(strand: Strand, clock: Array) -> None:
-        ((_, index),) = reference.positions(strand)
-        blocks = [peer(strand, rank) for rank in ranks] or [strand.block]
-        mbarriers = [reference.find(strand, index, block, by_tma=True) for block in blocks]
-        tensor, inside, offsets = box.in_global(strand)
-        reader = Engine(strand, box.tensor.name, mbarriers[0].column, clock, 0)
+    def issue(group: ConvergentGroup, clock: Array) -> None:
+        ((_, index),) = reference.positions(group)
+        blocks = [peer(group, rank) for rank in ranks] or [group.block]
+        mbarriers = [reference.find(group, index, block, by_tma=True) for block in blocks]
+        tensor, inside, offsets = box.in_global(group)
+        reader = Engine(group, box.tensor.name, mbarriers[0].column, clock, 0)
         found, marks = tensor.memory.read(reader, offsets, box.size, GLOBAL_HOLDER)
         raw, poison = _fill(_to_tf32(found) if box.map.rounds else found, inside), None
         if marks is not None:
-            poison = box.tensor.named(strand, _fill(marks, inside))
-        pieces = box.in_shared(strand)
+            poison = box.tensor.named(group, _fill(marks, inside))
+        pieces = box.in_shared(group)
         for block, mbarrier in zip(blocks, mbarriers, strict=True):
-            writer = Engine(strand, box.tile.name, mbarrier.column, clock, 0)
+            writer = Engine(group, box.tile.name, mbarrier.column, clock, 0)
             block.shared.write(writer, pieces, raw, box.tile.holder, poison)
-            block.owed[mbarrier.column] = block.launch.time.now, strand.site, f"this TMA load fills its {box.tile.name}"
-            mbarrier.add_bytes(strand, -box.bytes)
+            block.owed[mbarrier.column] = block.launch.time.now, group.site, f"this TMA load fills its {box.tile.name}"
+            mbarrier.add_bytes(group, -box.bytes)
 
-    def step(strand: Strand) -> None:
-        for one, clock in _issuers(strand):
+    def step(group: ConvergentGroup) -> None:
+        for one, clock in _issuers(group):
             issue(one, clock)
 
     yield step
@@ -135,25 +135,25 @@ def _fill(elements: Array, inside: Array) -> Array:
 def store(statement: ir.TensorStore, expressions: Expressions) -> Iterator[Step]:
     box, columns = _Box(statement, expressions), expressions.launch.columns
 
-    def issue(strand: Strand, clock: Array) -> None:
-        block, name = strand.block, box.tile.name
-        column = columns.store + block.first + int(strand.lanes.ids[0])
-        reader = Engine(strand, name, column, clock, 0)
-        raw, poison = block.shared.read(reader, box.in_shared(strand), PIECE, box.tile.holder)
-        block.owed[column] = block.launch.time.now, strand.site, f"this TMA store has read its {name}"
-        tensor, inside, offsets = box.in_global(strand)
-        if (poison := box.tile.named(strand, poison)) is not None:
+    def issue(group: ConvergentGroup, clock: Array) -> None:
+        block, name = group.block, box.tile.name
+        column = columns.store + block.first + int(group.lanes.ids[0])
+        reader = Engine(group, name, column, clock, 0)
+        raw, poison = block.shared.read(reader, box.in_shared(group), PIECE, box.tile.holder)
+        block.owed[column] = block.launch.time.now, group.site, f"this TMA store has read its {name}"
+        tensor, inside, offsets = box.in_global(group)
+        if (poison := box.tile.named(group, poison)) is not None:
             stored = poison.reshape(-1, box.size)[inside]
             if stored.any():
-                raise strand.refuse_poison(stored.reshape(1, -1), f"what is stored to {tensor.name}")
+                raise group.refuse_poison(stored.reshape(1, -1), f"what is stored to {tensor.name}")
         if not tensor.array.flags.writeable:
-            raise strand.fault("bounds", f"this writes to {tensor.name}, which is read-only")
+            raise group.fault("bounds", f"this writes to {tensor.name}, which is read-only")
         landing = column - columns.store + columns.landing if columns.landing < columns.gemm else columns.never
-        writer = Engine(strand, tensor.name, landing, clock, 0)
+        writer = Engine(group, tensor.name, landing, clock, 0)
         tensor.memory.write(writer, offsets, raw.reshape(-1, box.size)[inside], GLOBAL_HOLDER, None)
 
-    def step(strand: Strand) -> None:
-        for one, clock in _issuers(strand):
+    def step(group: ConvergentGroup) -> None:
+        for one, clock in _issuers(group):
             issue(one, clock)
 
     yield step

@@ -13,10 +13,10 @@ from smalti.ir import checking, walk
 from smalti.ir.dtypes import INT64
 from smalti.simulate import atomics, barriers, mbarriers, moves, tensor_cores, tma, warps
 from smalti.simulate.code import Code
+from smalti.simulate.convergence import ConvergentGroup, Step
 from smalti.simulate.expressions import Expressions, Known, normal
+from smalti.simulate.logical_blocks import Assignment
 from smalti.simulate.places import first
-from smalti.simulate.strands import Step, Strand
-from smalti.simulate.tenants import Tenancy
 
 
 def _let(statement: ir.Let, expressions: Expressions) -> Iterator[Step]:
@@ -28,16 +28,16 @@ def _let(statement: ir.Let, expressions: Expressions) -> Iterator[Step]:
     evaluate = expressions.tracked(statement.value)
     expressions.define(var, expressions.is_suspect(statement.value))
 
-    def step(strand: Strand) -> None:
-        value, poison = evaluate(strand)
+    def step(group: ConvergentGroup) -> None:
+        value, poison = evaluate(group)
         value = normal(value, var.dtype)
         if promised and (broken := _breaks_promise(var, value)) is not False:
             broken = broken if poison is None else broken & (poison == 0)
             if np.count_nonzero(broken):
-                shown = strand.lanes.each(value)[lane := first(broken)]
+                shown = group.lanes.each(value)[lane := first(broken)]
                 problem = f"{var} is {shown}, but was taken to lie in {var.low} to {var.high}"
-                raise strand.fault("assertion", problem, lane)
-        strand.bind(var, value, poison)
+                raise group.fault("assertion", problem, lane)
+        group.bind(var, value, poison)
 
     yield step
 
@@ -53,9 +53,9 @@ def _assert(statement: ir.Assert, expressions: Expressions) -> Iterator[Step]:
     if statement.assumed and "out of bounds" in statement.message:  # the lowering's, on one dimension of a tile
         kind, problem = "bounds", statement.message
 
-    def step(strand: Strand) -> None:
-        if not np.all(holds := condition(strand)):
-            raise strand.fault(kind, problem, first(~holds))
+    def step(group: ConvergentGroup) -> None:
+        if not np.all(holds := condition(group)):
+            raise group.fault(kind, problem, first(~holds))
 
     yield step
 
@@ -63,16 +63,16 @@ def _assert(statement: ir.Assert, expressions: Expressions) -> Iterator[Step]:
 def _print(statement: ir.Print, expressions: Expressions) -> Iterator[Step]:
     parts = [part if isinstance(part, str) else (expressions.tracked(part), part.dtype) for part in statement.parts]
 
-    def step(strand: Strand) -> None:
+    def step(group: ConvergentGroup) -> None:
         columns = []
         for part in parts:
             if isinstance(part, str):
-                columns.append([part] * strand.lanes.count)
+                columns.append([part] * group.lanes.count)
                 continue
-            (value, poison), dtype = part[0](strand), part[1]
-            texts = [checking.printed(each, dtype) for each in strand.lanes.each(value)]
+            (value, poison), dtype = part[0](group), part[1]
+            texts = [checking.printed(each, dtype) for each in group.lanes.each(value)]
             columns.append(texts if poison is None else np.where(poison, "unwritten", texts).tolist())
-        for lane in range(strand.lanes.count):
+        for lane in range(group.lanes.count):
             print("".join(column[lane] for column in columns))
 
     yield step
@@ -84,7 +84,7 @@ def _extern(statement: ir.Extern, expressions: Expressions) -> Iterator[Step]:
         raise CompileError(problem, statement.span, "Run this kernel on a GPU, or write the function in the language.")
     expressions.define(result, True)
     readings = itertools.count()  # each takes a microsecond
-    yield lambda strand: strand.bind(result, strand.lanes.each(normal(next(readings), INT64)), None)
+    yield lambda group: group.bind(result, group.lanes.each(normal(next(readings), INT64)), None)
 
 
 def _nothing(statement: ir.Statement, expressions: Expressions) -> Iterator[Step]:
@@ -110,11 +110,11 @@ MODELS: dict[type, Callable[[Any, Expressions], Iterable[Step]]] = {
     ir.Barrier: barriers.barrier,
     ir.Fence: barriers.fence,
     ir.Commit: barriers.commit,
-    ir.Wait: barriers.wait,
+    ir.WaitGroup: barriers.wait,
     ir.InitBarrier: mbarriers.initialise,
     ir.Arrive: mbarriers.arrive,
-    ir.Expect: mbarriers.expect,
-    ir.Await: mbarriers.await_phase,
+    ir.ExpectTx: mbarriers.expect,
+    ir.MbarrierWait: mbarriers.await_phase,
     ir.Mma: tensor_cores.mma,
     ir.Wgmma: tensor_cores.wgmma,
     ir.TensorLoad: tma.load,
@@ -136,8 +136,8 @@ class _Loop:
 
 
 def _jump(label: _Label) -> Step:
-    def step(strand: Strand) -> None:
-        strand.place = label.place
+    def step(group: ConvergentGroup) -> None:
+        group.place = label.place
 
     return step
 
@@ -146,9 +146,11 @@ def _begin_block(expressions: Expressions) -> Step:
     """The step with which threads begin one of the user's blocks, which has a step limit of its own."""
     places = [expressions.index(var) for var in expressions.launch.kernel.places]
 
-    def step(strand: Strand) -> None:
-        block, index = strand.block, tuple(int(np.ravel(place(strand))[0]) for place in places)
-        block.cluster.tenants.enter(Tenancy(block.launch.time.tick() + 1, strand.lanes.ids + block.first, index))
+    def step(group: ConvergentGroup) -> None:
+        block, index = group.block, tuple(int(np.ravel(place(group))[0]) for place in places)
+        block.cluster.logical_blocks.enter(
+            Assignment(block.launch.time.tick() + 1, group.lanes.ids + block.first, index)
+        )
         block.steps = 0
         block.laps.clear()
 
@@ -198,8 +200,8 @@ class _Translator:
     def unless(self, condition: ir.Expr, label: _Label, span: Span | None) -> None:
         test = self.expressions.clean(condition, "this branch")
 
-        def step(strand: Strand) -> None:
-            strand.send(~test(strand), label.place)
+        def step(group: ConvergentGroup) -> None:
+            group.send(~test(group), label.place)
 
         self.code.add(step, span)
 
@@ -220,20 +222,20 @@ class _Translator:
         )
         self.expressions.define(var, False)
 
-        def enter(strand: Strand) -> None:
-            begin, end = start(strand), stop(strand)
-            strand.bind(var, begin)
-            strand.bind(limit, end)
-            strand.send(begin >= end, loop.end.place)
+        def enter(group: ConvergentGroup) -> None:
+            begin, end = start(group), stop(group)
+            group.bind(var, begin)
+            group.bind(limit, end)
+            group.send(begin >= end, loop.end.place)
 
-        def advance(strand: Strand) -> None:
-            values = strand.values
+        def advance(group: ConvergentGroup) -> None:
+            values = group.values
             values[var] = counter = values[var] + 1
             more = counter < values[limit]
             if more is True:
-                strand.place = loop.top.place
+                group.place = loop.top.place
             elif more is not False:
-                strand.send(more[strand.lanes.select], loop.top.place)
+                group.send(more[group.lanes.select], loop.top.place)
 
         self.code.add(enter, span)
         self.repeat(statement, loop, span)
@@ -251,17 +253,17 @@ class _Translator:
         counts = isinstance(statement, ir.While) or statement.kind not in ("unrolled", "vector")
         nest, polls, limit = [*self.loops, loop], _polls(statement), self.expressions.launch.step_limit
 
-        def begin(strand: Strand) -> None:
-            strand.block.laps[loop] = 0
+        def begin(group: ConvergentGroup) -> None:
+            group.block.laps[loop] = 0
 
-        def lap(strand: Strand) -> None:
-            block = strand.block
+        def repeat(group: ConvergentGroup) -> None:
+            block = group.block
             block.steps += 1
             block.laps[loop] = block.laps.get(loop, 0) + 1
             if block.steps > limit:
-                raise _endless(strand, nest, limit)
+                raise _endless(group, nest, limit)
             if polls:
-                strand.resting = block.changed = True
+                group.resting = block.changed = True
 
         if counts:
             self.code.add(begin, span)
@@ -273,16 +275,16 @@ class _Translator:
         self.loops.pop()
         self.mark(loop.next)
         if counts:
-            self.code.add(lap, span)
+            self.code.add(repeat, span)
 
 
-def _endless(strand: Strand, nest: list[_Loop], limit: int) -> KernelFault:
+def _endless(group: ConvergentGroup, nest: list[_Loop], limit: int) -> KernelFault:
     """Of the loops that are running, blame the one that has taken the most steps since it began."""
-    block = strand.block
+    block = group.block
     span = max(nest, key=lambda loop: block.laps.get(loop, 0)).span
     problem = f"this loop has not ended after the block took {limit:,} loop steps"
     remedy = "If it does end, raise SMALTI_STEP_LIMIT."
-    return KernelFault("steps", problem, span, strand.place_in_grid(), int(strand.lanes.ids[0]), remedy=remedy)
+    return KernelFault("steps", problem, span, group.place_in_grid(), int(group.lanes.ids[0]), remedy=remedy)
 
 
 def translate(kernel: ir.Kernel, expressions: Expressions, code: Code) -> None:

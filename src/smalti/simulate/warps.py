@@ -8,10 +8,10 @@ from smalti import ir
 from smalti.errors import CompileError
 from smalti.ir import numeric
 from smalti.simulate.chips import LANES
+from smalti.simulate.convergence import ConvergentGroup, Step
 from smalti.simulate.expressions import Evaluator, Expressions, normal
 from smalti.simulate.lanes import Array
 from smalti.simulate.places import first
-from smalti.simulate.strands import Step, Strand
 
 
 def by_group(flags: Array, size: int) -> Array:
@@ -19,24 +19,24 @@ def by_group(flags: Array, size: int) -> Array:
     return np.concatenate((flags, np.zeros(-len(flags) % size, flags.dtype))).reshape(-1, size)
 
 
-def _named(strand: Strand, mask: Evaluator | None, size: int) -> Array:
-    """For each lane of the strand, which lanes of its warp its mask names."""
-    bits = strand.lanes.each(-1 if mask is None else mask(strand))
+def _named(group: ConvergentGroup, mask: Evaluator | None, size: int) -> Array:
+    """For each lane of the group, which lanes of its warp its mask names."""
+    bits = group.lanes.each(-1 if mask is None else mask(group))
     return (bits[:, None] >> np.arange(size) % LANES & 1).astype(bool)
 
 
 def together(size: int, name: str, mask: Evaluator | None = None) -> Step:
     """A step that waits for the other threads of the warp or warpgroup, or those in `mask`, unless they have ended."""
 
-    def step(strand: Strand) -> None:
-        lanes = strand.lanes
+    def step(group: ConvergentGroup) -> None:
+        lanes = group.lanes
         if mask is None and lanes.fills(size):
             return
-        named = _named(strand, mask, size)
+        named = _named(group, mask, size)
         if not (own := named[np.arange(lanes.count), lanes.ids % size]).all():
-            raise strand.fault("instruction", f"the mask of this {name} leaves out a lane that runs it", first(~own))
-        missing = by_group(strand.block.alive & ~lanes.mask, size)[lanes.ids // size] & named
-        strand.hold(missing.any(axis=1), f"the rest of its {size} threads to reach this {name}")
+            raise group.fault("instruction", f"the mask of this {name} leaves out a lane that runs it", first(~own))
+        missing = by_group(group.block.alive & ~lanes.mask, size)[lanes.ids // size] & named
+        group.hold(missing.any(axis=1), f"the rest of its {size} threads to reach this {name}")
 
     return step
 
@@ -45,11 +45,11 @@ def all_together(size: int, name: str) -> Step:
     """As `together`, for an instruction that needs every one of the threads."""
     wait = together(size, name)
 
-    def step(strand: Strand) -> None:
-        if strand.lanes.count % size or not strand.lanes.fills(size):
-            wait(strand)
-            if not strand.waits_for and strand.lanes.count != size * len(strand.lanes.groups(size)):
-                raise strand.fault("instruction", f"this {name} needs all of {size} threads, but some are missing")
+    def step(group: ConvergentGroup) -> None:
+        if group.lanes.count % size or not group.lanes.fills(size):
+            wait(group)
+            if not group.waits_for and group.lanes.count != size * len(group.lanes.groups(size)):
+                raise group.fault("instruction", f"this {name} needs all of {size} threads, but some are missing")
 
     return step
 
@@ -62,23 +62,23 @@ def shuffle(statement: ir.Shuffle, expressions: Expressions) -> Iterator[Step]:
     mask = None if statement.mask is None else expressions.index(statement.mask, "this mask")
     expressions.define(statement.result, True)
 
-    def step(strand: Strand) -> None:
-        lanes = strand.lanes
-        (value, poison), (amount, amount_poison) = evaluate(strand), operand(strand)
+    def step(group: ConvergentGroup) -> None:
+        lanes = group.lanes
+        (value, poison), (amount, amount_poison) = evaluate(group), operand(group)
         lane = lanes.ids % warp
         source = _source_lane(statement.kind, lane, numeric.exact(amount) & warp - 1, width)
         thread = np.minimum(lanes.ids - lane + source, len(lanes.mask) - 1)
         absent = ~lanes.mask[thread] | (thread % warp != source)
         if mask:
-            absent |= mask(strand) >> source % LANES & 1 == 0
+            absent |= mask(group) >> source % LANES & 1 == 0
         if poison is not None:
             poison = lanes.widen(poison)[thread]
         if absent.any():
-            tag = strand.block.launch.code.tag("a lane that is not in the shuffle", strand.site)
+            tag = group.block.launch.code.tag("a lane that is not in the shuffle", group.site)
             poison = np.where(absent, np.uint8(tag), np.uint8(0) if poison is None else poison)
         if amount_poison is not None:
             poison = amount_poison if poison is None else np.maximum(poison, amount_poison)
-        strand.bind(statement.result, normal(lanes.widen(lanes.each(value))[thread], dtype), poison)
+        group.bind(statement.result, normal(lanes.widen(lanes.each(value))[thread], dtype), poison)
 
     yield together(warp, "shuffle", mask)
     yield step
@@ -99,20 +99,20 @@ def vote(statement: ir.Vote, expressions: Expressions) -> Iterator[Step]:
     mask = None if statement.mask is None else expressions.index(statement.mask, "this mask")
     expressions.define(statement.result, True)
 
-    def step(strand: Strand) -> None:
-        lanes = strand.lanes
+    def step(group: ConvergentGroup) -> None:
+        lanes = group.lanes
 
         def seen(values: Array) -> Array:
-            return by_group(lanes.widen(values), warp)[lanes.ids // warp] * _named(strand, mask, warp)
+            return by_group(lanes.widen(values), warp)[lanes.ids // warp] * _named(group, mask, warp)
 
-        holds, poison = evaluate(strand)
+        holds, poison = evaluate(group)
         holds = lanes.each(holds)
         if statement.kind == "ballot":
             result = (seen(holds).astype(np.uint64) << np.arange(warp, dtype=np.uint64)).sum(axis=1)
         else:
             result = seen(holds).any(axis=1) if statement.kind == "any" else ~seen(~holds).any(axis=1)
         poison = None if poison is None else seen(poison).max(axis=1)
-        strand.bind(statement.result, normal(result, statement.result.dtype), poison)
+        group.bind(statement.result, normal(result, statement.result.dtype), poison)
 
     yield together(warp, "vote", mask)
     yield step
@@ -125,20 +125,22 @@ def set_registers(statement: ir.SetRegisters, expressions: Expressions) -> Itera
     if "wgmma" not in expressions.launch.chip.features:
         return
 
-    def step(strand: Strand) -> None:
+    def step(group: ConvergentGroup) -> None:
         """A warpgroup that asks for more waits until others of its block have given up as many."""
-        held, waiting = strand.block.registers.counts, np.zeros(len(strand.block.alive), bool)
-        for threads in strand.lanes.groups(size):
-            group = int(threads[0]) // size
-            if count < held[group] if statement.increase else count > held[group]:
-                problem = f"this {'raises' if statement.increase else 'lowers'} {held[group]} registers to {count}"
-                raise strand.fault("instruction", problem)
-            if sum(held) - held[group] + count > expressions.launch.registers * len(held):
+        held, waiting = group.block.registers.counts, np.zeros(len(group.block.alive), bool)
+        for threads in group.lanes.groups(size):
+            warpgroup_id = int(threads[0]) // size
+            if count < held[warpgroup_id] if statement.increase else count > held[warpgroup_id]:
+                problem = (
+                    f"this {'raises' if statement.increase else 'lowers'} {held[warpgroup_id]} registers to {count}"
+                )
+                raise group.fault("instruction", problem)
+            if sum(held) - held[warpgroup_id] + count > expressions.launch.registers * len(held):
                 waiting[threads] = True
             else:
-                held[group] = count
-                strand.block.wake()
-        strand.hold(waiting[strand.lanes.select], f"{count} registers for each thread; the warpgroups hold {held}")
+                held[warpgroup_id] = count
+                group.block.wake()
+        group.hold(waiting[group.lanes.select], f"{count} registers for each thread; the warpgroups hold {held}")
 
     yield all_together(size, "change of registers")
     yield step

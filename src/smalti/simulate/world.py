@@ -12,9 +12,9 @@ import numpy as np
 
 from smalti import ir
 from smalti.errors import ArgumentError, KernelFault, SmaltiError
-from smalti.simulate.census import Census
 from smalti.simulate.chips import ARCHES
 from smalti.simulate.clocks import Time
+from smalti.simulate.cluster_table import ClusterTable
 from smalti.simulate.expressions import normal
 from smalti.simulate.handoff import Handoff, Message, join
 from smalti.simulate.launch import PATIENCE, Launch
@@ -31,7 +31,7 @@ class Call:
     program: ir.Program
     values: Mapping[str, Any]
     arch: str
-    processors: int
+    sm_count: int
 
 
 class Rank:
@@ -48,14 +48,14 @@ class Rank:
 
     def settle(self) -> int:
         """Make what any thread knows known to all. Gives the time until which that covers every rank."""
-        census = self.world.census
+        cluster_table = self.world.cluster_table
         past = join(self.past, self._heard) | {self.number: np.array([self.world.time.tick()])}
-        times = [int(past[rank][0]) if rank in past else 0 for rank in range(census.ranks)]
+        times = [int(past[rank][0]) if rank in past else 0 for rank in range(cluster_table.ranks)]
         self._heard = {}
         self.past = {
             number: clock
             for number, clock in past.items()
-            if number < census.ranks or clock.max() > times[census.origins[number].legend.rank]
+            if number < cluster_table.ranks or clock.max() > times[cluster_table.origins[number].legend.rank]
         }
         return min(times)
 
@@ -64,7 +64,7 @@ class Rank:
             if call.arch not in ARCHES:
                 raise SmaltiError(f"the simulator has no {call.arch}; it has {', '.join(ARCHES)}")
             program, tensors = call.program, global_tensors(call.program, call.values, self.world.common)
-            scalars: dict[ir.Var, Any] = {ir.PROCESSORS: call.processors}
+            scalars: dict[ir.Var, Any] = {ir.SM_COUNT: call.sm_count}
             for var in (*program.parameters, *program.sizes):
                 if isinstance(var, ir.Var):
                     value = tensors[var].address if var in tensors else call.values[var.name] or 0
@@ -79,7 +79,7 @@ class World:
     def __init__(self, ranks: int, common: Iterable[Extent] = ()) -> None:
         if not 0 < ranks <= MOST_RANKS:
             raise ArgumentError(f"the simulator runs 1 to {MOST_RANKS} ranks, not {ranks}")
-        self.time, self.census, self.several = Time(), Census(ranks), ranks > 1
+        self.time, self.cluster_table, self.several = Time(), ClusterTable(ranks), ranks > 1
         self.ranks = [Rank(self, number) for number in range(ranks)]
         self.common = [(extent, extent.memory(fresh=False)) for extent in common]
         for _, memory in self.common:
@@ -140,13 +140,13 @@ class World:
             if not (launch := self._running.get(rank)):
                 rows.append(f"  rank {rank.number} has no kernel left to run")
                 continue
-            for strand in launch.resident[0].stuck():
-                span = launch.code.spans[launch.code.sites[strand.place]]
+            for group in launch.resident[0].stuck():
+                span = launch.code.spans[launch.code.sites[group.place]]
                 place = (
-                    f"{self.describe(rank.number, strand.place_in_grid())}, {strand.lanes.text}, at {span or 'no line'}"
+                    f"{self.describe(rank.number, group.place_in_grid())}, {group.lanes.text}, at {span or 'no line'}"
                 )
-                rows.append(f"  {place}: for {strand.waits_for or 'a change in memory that no running thread makes'}")
-                stuck.append((strand, span))
+                rows.append(f"  {place}: for {group.waits_for or 'a change in memory that no running thread makes'}")
+                stuck.append((group, span))
             if others := (len(launch.resident) - 1) * launch.cluster_size:
                 rows.append(f"  {others} more of its kernel's blocks are waiting too")
             if launch.unstarted:

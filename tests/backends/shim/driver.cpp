@@ -13,15 +13,15 @@
 
 #if defined(HIP)
 #define NAME(name) extern "C" int hip##name
-enum { PROCESSORS = 63, MAJOR = 23, MINOR = 61 };
+enum { SM_COUNT = 63, MAJOR = 23, MINOR = 61 };
 static const int capabilities[2][2] = {{9, 0}, {9, 4}};
 #elif defined(MUSA)
 #define NAME(name) extern "C" int mu##name
-enum { PROCESSORS = 16, MAJOR = 75, MINOR = 76 };
+enum { SM_COUNT = 16, MAJOR = 75, MINOR = 76 };
 static const int capabilities[2][2] = {{2, 1}, {3, 1}};
 #else
 #define NAME(name) extern "C" int mc##name
-enum { PROCESSORS = 16, MAJOR = 21, MINOR = 22 };
+enum { SM_COUNT = 16, MAJOR = 21, MINOR = 22 };
 static const int capabilities[2][2] = {{10, 0}, {10, 0}};
 #endif
 
@@ -36,8 +36,8 @@ NAME(DevicePrimaryCtxRetain)(long* out, int device) { return *out = FIRST_CONTEX
 NAME(DeviceGetName)(char* out, int size, int) { return strncpy(out, "stand-in", size), 0; }
 NAME(StreamSynchronize)(void*) { return 0; }
 NAME(DeviceGetAttribute)(int* out, int attribute, int device) {
-  *out = attribute == PROCESSORS ? 8 : capabilities[device][attribute == MINOR];
-  return attribute != PROCESSORS && attribute != MAJOR && attribute != MINOR;
+  *out = attribute == SM_COUNT ? 8 : capabilities[device][attribute == MINOR];
+  return attribute != SM_COUNT && attribute != MAJOR && attribute != MINOR;
 }
 NAME(ModuleLoadData)(void** out, const Elf64_Ehdr* image) {
   const int file = memfd_create("module", 0);

@@ -34,20 +34,20 @@ def jumps_out(body: Body) -> bool:
 
 def is_hand_scheduled(body: Body) -> bool:
     """Whether the user synchronises threads, or starts asynchronous work, by hand."""
-    return walk.contains(body, ir.Wait, ir.Commit) or meets_others(body)
+    return walk.contains(body, ir.WaitGroup, ir.Commit) or meets_others(body)
 
 
 def meets_others(body: Body) -> bool:
     """Whether it waits for, signals or trades registers with threads outside its role."""
-    is_grid = (isinstance(step, ir.Barrier) and step.among == "grid" for step in walk.statements(body))
+    is_grid = (isinstance(step, ir.Barrier) and step.scope == "grid" for step in walk.statements(body))
     return any(map(is_role_synchronisation, walk.statements(body))) or any(is_grid)
 
 
 def is_role_synchronisation(step: Statement) -> bool:
     """Whether it is for certain threads of a block or a cluster, so that no role can be added beside them."""
     if isinstance(step, ir.Barrier):
-        return step.name is not None or step.among == "cluster"
-    return isinstance(step, ir.Arrive | ir.Await | ir.Expect | ir.SetRegisters)
+        return step.name is not None or step.scope == "cluster"
+    return isinstance(step, ir.Arrive | ir.MbarrierWait | ir.ExpectTx | ir.SetRegisters)
 
 
 def has_added_roles(body: Body) -> bool:

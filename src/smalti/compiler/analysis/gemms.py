@@ -17,7 +17,7 @@ from smalti.ir.dtypes import FLOAT32
 
 def obstacle(gemm: Gemm, threads: int, chip: Chip) -> str:
     """Why the tensor cores cannot run this gemm; empty if they can."""
-    left, right = gemm.left.buffer.dtype, gemm.right.buffer.dtype
+    left, right = gemm.a.buffer.dtype, gemm.b.buffer.dtype
     if left not in chip.mma or right not in chip.mma or (left is not right and left.bits + right.bits > 16):
         return f"{chip.name} has no matrix instruction for {left} times {right}"
     if left is FLOAT32 and gemm.ieee and not chip.mfma:
@@ -31,7 +31,7 @@ def plain_buffers(body: ir.Body) -> set[Buffer]:
 
 
 def is_tf32(step: ir.Statement) -> bool:
-    return isinstance(step, Gemm) and step.left.buffer.dtype is FLOAT32 and not step.ieee
+    return isinstance(step, Gemm) and step.a.buffer.dtype is FLOAT32 and not step.ieee
 
 
 def exact_tiles(body: ir.Body) -> set[Buffer]:
@@ -52,7 +52,7 @@ def choose_tiling(gemms: list[Gemm], threads: int, by_rows: bool, plain: set[Buf
 
     wgmma cannot read the `plain` buffers.
     """
-    shape, warps = gemms[0].total.shape, threads // chip.warp
+    shape, warps = gemms[0].accumulator.shape, threads // chip.warp
     kind = WaveTiling if chip.mfma else Tiling
     splits = [kind(shape, down, across) for down in range(1, warps + 1) for across in range(1, warps // down + 1)]
 
@@ -70,8 +70,8 @@ def choose_tiling(gemms: list[Gemm], threads: int, by_rows: bool, plain: set[Buf
 
 
 def _suits_wgmma(gemm: Gemm, tiling: Tiling, plain: set[Buffer]) -> bool:
-    dtype = gemm.left.buffer.dtype
-    if tiling.warps_m % GROUP_WARPS or tiling.is_padded or gemm.left.shape[1] % tensor_cores.depth(dtype):
+    dtype = gemm.a.buffer.dtype
+    if tiling.warps_m % GROUP_WARPS or tiling.is_padded or gemm.a.shape[1] % tensor_cores.depth(dtype):
         return False
     if dtype.is_integer and tiling.chunk > 3 * COLUMNS and tiling.chunk % (2 * COLUMNS):
         return False
@@ -83,7 +83,7 @@ def _suits_wgmma(gemm: Gemm, tiling: Tiling, plain: set[Buffer]) -> bool:
 
 def _swizzle_limits(gemm: Gemm, tiling: Tiling) -> list[tuple[Matrix, int]]:
     """For each shared operand of a wgmma, the bytes that its panels must divide, or 0 if no panels will do."""
-    operands = (gemm.left, 1, ROWS * GROUP_WARPS), (gemm.right, 0, tiling.chunk)
+    operands = (gemm.a, 1, ROWS * GROUP_WARPS), (gemm.b, 0, tiling.chunk)
     return [(matrix, _limit(matrix, k, piece)) for matrix, k, piece in operands if matrix.buffer.scope == "shared"]
 
 

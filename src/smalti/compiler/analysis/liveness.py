@@ -14,7 +14,7 @@ Buffers = frozenset[Buffer]
 def _facts(statement: Statement) -> tuple[Buffers, Buffers, Buffers]:
     """What the statement itself reads, writes and overwrites."""
     read, written = (frozenset(each.buffer.root for each in side) for side in effects.step_effects(statement))
-    read |= written if isinstance(statement, ir.Wait) else frozenset()  # work in flight holds its memory
+    read |= written if isinstance(statement, ir.WaitGroup) else frozenset()  # work in flight holds its memory
     return read, written, frozenset(effects.overwritten(statement))
 
 

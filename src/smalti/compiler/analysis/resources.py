@@ -1,4 +1,4 @@
-"""Estimates of registers and shared memory, and how many blocks a multiprocessor can hold with them."""
+"""Estimates of registers and shared memory, and how many blocks an SM can hold with them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ def registers(kernel: ir.Kernel, body: Body) -> int:
 def launch_registers(body: Body) -> int:
     """The registers that each thread must start with: ptxas fits each wgmma in those, whatever setmaxnreg adds."""
     products = [gemm for gemm in walk.find(body, ir.Gemm) if is_wgmma(gemm)]
-    sums = (tiling_of(gemm).chunk // 2 * gemm.total.buffer.dtype.bytes // 4 for gemm in products)
+    sums = (tiling_of(gemm).chunk // 2 * gemm.accumulator.buffer.dtype.bytes // 4 for gemm in products)
     return max(sums, default=0) + _BESIDE_A_WGMMA
 
 
@@ -61,7 +61,7 @@ class Occupancy:
 def register_limit(threads: int, blocks: int, chip: Chip) -> int:
     """The most registers that each thread may have if `blocks` blocks are to be resident."""
     warps = -(-blocks * -(-threads // chip.warp) // _SCHEDULERS)
-    share = chip.processor_registers // _SCHEDULERS // (warps * chip.warp)
+    share = chip.sm_registers // _SCHEDULERS // (warps * chip.warp)
     return min(chip.thread_registers, share // _GRANULE * _GRANULE)
 
 
@@ -70,9 +70,9 @@ def occupancy(
 ) -> Occupancy:
     """The most blocks that fit, each with `threads` that need so many registers, and with the added roles."""
     added = sum(max(role.threads, chip.warp) for role in roles)
-    most = chip.shared_per_processor // (shared_bytes + chip.shared_reserved)
+    most = chip.shared_per_sm // (shared_bytes + chip.shared_reserved)
     options: list[Occupancy] = []
-    for blocks in range(max(1, min(most, chip.processor_threads // (threads + max(added, GROUP_THREADS)))), 0, -1):
+    for blocks in range(max(1, min(most, chip.sm_threads // (threads + max(added, GROUP_THREADS)))), 0, -1):
         options = [Occupancy(blocks, register_limit(threads + added, blocks, chip), added)]
         even = register_limit(threads + GROUP_THREADS, blocks, chip)
         if chip.set_registers and added == chip.warp and threads % GROUP_THREADS == 0 and even >= at_launch:

@@ -18,9 +18,11 @@ def warp_tiling(layout: FragmentLayout) -> Tiling | None:
     return next((each for each in tilings if not each.is_padded and each.total() == layout), None)
 
 
-def relay_boxes(copy: ir.Copy, relay: ir.Buffer, layout: SharedLayout) -> boxes.Boxes | str:
-    """One box of a copy from a fragment, whose relay has the shape (warps, slots, rows, columns)."""
-    sides = dict(zip(copy.target.dims, relay.shape[2:], strict=True))
+def staged_boxes(copy: ir.Copy, staging_buffer: ir.Buffer, layout: SharedLayout) -> boxes.Boxes | str:
+    """One box of a copy from a fragment, whose staging buffer has the shape (warps, slots, rows, columns)."""
+    sides = dict(zip(copy.target.dims, staging_buffer.shape[2:], strict=True))
     one = index.lift(1)
     tensor = replace(copy.target, extent=tuple(sides.get(dim, one) for dim in range(len(copy.target.start))))
-    return boxes.cut(tensor, replace(Region.whole(relay), extent=(one, one, *relay.shape[2:])), layout)
+    return boxes.cut(
+        tensor, replace(Region.whole(staging_buffer), extent=(one, one, *staging_buffer.shape[2:])), layout
+    )

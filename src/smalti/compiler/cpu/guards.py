@@ -43,7 +43,7 @@ class _Guards(walk.Rewriter):
                 return [replace(statement, start=self(statement.start), stop=self(statement.stop))]
         (statement,) = self((statement,))
         if isinstance(statement, ir.Gemm):
-            matrices = statement.left, statement.right, statement.total
+            matrices = statement.a, statement.b, statement.accumulator
             return [*(check for matrix in matrices for check in _required(matrix.region)), statement]
         return _guard_write(statement) if isinstance(statement, ir.Store | ir.Atomic) else [statement]
 

@@ -22,7 +22,7 @@ def simplify(body: ir.Body) -> ir.Body:
             raise Unsupported(feature, statement.span)
         if isinstance(statement, ir.Fence) and statement.kind in ("device", "system"):
             return None
-        idle = isinstance(statement, ir.Barrier | ir.Commit | ir.Wait | ir.Fence | ir.Pin | ir.SetRegisters)
+        idle = isinstance(statement, ir.Barrier | ir.Commit | ir.WaitGroup | ir.Fence | ir.Pin | ir.SetRegisters)
         return () if idle or (isinstance(statement, ir.Assert) and statement.assumed) else None
 
     return walk.transform(body, rule)
@@ -32,11 +32,11 @@ def _concurrent_feature(statement: ir.Statement) -> str:
     match statement:
         case ir.Shuffle() | ir.Vote():
             return "warp shuffles and votes"
-        case ir.Arrive() | ir.Expect() | ir.Await():
+        case ir.Arrive() | ir.ExpectTx() | ir.MbarrierWait():
             return "mbarriers"
         case ir.Role():
             return "warp roles"
-        case ir.Barrier(among="cluster" | "grid"):
+        case ir.Barrier(scope="cluster" | "grid"):
             return "a barrier among blocks"
         case ir.Barrier() if statement.name is not None or not statement.wait:
             return "named barriers"
@@ -47,7 +47,7 @@ def _concurrent_feature(statement: ir.Statement) -> str:
 
 def _waits_here(atomics: Sequence[ir.Atomic]) -> bool:
     """A loop that polls at the system's reach waits for another process, which does run at the same time."""
-    return any(map(_polls, atomics)) and not any(atomic.reach == "system" for atomic in atomics)
+    return any(map(_polls, atomics)) and not any(atomic.scope == "system" for atomic in atomics)
 
 
 def _polls(atomic: ir.Atomic) -> bool:

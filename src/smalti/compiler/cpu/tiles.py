@@ -70,22 +70,22 @@ def _working_dtype(dtype: ir.DType) -> ir.DType:
 
 def _gemm(gemm: ir.Gemm) -> Iterator[ir.Statement]:
     """Operands of another dtype, in global memory, or in the total's own memory go through temporaries."""
-    total = gemm.total
+    total = gemm.accumulator
     dtype = _working_dtype(total.buffer.dtype)
     dtype = dtype if dtype.is_float else INT64 if dtype.bits == 64 else INT32
     operands = []
-    for matrix in gemm.left, gemm.right:
+    for matrix in gemm.a, gemm.b:
         if _is_ready(matrix, dtype) and matrix.buffer.root is not total.buffer.root:
             operands.append(matrix)
         else:
             operands.append(_matrix_like(matrix, dtype))
             yield _move_matrix(matrix, operands[-1])
     if _is_ready(total, dtype) and total.dims[1] == len(total.buffer.shape) - 1:
-        yield replace(gemm, left=operands[0], right=operands[1])
+        yield replace(gemm, a=operands[0], b=operands[1])
         return
     sums = _matrix_like(total, dtype)
     yield from build.when(gemm.clear, (), [_move_matrix(total, sums)])
-    yield replace(gemm, left=operands[0], right=operands[1], total=sums)
+    yield replace(gemm, a=operands[0], b=operands[1], accumulator=sums)
     yield _move_matrix(sums, total)
 
 

@@ -71,7 +71,7 @@ def print_program(program: ir.Program) -> str:
 
 
 def _number_type(gemm: ir.Gemm) -> str:
-    dtype = gemm.total.buffer.dtype
+    dtype = gemm.accumulator.buffer.dtype
     return TYPES[_WRAPPING.get(dtype, dtype)]
 
 
@@ -199,9 +199,9 @@ class _Printer(Statements):
         matrices = [
             f"(sm_matrix_{number}){{(void*)&{self.element(each.buffer, each.region.start)}, "
             f"{', '.join(str(index.static(each.buffer.steps[dim])) for dim in each.dims)}}}"
-            for each in (gemm.left, gemm.right, gemm.total)
+            for each in (gemm.a, gemm.b, gemm.accumulator)
         ]
-        self.do(f"sm_gemm_{number}", *gemm.total.shape, gemm.left.shape[1], *matrices, self.code(gemm.clear))
+        self.do(f"sm_gemm_{number}", *gemm.accumulator.shape, gemm.a.shape[1], *matrices, self.code(gemm.clear))
 
     def on_extern(self, extern: ir.Extern) -> None:
         code = call(extern.function, *map(self._extern_argument, extern.arguments))

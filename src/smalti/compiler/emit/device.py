@@ -222,7 +222,7 @@ class DevicePrinter(Statements):
     def on_commit(self, commit: ir.Commit) -> None:
         """Nothing is ever in flight."""
 
-    def on_wait(self, wait: ir.Wait) -> None:
+    def on_wait(self, wait: ir.WaitGroup) -> None:
         """Nothing is ever in flight."""
 
     def on_pin(self, pin: ir.Pin) -> None:
@@ -305,14 +305,14 @@ class DevicePrinter(Statements):
         self.define(vote.result, call(f"SM_VOTE_{vote.kind.upper()}", self.lanes(vote.mask), self.code(vote.condition)))
 
     def on_barrier(self, barrier: ir.Barrier) -> None:
-        if barrier.among == "warp":
+        if barrier.scope == "warp":
             self.do("sm_sync_warp", self.lanes(None))
-        elif barrier.among == "grid" and barrier.name is not None:
+        elif barrier.scope == "grid" and barrier.name is not None:
             self.named_barrier(barrier, barrier.name)
             self.do("sm_meet_other_blocks")
             self.named_barrier(barrier, barrier.name)
-        elif barrier.among != "block":
-            self.do(self.helper(f"sm_sync_{barrier.among}", f"barrier for a whole {barrier.among}"))
+        elif barrier.scope != "block":
+            self.do(self.helper(f"sm_sync_{barrier.scope}", f"barrier for a whole {barrier.scope}"))
         elif barrier.name is None:
             self.do("sm_sync_block")
         else:
@@ -335,7 +335,7 @@ class DevicePrinter(Statements):
 
     def on_atomic(self, atomic: ir.Atomic) -> None:
         """A relaxed operation, with fences for its order."""
-        fence = "block" if atomic.buffer.scope == "shared" and self.kernel.cluster == (1, 1, 1) else atomic.reach
+        fence = "block" if atomic.buffer.scope == "shared" and self.kernel.cluster == (1, 1, 1) else atomic.scope
         if atomic.order not in ("relaxed", "acquire"):
             self.do(f"sm_fence_{fence}")
         code = self.relaxed_atomic(atomic)
@@ -365,7 +365,7 @@ class DevicePrinter(Statements):
         else:
             new = value if operation == "exchange" else values.apply(operation, (old, value), dtype)
         given = [self.code(each) for each in (atomic.value, atomic.expected) if each is not None]
-        return self.update(target, operands[: 1 + len(given)], new, given, atomic.reach == "system")
+        return self.update(target, operands[: 1 + len(given)], new, given, atomic.scope == "system")
 
     def update(self, target: str, operands: list[ir.Var], new: ir.Expr, given: list[Code], system: bool) -> Code:
         """A loop of compare-and-swap. `new` is made of `operands`: what the element holds, then those `given`."""
@@ -375,11 +375,11 @@ class DevicePrinter(Statements):
 
     def native_atomic(self, atomic: ir.Atomic) -> str | None:
         name = f"sm_atomic_{atomic.operation}_{SHORT[atomic.buffer.dtype]}"
-        return name if name in self.helpers and atomic.reach == "device" else None
+        return name if name in self.helpers and atomic.scope == "device" else None
 
 
 def _reach(statement: ir.Atomic | ir.Fence) -> str:
-    return statement.reach if isinstance(statement, ir.Atomic) else statement.kind
+    return statement.scope if isinstance(statement, ir.Atomic) else statement.kind
 
 
 def _rounding_store(loop: ir.For) -> ir.Store | None:

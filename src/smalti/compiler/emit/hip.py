@@ -51,6 +51,6 @@ class HipPrinter(DevicePrinter):
             super().on_shuffle(shuffle)
 
     def on_mma(self, product: ir.Mma) -> None:
-        dtype = product.left.buffer.dtype
+        dtype = product.a.buffer.dtype
         helper = self.helper(f"sm_mfma_{SHORT[dtype]}", f"MFMA for {dtype}")
-        self.do(helper, *map(self.pointer, (product.total, product.left, product.right)))
+        self.do(helper, *map(self.pointer, (product.accumulator, product.a, product.b)))

@@ -94,7 +94,7 @@ class NvidiaPrinter(DevicePrinter):
         if commit.queue != "copy" or "sm_commit_copy" in self.helpers:
             self.do(self.helper(f"sm_commit_{commit.queue}", _QUEUES[commit.queue]))
 
-    def on_wait(self, wait: ir.Wait) -> None:
+    def on_wait(self, wait: ir.WaitGroup) -> None:
         if wait.queue != "copy" or "sm_commit_copy" in self.helpers:
             self.helper(f"sm_commit_{wait.queue}", _QUEUES[wait.queue])
             self.issue(ptx.wait(wait))
@@ -117,13 +117,13 @@ class NvidiaPrinter(DevicePrinter):
         else:
             self.do(self.helper("sm_arrive_after_copies" if arrive.after_copies else "sm_arrive", "mbarriers"), barrier)
 
-    def on_expect(self, expect: ir.Expect, helper: str = "sm_expect") -> None:
+    def on_expect(self, expect: ir.ExpectTx, helper: str = "sm_expect") -> None:
         self.do(self.helper(helper, "TMA"), self.shared(expect.barrier), self.integer(expect.bytes, INT32))
 
     def on_expect_and_arrive(self, expect: "ExpectAndArrive") -> None:
         self.on_expect(expect, "sm_expect_and_arrive")
 
-    def on_await(self, wait: ir.Await) -> None:
+    def on_await(self, wait: ir.MbarrierWait) -> None:
         self.do(self.helper("sm_await", "mbarriers"), self.shared(wait.barrier), self.integer(wait.parity, INT32))
 
     def on_matrix_move(self, move: ir.MatrixMove) -> None:
@@ -131,16 +131,16 @@ class NvidiaPrinter(DevicePrinter):
         self.issue(ptx.matrix_move(move), self.pointer(local), self.shared(row))
 
     def on_mma(self, product: ir.Mma) -> None:
-        self.issue(ptx.mma(product), *map(self.pointer, (product.total, product.left, product.right)))
+        self.issue(ptx.mma(product), *map(self.pointer, (product.accumulator, product.a, product.b)))
 
     def on_wgmma(self, product: ir.Wgmma) -> None:
         factors = (
             self.pointer(side)
             if isinstance(side, ir.Region)
             else call("sm_descriptor", self.integer(side.low, UINT32), hex(side.high))
-            for side in (product.left, product.right)
+            for side in (product.a, product.b)
         )
-        self.issue(ptx.wgmma(product), self.pointer(product.total), *factors, self.code(product.accumulate))
+        self.issue(ptx.wgmma(product), self.pointer(product.accumulator), *factors, self.code(product.accumulate))
 
     def on_tensor_load(self, move: ir.TensorLoad | ir.TensorStore) -> None:
         corner = [self.integer(ptx.coordinate(start), INT32) for start in move.corner]
@@ -160,7 +160,7 @@ class NvidiaPrinter(DevicePrinter):
 
     def on_atomic(self, atomic: ir.Atomic) -> None:
         if atomic.order == "seq_cst":
-            self.do(f"sm_order_{atomic.reach}")
+            self.do(f"sm_order_{atomic.scope}")
         instruction = ptx.atomic(atomic, self.arch)
         if instruction is None:
             super().on_atomic(atomic)
@@ -179,12 +179,12 @@ class NvidiaPrinter(DevicePrinter):
 
 
 @ir.statements.statement
-class ExpectAndArrive(ir.Expect):
-    """The one instruction for an `Expect` and the `Arrive` that follows it."""
+class ExpectAndArrive(ir.ExpectTx):
+    """The one instruction for an `ExpectTx` and the `Arrive` that follows it."""
 
 
 def _fused(first: ir.Statement, second: ir.Statement) -> ir.Statement | None:
-    if type(first) is not ir.Expect or not isinstance(second, ir.Arrive):
+    if type(first) is not ir.ExpectTx or not isinstance(second, ir.Arrive):
         return None
     if second.barrier != first.barrier or second.block is not None or second.after_copies:
         return None

@@ -129,7 +129,7 @@ def _arithmetic(arch: str) -> Iterator[Instruction]:
         yield function("from_e4m3_pair", "cvt.rn.f16x2.e4m3x2 $y, $x;", "r", "h")
 
 
-def wait(statement: ir.Wait) -> Instruction:
+def wait(statement: ir.WaitGroup) -> Instruction:
     name, operation = f"wait_{statement.queue}_{statement.pending}", _WAITS[statement.queue]
     if statement.landed:
         name, operation = f"{name}_landed", operation.removesuffix(".read")
@@ -192,19 +192,21 @@ def matrix_move(move: ir.MatrixMove) -> Instruction:
 
 def mma(product: ir.Mma) -> Instruction:
     """Operands: total, left, right."""
-    left, right, total = product.left.buffer.dtype, product.right.buffer.dtype, product.total.buffer.dtype
+    left, right, total = product.a.buffer.dtype, product.b.buffer.dtype, product.accumulator.buffer.dtype
     types = f"{_type(total)}.{_factor_type(left)}.{_factor_type(right)}"
     text = f"mma.sync.aligned.m16n8k{32 // left.bytes}.row.col.{types}.{_type(total)} $total, $left, $right, $total;"
-    factors = _run("left", product.left, as_bits=True), _run("right", product.right, as_bits=True)
-    return Instruction(f"mma_{types.replace('.', '_')}", text, (_run("total", product.total, "+"), *factors), False)
+    factors = _run("left", product.a, as_bits=True), _run("right", product.b, as_bits=True)
+    return Instruction(
+        f"mma_{types.replace('.', '_')}", text, (_run("total", product.accumulator, "+"), *factors), False
+    )
 
 
 def wgmma(product: ir.Wgmma) -> Instruction:
     """Operands: total, left (a run or a descriptor), right (a descriptor), and whether to accumulate."""
-    left, right = product.left, product.right
+    left, right = product.a, product.b
     dtype = left.buffer.dtype
-    shape = f"m64n{2 * product.total.extents[0]}k{32 // dtype.bytes}"
-    types = f"{_type(product.total.buffer.dtype)}.{_factor_type(dtype)}.{_factor_type(right.buffer.dtype)}"
+    shape = f"m64n{2 * product.accumulator.extents[0]}k{32 // dtype.bytes}"
+    types = f"{_type(product.accumulator.buffer.dtype)}.{_factor_type(dtype)}.{_factor_type(right.buffer.dtype)}"
     transposes = [int(side.transposed) for side in (left, right) if isinstance(side, ir.Descriptor)]
     assert dtype.bits == 16 or not any(transposes), "only 16-bit operands can be transposed"
     flags = "".join(f", {flag}" for flag in [1, 1] * dtype.is_float + transposes * (dtype.bits == 16))
@@ -213,7 +215,7 @@ def wgmma(product: ir.Wgmma) -> Instruction:
         f"wgmma.mma_async.sync.aligned.{shape}.{types} $total, $left, $right, keep{flags}; }}"
     )
     first = _run("left", left, as_bits=True) if isinstance(left, ir.Region) else Operand("left", "l")
-    operands = _run("total", product.total, "+"), first, Operand("right", "l"), Operand("accumulate", "r")
+    operands = _run("total", product.accumulator, "+"), first, Operand("right", "l"), Operand("accumulate", "r")
     form = "r" * isinstance(left, ir.Region) + "".join("st"[flag] for flag in transposes)
     return Instruction(f"wgmma_{shape}_{types.replace('.', '_')}_{form}", text, operands, False)
 
@@ -265,7 +267,7 @@ def atomic(update: ir.Atomic, arch: str) -> Instruction | None:
         only = "acquire" if operation == "load" else "release"
         order = only if order in (only, "acq_rel") else "relaxed"
     shared = update.buffer.scope == "shared"
-    reach = "cta.shared" if shared else "sys.global" if update.reach == "system" else "gpu.global"
+    scope = "cta.shared" if shared else "sys.global" if update.scope == "system" else "gpu.global"
     constraint = _constraint(dtype)
     old, at, value = (
         Operand("old", constraint, "="),
@@ -275,14 +277,14 @@ def atomic(update: ir.Atomic, arch: str) -> Instruction | None:
     verb = {"exchange": "exch"}.get(operation, operation)
     operands: tuple[Operand, ...]
     if operation == "load":
-        head, operands = f"ld.{order}.{reach}", (old, at)
+        head, operands = f"ld.{order}.{scope}", (old, at)
     elif operation == "store":
-        head, operands = f"st.{order}.{reach}", (at, value)
+        head, operands = f"st.{order}.{scope}", (at, value)
     elif update.result is None and order in ("relaxed", "release") and operation not in ("exchange", "cas"):
-        head, operands = f"red.{order}.{reach}.{verb}", (at, value)
+        head, operands = f"red.{order}.{scope}.{verb}", (at, value)
     else:
         expected = [Operand("expected", constraint)] * (operation == "cas")
-        head, operands = f"atom.{order}.{reach}.{verb}", (old, at, *expected, value)
+        head, operands = f"atom.{order}.{scope}.{verb}", (old, at, *expected, value)
     text = f"{head}.{kind} {', '.join('[$at]' if each is at else f'${each.name}' for each in operands)};"
     return Instruction(f"{head.replace('.', '_')}_{SHORT[dtype]}", text, operands)
 
@@ -308,7 +310,7 @@ def requirement(statement: ir.Statement) -> tuple[str, str] | None:
     if isinstance(statement, ir.MatrixMove) and statement.source.buffer.scope == "local":
         return "sm_90", "stmatrix"
     if isinstance(statement, ir.Mma):
-        dtype = statement.left.buffer.dtype
+        dtype = statement.a.buffer.dtype
         oldest = "sm_90" if dtype.bits == 64 else "sm_89" if dtype.is_float and dtype.bits == 8 else "sm_80"
         return oldest, f"mma for {dtype}"
     return None

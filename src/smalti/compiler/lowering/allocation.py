@@ -50,15 +50,17 @@ def _interference(kernel: ir.Kernel, buffers: set[Buffer], context: Context) -> 
     added = [role for role in walk.find(kernel.body, ir.Role) if role.is_added]
     body = tuple(step for step in kernel.body if step not in added)
     if not context.is_on("reuse") or (
-        not added and effects.is_hand_scheduled(body) and walk.contains(body, ir.Await, ir.Role)
+        not added and effects.is_hand_scheduled(body) and walk.contains(body, ir.MbarrierWait, ir.Role)
     ):
         return dict.fromkeys(buffers, buffers)
-    fed = effects.writes(*added) & buffers
+    produced = effects.writes(*added) & buffers
     unwritten = buffers - effects.writes(*body)
     pinned = walk.escaped(body) & buffers | {buffer for buffer in buffers if buffer.scope == "barrier"}
-    pinned |= (effects.reads(*added) | fed - effects.reads(*body)) & buffers  # the user's threads do not see their ends
+    pinned |= (
+        effects.reads(*added) | produced - effects.reads(*body)
+    ) & buffers  # the user's threads do not see their ends
     neighbours = defaultdict(lambda: set(pinned), dict.fromkeys(pinned, buffers))
-    groups = {frozenset(fed), *(live & buffers for live in Liveness(body).occupied(fed | unwritten))}
+    groups = {frozenset(produced), *(live & buffers for live in Liveness(body).occupied(produced | unwritten))}
     for group in (*groups, *_without_barriers(kernel, buffers)):
         for buffer in group - pinned:
             neighbours[buffer] |= group

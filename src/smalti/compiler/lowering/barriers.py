@@ -89,10 +89,10 @@ class _Placer:
         """A role ends only when its TMA stores have."""
         body, state = self._body(body, _State())
         if any(copy.via == "tma" and copy.target.buffer.scope == "global" for copy in walk.find(body, ir.Copy)):
-            body = walk.transform(body, lambda step: (ir.Wait("store"), step) if _is_return(step) else None)
+            body = walk.transform(body, lambda step: (ir.WaitGroup("store"), step) if _is_return(step) else None)
         if state.landing:
             return *body, *walk.located(_LANDED, body[-1].span)
-        return (*body, ir.Wait("store", span=body[-1].span)) if state.storing else body
+        return (*body, ir.WaitGroup("store", span=body[-1].span)) if state.storing else body
 
     def _meets(self, earlier: Iterable[Access], later: Iterable[Access]) -> bool:
         return any(self._hazards.conflict(a, b) for a in earlier for b in later)
@@ -106,7 +106,7 @@ class _Placer:
         if state.landing and (releases or self._meets(state.landing, accesses)):
             waits, state = _LANDED, replace(state, storing=frozenset(), landing=frozenset())
         elif self._meets(state.storing, accesses):
-            waits, state = (ir.Wait("store"),), replace(state, storing=frozenset())
+            waits, state = (ir.WaitGroup("store"),), replace(state, storing=frozenset())
         elif not self._facts.context.is_on("barriers") or not self._meets(state.recent, accesses):
             return (), state
         barrier = (ir.Barrier(),) if self._thread.high else ()
@@ -129,7 +129,7 @@ class _Placer:
             last, state = self._before(self._facts.shared if is_exit else (), state)  # who leaves misses later barriers
             placed, state = self._compound(step, state)
             return (*last, *placed), state
-        if isinstance(step, ir.Wait):
+        if isinstance(step, ir.WaitGroup):
             done = state.storing if step.queue == "store" else frozenset()
             state = replace(state, storing=state.storing - done) if not step.pending else state
             return (step,), state.having((*accesses, *done))
@@ -138,7 +138,7 @@ class _Placer:
                 self._parted[step] = _reads_first(step)
             return self._body(self._parted[step], state)
         before, state = self._before(accesses, state, self._releases_stores((step,)))
-        if isinstance(step, ir.Barrier | ir.Arrive | ir.Await | ir.Fence):
+        if isinstance(step, ir.Barrier | ir.Arrive | ir.MbarrierWait | ir.Fence):
             placed, state = self._synchronisation(step, state)
             return (*before, *placed), state
         if isinstance(step, ir.Copy) and step.via == "tma":
@@ -169,12 +169,14 @@ class _Placer:
 
     def _synchronisation(self, step: Statement, state: _State) -> tuple[Body, _State]:
         facts, count = self._facts, self._thread.high + 1
-        if isinstance(step, ir.Await) and facts.arrives_after_copies and facts.async_tiles:
+        if isinstance(step, ir.MbarrierWait) and facts.arrives_after_copies and facts.async_tiles:
             return (step, ir.Fence("proxy")), state
         is_named = isinstance(step, ir.Barrier) and step.name is not None
-        if isinstance(step, ir.Await | ir.Fence) or (facts.has_channels and (is_named or isinstance(step, ir.Arrive))):
+        if isinstance(step, ir.MbarrierWait | ir.Fence) or (
+            facts.has_channels and (is_named or isinstance(step, ir.Arrive))
+        ):
             return (step,), state
-        if isinstance(step, ir.Barrier) and step.among == "warp" and count > facts.context.chip.warp:
+        if isinstance(step, ir.Barrier) and step.scope == "warp" and count > facts.context.chip.warp:
             return (step,), state
         joins_all = isinstance(step, ir.Barrier) and step.wait and step.threads in (None, count)
         return (*self._fence(state), step), replace(state, recent=frozenset()) if joins_all else state
@@ -186,12 +188,16 @@ class _Placer:
         """All threads must reach a role, or a barrier among blocks, even where that is not proved."""
         if not self._diverges(step) or walk.contains([step], ir.TileOp, ir.Role):
             return False
-        return not any(barrier.among in ("cluster", "grid") for barrier in walk.find([step], ir.Barrier))
+        return not any(barrier.scope in ("cluster", "grid") for barrier in walk.find([step], ir.Barrier))
 
     def _compound(self, step: ir.If | ir.For | ir.While, state: _State) -> tuple[Body, _State]:
         everything, releases = self._hazards.within((step,), self._thread), self._releases_stores((step,))
         inside = step.body + getattr(step, "otherwise", ())
-        if not everything and not releases and not walk.contains(inside, ir.Barrier, ir.Wait, ir.Arrive, ir.Await):
+        if (
+            not everything
+            and not releases
+            and not walk.contains(inside, ir.Barrier, ir.WaitGroup, ir.Arrive, ir.MbarrierWait)
+        ):
             return (step,), state
         apart = self._is_apart(step)
         fixed = isinstance(step, ir.While) or effects.jumps_out(inside)
@@ -258,7 +264,7 @@ class _Placer:
             yield replace(role, body=_Placer(self._facts, role.thread).role(role.body))
 
 
-_LANDED: Body = ir.Wait("store", landed=True), ir.Fence("global_proxy")
+_LANDED: Body = ir.WaitGroup("store", landed=True), ir.Fence("global_proxy")
 
 
 def _publishes(step: Statement) -> bool:
@@ -266,7 +272,9 @@ def _publishes(step: Statement) -> bool:
 
 
 def _is_queue(step: Statement) -> bool:
-    return isinstance(step, ir.Wait | ir.Commit | ir.Expect) or (isinstance(step, ir.Fence) and not _publishes(step))
+    return isinstance(step, ir.WaitGroup | ir.Commit | ir.ExpectTx) or (
+        isinstance(step, ir.Fence) and not _publishes(step)
+    )
 
 
 def _is_return(step: Statement) -> bool:
@@ -302,9 +310,9 @@ def _is_vector(step: Statement) -> bool:
 
 
 def _is_for_all(step: Statement) -> bool:
-    is_barrier = isinstance(step, ir.Barrier) and step.among == "block" and step.name is None
+    is_barrier = isinstance(step, ir.Barrier) and step.scope == "block" and step.name is None
     is_fence = isinstance(step, ir.Fence) and step.kind in ("proxy", "global_proxy")
-    return is_barrier or is_fence or (isinstance(step, ir.Wait) and step.queue == "store")
+    return is_barrier or is_fence or (isinstance(step, ir.WaitGroup) and step.queue == "store")
 
 
 def _count_barriers(step: Statement) -> int:

@@ -90,13 +90,13 @@ class Hazards:
             for inner in walk.statements(step.body):
                 for access in self._per_thread(inner, step.vars, step.layout):
                     yield replace(access, owner=None) if by_warps else access
-        elif isinstance(step, ir.TileOp | ir.Wait):
-            is_async = step.queue == "gemm" if isinstance(step, ir.Wait) else step.ordering().proxy == "async"
+        elif isinstance(step, ir.TileOp | ir.WaitGroup):
+            is_async = step.queue == "gemm" if isinstance(step, ir.WaitGroup) else step.ordering().proxy == "async"
             read, written = walk.own_effects(step)
             yield from (Access(region, False, is_async=is_async) for region in read)
-            for region in written:  # each warp guards its own part of a relay
+            for region in written:  # each warp guards its own part of a staging buffer
                 is_private = isinstance(step, ir.Copy) and (
-                    region.buffer is step.relay or region.buffer.scope == "global"
+                    region.buffer is step.staging_buffer or region.buffer.scope == "global"
                 )
                 yield Access(region, True, "private" if is_private else None, is_async)
         else:

@@ -8,7 +8,7 @@ from smalti import ir
 from smalti.compiler.analysis import effects
 from smalti.compiler.layout import FragmentLayout
 from smalti.compiler.lowering.matrices import lower_matrix_moves
-from smalti.compiler.lowering.memory import Memory, Team
+from smalti.compiler.lowering.memory import Memory, ThreadGroup
 from smalti.compiler.lowering.vectors import LONGEST, vectorise
 from smalti.ir import Body, Buffer, Expr, Statement, Var, build, values, walk
 
@@ -41,21 +41,21 @@ class Step(walk.Rewriter):
         return (replace(statement, buffer=self.buffer(statement.buffer), indices=element, value=value),)
 
 
-def lower_parallel(loop: ir.Parallel, team: Team, memory: Memory) -> Body:
+def lower_parallel(loop: ir.Parallel, group: ThreadGroup, memory: Memory) -> Body:
     layout = loop.layout
     assert isinstance(layout, FragmentLayout)
     scopes = {buffer.scope for buffer in effects.touches(loop)}
-    active, first = values.less(team.thread, layout.thread_count), layout.is_first_replica(team.thread)
+    active, first = values.less(group.thread, layout.thread_count), layout.is_first_replica(group.thread)
     if not any(buffer.scope == "fragment" for buffer in effects.writes(loop)):
         active, first = values.all_of((active, first)), ir.TRUE
-    moves = lower_matrix_moves(loop, team, memory, lambda thread, register: Step(loop, thread, register, memory))
+    moves = lower_matrix_moves(loop, group, memory, lambda thread, register: Step(loop, thread, register, memory))
     if moves is not None:
         return build.when(active, moves)
     length = math.gcd(layout.registers[0].extent, LONGEST) if layout.registers and scopes & {"global", "shared"} else 1
 
     def run(number: Expr) -> Body:
         lane = Var.ranging("v", length)
-        step = Step(loop, team.thread, number * length + lane, memory)
+        step = Step(loop, group.thread, number * length + lane, memory)
         body = build.when(layout.holds(step.point), _once(step(loop.body), first))
         return vectorise(walk.located(body, loop.span), lane, memory)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from smalti import ir
 from smalti.compiler.layout import FragmentLayout, placed
-from smalti.compiler.lowering.memory import Memory, Team
+from smalti.compiler.lowering.memory import Memory, ThreadGroup
 from smalti.compiler.targets import Chip
 from smalti.ir import Body, Expr, Index, Region, Var, build, index, walk
 
@@ -18,7 +18,7 @@ _WORD = 4
 
 
 def lower_matrix_moves(
-    loop: ir.Parallel, team: Team, memory: Memory, step_at: Callable[[Expr, Expr], walk.Rewriter]
+    loop: ir.Parallel, group: ThreadGroup, memory: Memory, step_at: Callable[[Expr, Expr], walk.Rewriter]
 ) -> Body | None:
     """`step_at(thread, register)` rewrites for that step. None means that the loop does not suit."""
     layout, sides = loop.layout, _sides(loop, memory.chip)
@@ -46,16 +46,16 @@ def lower_matrix_moves(
         transposed = True
     else:
         return None
-    count, lane = math.gcd(words, 4), team.thread % _WARP
+    count, lane = math.gcd(words, 4), group.thread % _WARP
     held = memory.registers("moved", tile.dtype, count * packed)
 
     def move(number: Expr) -> Body:
         named = (0, lane % 8 // 2, lane % 2) if transposed else (lane % 8, 0, 0)
-        start = offset(team.thread // _WARP, named[0], named[1], number * count + lane // 8 % count, named[2])
+        start = offset(group.thread // _WARP, named[0], named[1], number * count + lane // 8 % count, named[2])
         shared, local = Region.at(memory.flat(tile.buffer), start, count=4 * packed), Region.whole(held)
 
         def hand_over(at: Expr) -> Body:
-            step = step_at(team.thread, number * count * packed + at)
+            step = step_at(group.thread, number * count * packed + at)
             if not loading:
                 return (build.store(held, (at,), step(store.value)),)
             step.known[load] = build.load(held, at)

@@ -14,12 +14,12 @@ _UNROLLED = 256  # steps: a loop that indexes registers is unrolled up to this l
 
 
 @dataclass(frozen=True, slots=True)
-class Team:
+class ThreadGroup:
     """The threads that run a statement together."""
 
     thread: Expr
     count: int
-    warp: Expr  # within the team, in a form that the hardware's compiler knows to be the same in all lanes
+    warp: Expr  # within the group, in a form that the hardware's compiler knows to be the same in all lanes
 
 
 class Memory:
@@ -125,7 +125,7 @@ class Flattener(walk.Rewriter):
     @staticmethod
     def _kind(loop: ir.For) -> ir.LoopKind:
         if loop.kind in ("blocks", "rolled") or (
-            loop.kind == "serial" and walk.contains(loop.body, ir.Wgmma, ir.Await)
+            loop.kind == "serial" and walk.contains(loop.body, ir.Wgmma, ir.MbarrierWait)
         ):
             return "rolled"
         read, written = walk.effects(*loop.body)

@@ -7,7 +7,7 @@ from smalti.compiler.analysis.gemms import tiling_of
 from smalti.compiler.layout import FragmentLayout
 from smalti.compiler.layout.shared import PERIOD
 from smalti.compiler.lowering.loops import lower_parallel
-from smalti.compiler.lowering.memory import Memory, Team
+from smalti.compiler.lowering.memory import Memory, ThreadGroup
 from smalti.compiler.targets import tensor_cores
 from smalti.compiler.targets.tensor_cores import GROUP_WARPS, ROWS
 from smalti.ir import Body, Buffer, Expr, Index, Matrix, Region, Statement, Var, build, index, values
@@ -17,13 +17,13 @@ _UNIT = 16  # a descriptor counts in these many bytes
 _WINDOW = 1 << 18  # the addresses that a descriptor can hold; above them lies the block's place in its cluster
 
 
-def lower_gemm(gemm: ir.Gemm, team: Team, memory: Memory) -> Body:
+def lower_gemm(gemm: ir.Gemm, group: ThreadGroup, memory: Memory) -> Body:
     tiling = tiling_of(gemm)
-    takes_part = values.less(team.warp, tiling.warps_m * tiling.warps_n)
+    takes_part = values.less(group.warp, tiling.warps_m * tiling.warps_n)
     counted = [ir.Commit("gemm")] * (memory.chip.wgmma and not gemm.wait)  # a later wait counts groups, even empty ones
     if tiling.instruction != "wgmma":
-        return *build.when(takes_part, _mma(gemm, team, memory)), *counted
-    return build.when(takes_part, _wgmma(gemm, team, memory), counted)
+        return *build.when(takes_part, _mma(gemm, group, memory)), *counted
+    return build.when(takes_part, _wgmma(gemm, group, memory), counted)
 
 
 def pins(regions: tuple[Region, ...]) -> Iterator[Statement]:
@@ -31,22 +31,22 @@ def pins(regions: tuple[Region, ...]) -> Iterator[Statement]:
     return (ir.Pin(Region.whole(buffer)) for buffer in fragments)
 
 
-def _wgmma(gemm: ir.Gemm, team: Team, memory: Memory) -> Iterator[Statement]:
-    tiling, dtype = tiling_of(gemm), gemm.left.buffer.dtype
+def _wgmma(gemm: ir.Gemm, group: ThreadGroup, memory: Memory) -> Iterator[Statement]:
+    tiling, dtype = tiling_of(gemm), gemm.a.buffer.dtype
     depth, chunk = tensor_cores.depth(dtype), tiling.chunk
-    top = team.warp % tiling.warps_m // GROUP_WARPS * GROUP_WARPS * ROWS
-    edge = team.warp // tiling.warps_m % tiling.warps_n * tiling.columns
+    top = group.warp % tiling.warps_m // GROUP_WARPS * GROUP_WARPS * ROWS
+    edge = group.warp // tiling.warps_m % tiling.warps_n * tiling.columns
 
     def one(step: Expr, strip: Expr, piece: Expr) -> Body:
         row, k, column = strip * tiling.warps_m * ROWS, step * depth, piece * chunk
         left: ir.Descriptor | Region
-        if gemm.left.buffer.scope == "fragment":
-            left = memory.run(gemm.left.buffer, (row, k), depth // 2)
+        if gemm.a.buffer.scope == "fragment":
+            left = memory.run(gemm.a.buffer, (row, k), depth // 2)
         else:
-            left = _descriptor(gemm.left, gemm.left.element(top + row, k), 1, memory)
-        right = _descriptor(gemm.right, gemm.right.element(k, edge + column), 0, memory)
+            left = _descriptor(gemm.a, gemm.a.element(top + row, k), 1, memory)
+        right = _descriptor(gemm.b, gemm.b.element(k, edge + column), 0, memory)
         keep = values.any_of((values.less(0, step), values.negate(gemm.clear)))
-        return (ir.Wgmma(left, right, memory.run(gemm.total.buffer, (row, column), chunk // 2), keep),)
+        return (ir.Wgmma(left, right, memory.run(gemm.accumulator.buffer, (row, column), chunk // 2), keep),)
 
     def layer(step: Expr) -> Body:
         pieces = tiling.columns // chunk
@@ -54,10 +54,10 @@ def _wgmma(gemm: ir.Gemm, team: Team, memory: Memory) -> Iterator[Statement]:
 
     yield from pins(gemm.effects().reads)
     yield ir.Fence("gemm")
-    yield from build.repeat("k", gemm.left.shape[1] // depth, layer)
+    yield from build.repeat("k", gemm.a.shape[1] // depth, layer)
     yield ir.Commit("gemm")
     if gemm.wait:
-        yield ir.Wait("gemm")
+        yield ir.WaitGroup("gemm")
         yield from pins(gemm.effects().writes)
 
 
@@ -71,22 +71,22 @@ def _descriptor(operand: Matrix, corner: tuple[Expr, ...], k: int, memory: Memor
     return ir.Descriptor(low, PERIOD * layout.swizzle // _UNIT | _SWIZZLE_MODES[layout.swizzle] << 30, flat, transposed)
 
 
-def _mma(gemm: ir.Gemm, team: Team, memory: Memory) -> Iterator[Statement]:
-    tiling, total = tiling_of(gemm), gemm.total.buffer
-    depth, width = tensor_cores.depth(gemm.left.buffer.dtype), tiling.narrowest
+def _mma(gemm: ir.Gemm, group: ThreadGroup, memory: Memory) -> Iterator[Statement]:
+    tiling, total = tiling_of(gemm), gemm.accumulator.buffer
+    depth, width = tensor_cores.depth(gemm.a.buffer.dtype), tiling.narrowest
     tiles = tiling.columns // width
 
     def layer(step: Expr) -> Iterator[Statement]:
-        left, k = gemm.left.buffer, step * depth
+        left, k = gemm.a.buffer, step * depth
         if left.scope != "fragment":
-            left, moves = _fetch(gemm.left, 1, k, tiling.left(left.dtype, depth), team, memory)
+            left, moves = _fetch(gemm.a, 1, k, tiling.left(left.dtype, depth), group, memory)
             yield from moves
-        right, moves = _fetch(gemm.right, 0, k, tiling.right(gemm.right.buffer.dtype), team, memory)
+        right, moves = _fetch(gemm.b, 0, k, tiling.right(gemm.b.buffer.dtype), group, memory)
         yield from moves
 
         def one(part: Expr) -> Body:
             row, column, zero = part // tiles * tiling.warps_m * ROWS, part % tiles * width, index.lift(0)
-            a = memory.run(left, (row, k if left is gemm.left.buffer else zero), ROWS * depth // tiling.lanes)
+            a = memory.run(left, (row, k if left is gemm.a.buffer else zero), ROWS * depth // tiling.lanes)
             b = memory.run(right, (zero, column), depth * width // tiling.lanes)
             return (ir.Mma(a, b, memory.run(total, (row, column), ROWS * width // tiling.lanes)),)
 
@@ -94,11 +94,11 @@ def _mma(gemm: ir.Gemm, team: Team, memory: Memory) -> Iterator[Statement]:
 
     registers = memory.flat(total)
     yield from build.when(gemm.clear, build.repeat("r", registers.count, lambda at: [build.store(registers, (at,), 0)]))
-    yield from build.repeat("k", -(-gemm.left.shape[1] // depth), layer)
+    yield from build.repeat("k", -(-gemm.a.shape[1] // depth), layer)
 
 
 def _fetch(
-    operand: Matrix, k: int, start: Index, layout: FragmentLayout, team: Team, memory: Memory
+    operand: Matrix, k: int, start: Index, layout: FragmentLayout, group: ThreadGroup, memory: Memory
 ) -> tuple[Buffer, Body]:
     """Load one instruction's depth of a shared operand, whose dimension `k` is padded with zeros."""
     held = build.allocate(f"{operand.buffer.name}_held", operand.buffer.dtype, layout.shape, "fragment")
@@ -111,7 +111,7 @@ def _fetch(
         return (build.store(held, point, values.select(inside, value, values.const(0, held.dtype))),)
 
     registers = memory.flat(held)
-    moves = lower_parallel(build.parallel(layout.shape, step, layout), team, memory)
+    moves = lower_parallel(build.parallel(layout.shape, step, layout), group, memory)
     if operand.rounds:
         moves += build.repeat(
             "r", registers.count, lambda at: [build.store(registers, (at,), values.tf32(build.load(registers, at)))]

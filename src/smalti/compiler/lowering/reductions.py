@@ -9,7 +9,7 @@ from smalti import ir
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.resources import fragment_layout
 from smalti.compiler.layout import FragmentLayout, SharedLayout, placed
-from smalti.compiler.lowering.memory import Memory, Team
+from smalti.compiler.lowering.memory import Memory, ThreadGroup
 from smalti.compiler.prepare.operands import combine
 from smalti.ir import Body, Expr, Region, Statement, Var, build, values, walk
 
@@ -48,7 +48,7 @@ def exchange_between_warps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     return replace(kernel, body=walk.transform(kernel.body, split), layouts=layouts)
 
 
-def lower_reduce(reduction: ir.Reduce, team: Team, memory: Memory) -> Body:
+def lower_reduce(reduction: ir.Reduce, group: ThreadGroup, memory: Memory) -> Body:
     source, target = reduction.source.buffer, reduction.target.buffer
     spread, result = memory.fragment(source), memory.fragment(target)
     values_in, results, dtype = memory.flat(source), memory.flat(target), target.dtype
@@ -61,7 +61,7 @@ def lower_reduce(reduction: ir.Reduce, team: Team, memory: Memory) -> Body:
         if reduction.absolute and dtype.kind in ("int", "float"):
             value = values.apply("abs", (value,), dtype)
         slot = result.register_of(spread.coordinates(0, register))
-        return build.when(spread.holds(spread.coordinates(team.thread, register)), [take_in(slot, value)])
+        return build.when(spread.holds(spread.coordinates(group.thread, register)), [take_in(slot, value)])
 
     def from_lanes(slot: Expr) -> Iterator[Statement]:
         for distance in _lane_distances(spread, reduction.dim, memory.chip.warp):
@@ -77,7 +77,7 @@ def lower_reduce(reduction: ir.Reduce, team: Team, memory: Memory) -> Body:
     if result != spread.reduced(reduction.dim, 1):
         body += build.repeat("r", result.register_count, from_lanes)
     warps = -(-spread.thread_count // memory.chip.warp)
-    return build.when(values.less(team.thread, warps * memory.chip.warp), body)
+    return build.when(values.less(group.thread, warps * memory.chip.warp), body)
 
 
 def _lane_distances(layout: FragmentLayout, dim: int, warp: int) -> Iterator[int]:

@@ -8,7 +8,7 @@ from smalti import ir
 from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.lowering.loops import lower_parallel
-from smalti.compiler.lowering.memory import Flattener, Memory, Team
+from smalti.compiler.lowering.memory import Flattener, Memory, ThreadGroup
 from smalti.compiler.lowering.products import lower_gemm, pins
 from smalti.compiler.lowering.reductions import lower_reduce
 from smalti.compiler.lowering.tma import lower_tma
@@ -20,7 +20,7 @@ from smalti.ir import Body, Statement, Var, build, index, values, walk
 def lower_to_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     memory, width = Memory(kernel, context), context.chip.warp
     warp = Var.ranging("warp", -(-kernel.threads // width))
-    body = tuple(_Lowerer(kernel, memory).body(kernel.body, Team(kernel.thread, kernel.threads, warp), 0))
+    body = tuple(_Lowerer(kernel, memory).body(kernel.body, ThreadGroup(kernel.thread, kernel.threads, warp), 0))
     body = Flattener(memory)((*_start(kernel, body, context), *body))
     if warp in walk.free_vars(body):  # a value that came through a shuffle is known to be the same in all lanes
         body = (ir.Shuffle(warp, "index", kernel.thread // width, index.lift(0), width, span=kernel.span), *body)
@@ -54,16 +54,16 @@ class _Lowerer:
         self._free = [name for name in range(1, memory.chip.named_barriers) if name not in taken]
         self._names: dict[tuple[int, int], int] = {}
 
-    def body(self, body: Body, team: Team, first: int) -> Iterator[Statement]:
-        """`first` is the team's first thread in the block."""
+    def body(self, body: Body, group: ThreadGroup, first: int) -> Iterator[Statement]:
+        """`first` is the group's first thread in the block."""
         for is_role, run in itertools.groupby(body, lambda step: isinstance(step, ir.Role)):
             if is_role:
-                yield from self._roles([step for step in run if isinstance(step, ir.Role)], team, first)
+                yield from self._roles([step for step in run if isinstance(step, ir.Role)], group, first)
             else:
                 for step in run:
-                    yield from walk.located(self._step(step, team, first), step.span)
+                    yield from walk.located(self._step(step, group, first), step.span)
 
-    def _roles(self, roles: list[ir.Role], team: Team, first: int) -> Body:
+    def _roles(self, roles: list[ir.Role], group: ThreadGroup, first: int) -> Body:
         """Roles with no thread in common become one if-else chain, the only form in which setmaxnreg takes effect."""
         members: set[int] = set()
         chain: list[ir.Role] = []
@@ -75,53 +75,53 @@ class _Lowerer:
             chain.append(role)
         result: Body = ()
         for role in reversed(chain):
-            condition, body = self._role(role, team, first)
-            is_rest = role is chain[-1] and len(members) == team.count
+            condition, body = self._role(role, group, first)
+            is_rest = role is chain[-1] and len(members) == group.count
             result = walk.located(body if is_rest else build.when(condition, body, result), role.span)
-        return result + (self._roles(roles[len(chain) :], team, first) if len(chain) < len(roles) else ())
+        return result + (self._roles(roles[len(chain) :], group, first) if len(chain) < len(roles) else ())
 
-    def _role(self, role: ir.Role, team: Team, first: int) -> tuple[ir.Expr, Body]:
+    def _role(self, role: ir.Role, group: ThreadGroup, first: int) -> tuple[ir.Expr, Body]:
         width = self._memory.chip.warp
         if role.count < width:
-            inner = self.body(role.body, Team(index.lift(0), 1, index.lift(0)), first + role.first)
-            return values.equal(team.thread, role.first), walk.substitute(tuple(inner), {role.thread: 0})
+            inner = self.body(role.body, ThreadGroup(index.lift(0), 1, index.lift(0)), first + role.first)
+            return values.equal(group.thread, role.first), walk.substitute(tuple(inner), {role.thread: 0})
         start, warp = role.first // width, Var.ranging("warp", role.count // width)
-        body = tuple(self.body(role.body, Team(role.thread, role.count, warp), first + role.first))
+        body = tuple(self.body(role.body, ThreadGroup(role.thread, role.count, warp), first + role.first))
         used = walk.free_vars(body)
-        names = ir.Let(role.thread, team.thread - role.first), ir.Let(warp, team.warp - start)
-        return values.within(team.warp, start + role.count // width, start), (
+        names = ir.Let(role.thread, group.thread - role.first), ir.Let(warp, group.warp - start)
+        return values.within(group.warp, start + role.count // width, start), (
             *(x for x in names if x.var in used),
             *body,
         )
 
-    def _step(self, step: Statement, team: Team, first: int) -> Body:
+    def _step(self, step: Statement, group: ThreadGroup, first: int) -> Body:
         memory = self._memory
         if isinstance(step, ir.Copy):
             return (
-                lower_tma(step, team, memory)
+                lower_tma(step, group, memory)
                 if step.via == "tma"
-                else lower_parallel(build.as_loop(step), team, memory)
+                else lower_parallel(build.as_loop(step), group, memory)
             )
         if isinstance(step, ir.Parallel):
-            return lower_parallel(step, team, memory)
+            return lower_parallel(step, group, memory)
         if isinstance(step, ir.Gemm):
-            return lower_gemm(step, team, memory)
+            return lower_gemm(step, group, memory)
         if isinstance(step, ir.Reduce):
-            return lower_reduce(step, team, memory)
-        if isinstance(step, ir.Wait):
+            return lower_reduce(step, group, memory)
+        if isinstance(step, ir.WaitGroup):
             finished = pins(step.reads + step.writes) if step.queue == "gemm" else ()
             return replace(step, reads=(), writes=()), *finished
-        if isinstance(step, ir.Barrier) and step.among == "block" and step.name is None:
-            return self._barrier(step, team, first)
-        if isinstance(step, ir.Barrier) and step.among == "grid" and effects.has_added_roles(self._kernel.body):
-            return (replace(step, name=index.lift(self._name(step, team, first)), threads=team.count),)
+        if isinstance(step, ir.Barrier) and step.scope == "block" and step.name is None:
+            return self._barrier(step, group, first)
+        if isinstance(step, ir.Barrier) and step.scope == "grid" and effects.has_added_roles(self._kernel.body):
+            return (replace(step, name=index.lift(self._name(step, group, first)), threads=group.count),)
         if isinstance(step, ir.SetRegisters) and not memory.chip.set_registers:
             return ()
         if isinstance(step, ir.For) and step.kind == "vector" and not walk.contains(step.body, ir.Jump):
             return self._vector_loop(step)
         if isinstance(step, ir.Store) and step.asynchronous:
             return vectorise((step,), Var.ranging("v", 1), memory)
-        return (walk.with_bodies(step, lambda inner: self.body(inner, team, first)),)
+        return (walk.with_bodies(step, lambda inner: self.body(inner, group, first)),)
 
     def _vector_loop(self, loop: ir.For) -> Body:
         count = loop.stop - loop.start
@@ -134,19 +134,19 @@ class _Lowerer:
 
         return build.repeat("r", count // length, run, "unrolled" if isinstance(count, ir.Const) else "serial")
 
-    def _barrier(self, barrier: ir.Barrier, team: Team, first: int) -> Body:
-        if team.count == self._kernel.threads:
+    def _barrier(self, barrier: ir.Barrier, group: ThreadGroup, first: int) -> Body:
+        if group.count == self._kernel.threads:
             return (barrier,)
-        if team.count <= self._memory.chip.warp:
-            return (ir.Barrier("warp"),) if team.count > 1 else ()
-        return (ir.Barrier("block", index.lift(self._name(barrier, team, first)), team.count),)
+        if group.count <= self._memory.chip.warp:
+            return (ir.Barrier("warp"),) if group.count > 1 else ()
+        return (ir.Barrier("block", index.lift(self._name(barrier, group, first)), group.count),)
 
-    def _name(self, barrier: ir.Barrier, team: Team, first: int) -> int:
+    def _name(self, barrier: ir.Barrier, group: ThreadGroup, first: int) -> int:
         """The named barrier of a role."""
-        if (first, team.count) not in self._names:
+        if (first, group.count) not in self._names:
             if not self._free:
                 raise CompileError(
                     "this kernel needs more named barriers than the chip has", barrier.span, "Use fewer roles."
                 )
-            self._names[first, team.count] = self._free.pop()
-        return self._names[first, team.count]
+            self._names[first, group.count] = self._free.pop()
+        return self._names[first, group.count]

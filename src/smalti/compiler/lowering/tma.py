@@ -7,17 +7,17 @@ from dataclasses import replace
 from smalti import ir
 from smalti.compiler.analysis import boxes
 from smalti.compiler.analysis.boxes import Boxes
-from smalti.compiler.analysis.staging import relay_boxes, warp_tiling
+from smalti.compiler.analysis.staging import staged_boxes, warp_tiling
 from smalti.compiler.lowering.loops import lower_parallel
-from smalti.compiler.lowering.memory import Memory, Team
+from smalti.compiler.lowering.memory import Memory, ThreadGroup
 from smalti.compiler.targets import Tiling
 from smalti.compiler.targets.tensor_cores import ROWS
 from smalti.ir import Body, Expr, Region, Statement, build, index, values
 
 
-def lower_tma(copy: ir.Copy, team: Team, memory: Memory) -> Body:
-    if copy.relay:
-        return _relayed(copy, copy.relay, team, memory)
+def lower_tma(copy: ir.Copy, group: ThreadGroup, memory: Memory) -> Body:
+    if copy.staging_buffer:
+        return _staged_store(copy, copy.staging_buffer, group, memory)
     plan = boxes.of_copy(copy, memory.kernel, copy.multicast)
     assert isinstance(plan, Boxes)
     share = math.prod(plan.counts) // copy.multicast
@@ -33,10 +33,10 @@ def lower_tma(copy: ir.Copy, team: Team, memory: Memory) -> Body:
 
     if copy.barrier and copy.source.buffer.scope == "global":
         size = math.prod(copy.target.shape) * copy.target.buffer.dtype.bytes
-        body = ir.Expect(copy.barrier, index.lift(size)), *build.repeat("box", share, load)
+        body = ir.ExpectTx(copy.barrier, index.lift(size)), *build.repeat("box", share, load)
     else:
         body = *build.repeat("box", share, store), ir.Commit("store")
-    return build.when(values.equal(team.thread, 0), body)
+    return build.when(values.equal(group.thread, 0), body)
 
 
 def _place(
@@ -48,25 +48,30 @@ def _place(
     return plan.corner(tensor.element(offsets)), Region.at(memory.flat(tile.buffer), start, count=math.prod(plan.box))
 
 
-def _relayed(copy: ir.Copy, relay: ir.Buffer, team: Team, memory: Memory) -> Body:
+def _staged_store(copy: ir.Copy, staging_buffer: ir.Buffer, group: ThreadGroup, memory: Memory) -> Body:
     """Each warp sends its own strips of an accumulator, a box at a time, so no warp waits for another."""
     total = copy.source.buffer
-    tiling, plan = warp_tiling(memory.fragment(total)), relay_boxes(copy, relay, memory.shared(relay))
+    tiling, plan = (
+        warp_tiling(memory.fragment(total)),
+        staged_boxes(copy, staging_buffer, memory.shared(staging_buffer)),
+    )
     assert tiling and isinstance(plan, Boxes)
-    _, slots, _, width = relay.extents
-    lane = team.thread % memory.chip.warp
-    one_warp, leads = Team(lane, memory.chip.warp, index.lift(0)), values.equal(lane, 0)
+    _, slots, _, width = staging_buffer.extents
+    lane = group.thread % memory.chip.warp
+    one_warp, leads = ThreadGroup(lane, memory.chip.warp, index.lift(0)), values.equal(lane, 0)
     across, box = tiling.columns // width, (index.lift(ROWS), index.lift(width))
 
     def send(number: Expr) -> Iterator[Statement]:
         row, column = number // across * tiling.warps_m * ROWS, number % across * width
-        tile = Region(relay, (team.warp, number % slots, index.lift(0), index.lift(0)), (index.lift(1),) * 2 + box)
+        tile = Region(
+            staging_buffer, (group.warp, number % slots, index.lift(0), index.lift(0)), (index.lift(1),) * 2 + box
+        )
         # Every warp has the same registers for its box as the first warp has for its own.
         filling = ir.Copy(Region(total, (row, column), box), tile, layout=Tiling((ROWS, width), 1, 1).total())
         corner = copy.target.element(
-            (row + team.warp % tiling.warps_m * ROWS, column + team.warp // tiling.warps_m * tiling.columns)
+            (row + group.warp % tiling.warps_m * ROWS, column + group.warp // tiling.warps_m * tiling.columns)
         )
-        yield from build.when(leads, [ir.Wait("store", slots - 1)])
+        yield from build.when(leads, [ir.WaitGroup("store", slots - 1)])
         yield ir.Barrier("warp")
         yield from lower_parallel(build.as_loop(replace(filling, span=copy.span)), one_warp, memory)
         yield ir.Fence("proxy")
@@ -74,5 +79,5 @@ def _relayed(copy: ir.Copy, relay: ir.Buffer, team: Team, memory: Memory) -> Bod
         sent = ir.TensorStore(plan.map, *_place(plan, 0, replace(copy.target, start=corner), tile, memory))
         yield from build.when(leads, [sent, ir.Commit("store")])
 
-    active = values.less(team.warp, tiling.warps_m * tiling.warps_n)
+    active = values.less(group.warp, tiling.warps_m * tiling.warps_n)
     return build.when(active, build.repeat("box", tiling.strips * across, send))

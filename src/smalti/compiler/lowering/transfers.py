@@ -18,7 +18,7 @@ def choose_transfers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     def choose(step: Statement) -> Body | None:
         if isinstance(step, ir.Store) and step.asynchronous and not context.chip.async_copy:
             return (replace(step, asynchronous=False),)
-        if not isinstance(step, ir.Copy) or step.relay:
+        if not isinstance(step, ir.Copy) or step.staging_buffer:
             return None
         if step.via == "async" and not context.chip.async_copy:
             return (replace(step, via="threads"),)
@@ -31,7 +31,7 @@ def choose_transfers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             obstacle = obstacle or ("" if step in lone else "the kernel touches or releases those elements later")
             if not context.chooses("tma_store", step.span, "this tile leaves by TMA", illegal=obstacle):
                 return None
-            return replace(step, via="tma"), *[ir.Wait("store")] * by_hand
+            return replace(step, via="tma"), *[ir.WaitGroup("store")] * by_hand
         if obstacle:
             context.fallback("tma", step.span, f"threads do this copy in place of TMA: {obstacle}")
             return replace(step, via="threads", barrier=None), ir.Barrier()
@@ -46,9 +46,9 @@ def _complete_waits(body: Body, role: Body | None, context: Context) -> Iterator
     """A wait that names nothing may complete any of its role's asynchronous work."""
     role = body if role is None else role
     for step in body:
-        if isinstance(step, ir.Wait | ir.Commit) and not _has_queue(step.queue, context):
+        if isinstance(step, ir.WaitGroup | ir.Commit) and not _has_queue(step.queue, context):
             continue
-        if isinstance(step, ir.Wait) and not step.reads + step.writes and step.queue != "store":
+        if isinstance(step, ir.WaitGroup) and not step.reads + step.writes and step.queue != "store":
             started = [each for each in walk.statements(role) if _queue(each) == step.queue]
             read, written = walk.effects(*started)
             step = replace(step, reads=_whole(read), writes=_whole(written))

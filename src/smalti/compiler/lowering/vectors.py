@@ -114,7 +114,7 @@ class _Vectoriser:
     def _adds_in_vectors(self, atomic: Statement) -> bool:
         assert isinstance(atomic, ir.Atomic)
         suits = atomic.buffer.scope == "global" and atomic.buffer.dtype in (FLOAT32, FLOAT16, BFLOAT16)
-        is_plain = (atomic.operation, atomic.order, atomic.reach, atomic.result) == ("add", "relaxed", "device", None)
+        is_plain = (atomic.operation, atomic.order, atomic.scope, atomic.result) == ("add", "relaxed", "device", None)
         return suits and is_plain and self._memory.chip.vector_atomics
 
     def _is_harmless(self, load: ir.Load) -> bool:

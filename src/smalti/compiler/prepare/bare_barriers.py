@@ -38,7 +38,7 @@ def join_bare_barriers(kernel: ir.Kernel) -> ir.Kernel:
 
 
 def _is_bare(step: ir.Statement) -> bool:
-    return isinstance(step, ir.Barrier) and step.is_bare and step.among == "block"
+    return isinstance(step, ir.Barrier) and step.is_bare and step.scope == "block"
 
 
 def _masks(body: Body, thread: Var, mask: NDArray[np.bool_]) -> Iterator[NDArray[np.bool_]]:

@@ -22,9 +22,9 @@ def protect_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     is_full = "operands" in context.dropped
     for gemm in products:
         how = "copied in each step" if is_full else "in shared memory"
-        context.fallback("operands", gemm.span, f"{gemm.left.buffer.name} is {how}: ptxas may overwrite a kept operand")
+        context.fallback("operands", gemm.span, f"{gemm.a.buffer.name} is {how}: ptxas may overwrite a kept operand")
     if not is_full:
-        moved = {gemm.left.buffer.root: replace(gemm.left.buffer.root, scope="shared") for gemm in products}
+        moved = {gemm.a.buffer.root: replace(gemm.a.buffer.root, scope="shared") for gemm in products}
         return replace(kernel, body=walk.rename(kernel.body, moved))
 
     def refresh(gemm: Statement) -> Body | None:
@@ -37,15 +37,15 @@ def _with_kept_operands(kernel: ir.Kernel) -> Iterator[ir.Gemm]:
     liveness = functools.cache(lambda: Liveness(kernel.body))
     for loop in (step for step in walk.statements(kernel.body) if isinstance(step, ir.For | ir.While)):
         for gemm in walk.find(loop.body, ir.Gemm):
-            left = gemm.left.buffer.root
-            if left.scope == "fragment" and gemm.left.shape[0] >= GROUP_WARPS * ROWS:
+            left = gemm.a.buffer.root
+            if left.scope == "fragment" and gemm.a.shape[0] >= GROUP_WARPS * ROWS:
                 if left in liveness().after[gemm] & liveness().after[loop.body[-1]]:
                     yield gemm
 
 
 def _from_a_copy(gemm: ir.Gemm, thread: Var) -> Body:
     """Each thread reads its own number back through a shuffle, which no compiler sees through or hoists."""
-    left, echo = gemm.left, Var("echo", thread.dtype)
+    left, echo = gemm.a, Var("echo", thread.dtype)
     fresh = build.allocate(f"{left.buffer.name}_fresh", left.buffer.dtype, left.shape, "fragment")
 
     def step(point: tuple[Var, ...]) -> Body:
@@ -57,5 +57,5 @@ def _from_a_copy(gemm: ir.Gemm, thread: Var) -> Body:
     return (
         ir.Shuffle(echo, "index", thread, thread % 32),
         build.parallel(left.shape, step),
-        replace(gemm, left=ir.Matrix(ir.Region.whole(fresh), (0, 1))),
+        replace(gemm, a=ir.Matrix(ir.Region.whole(fresh), (0, 1))),
     )

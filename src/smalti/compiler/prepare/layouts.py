@@ -58,10 +58,10 @@ def _tile_gemms(kernel: ir.Kernel, fixed: dict[Buffer, FragmentLayout], context:
     threads: dict[Buffer, int] = {}
     for step, count in effects.steps(kernel.body, kernel.threads):
         if isinstance(step, ir.Gemm):
-            chains[step.total.buffer].append(step)
-            threads[step.total.buffer] = count
+            chains[step.accumulator.buffer].append(step)
+            threads[step.accumulator.buffer] = count
     by_rows = walk.contains(kernel.body, ir.Reduce) or any(
-        gemm.left.buffer.scope == "fragment" for chain in chains.values() for gemm in chain
+        gemm.a.buffer.scope == "fragment" for chain in chains.values() for gemm in chain
     )
     plain = gemms.plain_buffers(kernel.body) | gemms.exact_tiles(kernel.body)
     tilings: dict[Statement, Tiling] = {}
@@ -72,7 +72,7 @@ def _tile_gemms(kernel: ir.Kernel, fixed: dict[Buffer, FragmentLayout], context:
 
     def tile(gemm: Statement) -> Iterator[Statement]:
         assert isinstance(gemm, ir.Gemm)
-        tiling, left = tilings[gemm], gemm.left
+        tiling, left = tilings[gemm], gemm.a
         if context.chip.wgmma and tiling.instruction != "wgmma":
             context.fallback("gemm", gemm.span, "this gemm runs on mma.sync: its shapes or operands do not suit wgmma")
         if left.buffer.scope == "fragment":
@@ -81,6 +81,6 @@ def _tile_gemms(kernel: ir.Kernel, fixed: dict[Buffer, FragmentLayout], context:
                 context.fallback("layout", gemm.span, f"{left.buffer.name} goes through shared memory for this gemm")
                 move, left = through_shared(left, 1)
                 yield move
-        yield replace(gemm, left=left, layout=tiling)
+        yield replace(gemm, a=left, layout=tiling)
 
     return walk.transform(kernel.body, lambda step: tuple(tile(step)) if step in tilings else None)

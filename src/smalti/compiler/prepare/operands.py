@@ -109,22 +109,22 @@ def through_shared(operand: Matrix, k: int) -> tuple[Statement, Matrix]:
 
 def _gemm(gemm: ir.Gemm, threads: int, context: Context) -> Iterator[Statement]:
     obstacle = gemms.obstacle(gemm, threads, context.chip)
-    if not context.is_on("tensor_cores") or not gemm.left.shape[1]:
-        obstacle = "the tensor cores are switched off" if gemm.left.shape[1] else "it is empty"
-    operand, depth = gemm.left.buffer.dtype, tensor_cores.depth(gemm.left.buffer.dtype)
-    stays = _is_whole_fragment(gemm.left) and gemm.left.shape[1] % depth == 0 and not obstacle
-    if gemm.left.buffer.scope != "shared" and not (stays and gemm.left.buffer is not gemm.total.buffer.root):
-        move, tile = through_shared(gemm.left, 1)
-        gemm = replace(gemm, left=tile)
+    if not context.is_on("tensor_cores") or not gemm.a.shape[1]:
+        obstacle = "the tensor cores are switched off" if gemm.a.shape[1] else "it is empty"
+    operand, depth = gemm.a.buffer.dtype, tensor_cores.depth(gemm.a.buffer.dtype)
+    stays = _is_whole_fragment(gemm.a) and gemm.a.shape[1] % depth == 0 and not obstacle
+    if gemm.a.buffer.scope != "shared" and not (stays and gemm.a.buffer is not gemm.accumulator.buffer.root):
+        move, tile = through_shared(gemm.a, 1)
+        gemm = replace(gemm, a=tile)
         yield move
-    if gemm.right.buffer.scope != "shared":
-        move, tile = through_shared(gemm.right, 0)
-        gemm = replace(gemm, right=tile)
+    if gemm.b.buffer.scope != "shared":
+        move, tile = through_shared(gemm.b, 0)
+        gemm = replace(gemm, b=tile)
         yield move
-    total, dtype = gemm.total, _accumulator(gemm, operand, bool(obstacle), context.chip.mfma)
+    total, dtype = gemm.accumulator, _accumulator(gemm, operand, bool(obstacle), context.chip.mfma)
     if not _is_whole_fragment(total) or total.buffer.dtype is not dtype:
         held = _whole(build.allocate(f"{total.buffer.name}_sum", dtype, total.shape, "fragment"))
-        gemm = replace(gemm, total=held, wait=True)
+        gemm = replace(gemm, accumulator=held, wait=True)
         yield from build.when(values.negate(gemm.clear), [_move(total, held)])
     if obstacle:
         context.fallback("gemm", gemm.span, f"this gemm runs as multiply-add loops: {obstacle}", cliff=not gemm.ieee)
@@ -132,12 +132,12 @@ def _gemm(gemm: ir.Gemm, threads: int, context: Context) -> Iterator[Statement]:
         yield from [ir.Commit("gemm")] * (not gemm.wait)
     else:
         yield gemm
-    if gemm.total is not total:
-        yield _move(gemm.total, total)
+    if gemm.accumulator is not total:
+        yield _move(gemm.accumulator, total)
 
 
 def _accumulator(gemm: ir.Gemm, operand: DType, is_scalar: bool, mfma: bool) -> DType:
-    dtype = gemm.total.buffer.dtype
+    dtype = gemm.accumulator.buffer.dtype
     if is_scalar:
         return dtype if dtype.bits >= 32 else FLOAT32 if dtype.is_float else INT32
     allowed = tensor_cores.accumulator_types(operand, mfma)
@@ -145,19 +145,19 @@ def _accumulator(gemm: ir.Gemm, operand: DType, is_scalar: bool, mfma: bool) -> 
 
 
 def _multiply_adds(gemm: ir.Gemm) -> Body:
-    total, dtype = gemm.total.buffer, gemm.total.buffer.dtype
+    total, dtype = gemm.accumulator.buffer, gemm.accumulator.buffer.dtype
 
     def step(i: Expr, j: Expr, k: Expr) -> Body:
-        left = build.load(gemm.left.buffer, *gemm.left.element(i, k))
-        right = build.load(gemm.right.buffer, *gemm.right.element(k, j))
+        left = build.load(gemm.a.buffer, *gemm.a.element(i, k))
+        right = build.load(gemm.b.buffer, *gemm.b.element(k, j))
         product = values.apply("mul", (left, right), dtype)
         return (build.store(total, (i, j), values.apply("add", (build.load(total, i, j), product), dtype)),)
 
     def layer(k: Expr) -> Body:
-        return (build.parallel(gemm.total.shape, lambda point: step(point[0], point[1], k)),)
+        return (build.parallel(gemm.accumulator.shape, lambda point: step(point[0], point[1], k)),)
 
-    cleared = build.when(gemm.clear, [build.fill(gemm.total.region, values.const(0, dtype))])
-    return *cleared, *build.repeat("k", gemm.left.shape[1], layer, "serial")
+    cleared = build.when(gemm.clear, [build.fill(gemm.accumulator.region, values.const(0, dtype))])
+    return *cleared, *build.repeat("k", gemm.a.shape[1], layer, "serial")
 
 
 def combine(reduction: ir.Reduce, left: Expr, right: Expr) -> Expr:

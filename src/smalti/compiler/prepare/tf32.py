@@ -29,13 +29,13 @@ def round_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return tuple(with_operands(step)) if isinstance(step, ir.Gemm) and gemms.is_tf32(step) else None
 
     def with_operands(gemm: ir.Gemm) -> Iterator[Statement]:
-        left, right = (replace(side, rounds=side.buffer not in rounded) for side in (gemm.left, gemm.right))
+        left, right = (replace(side, rounds=side.buffer not in rounded) for side in (gemm.a, gemm.b))
         if left.buffer.scope == "fragment":
             fresh = replace(left.buffer, name=f"{left.buffer.name}_tf32")
             layouts[fresh] = layout = fragment_layout(kernel, left.buffer)
             yield replace(copy_by_holders(left.buffer, fresh, layout), rounds=True)
             left = ir.Matrix(ir.Region.whole(fresh), left.dims)
-        yield replace(gemm, left=left, right=right)
+        yield replace(gemm, a=left, b=right)
 
     return replace(kernel, body=walk.transform(kernel.body, rule), layouts=layouts)
 

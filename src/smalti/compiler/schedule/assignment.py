@@ -117,9 +117,9 @@ def violated_edge(loop: ir.For, dependences: Dependences, slots: Slots | None = 
 
 def _is_queued_behind(wait: Statement, gemm: Statement) -> bool:
     """Gemms on one accumulator follow each other in the hardware's queue, so they need not follow the wait."""
-    is_pair = isinstance(wait, ir.Wait) and wait.queue == "gemm" and isinstance(gemm, ir.Gemm) and not gemm.wait
+    is_pair = isinstance(wait, ir.WaitGroup) and wait.queue == "gemm" and isinstance(gemm, ir.Gemm) and not gemm.wait
     return is_pair and gemm.effects().writes[0] in wait.effects().writes and not _has_register_operand(gemm)
 
 
 def _has_register_operand(gemm: Statement) -> bool:
-    return isinstance(gemm, ir.Gemm) and gemm.left.buffer.scope == "fragment"
+    return isinstance(gemm, ir.Gemm) and gemm.a.buffer.scope == "fragment"

@@ -32,7 +32,7 @@ def defer_waits(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if not context.chooses("deferred_wait", loop.span, "each step waits for the one before", illegal, unwise):
             return None
         # Unless the sums are settled before a branch, ptxas sees them defined among running gemms, and serialises.
-        totals = dict.fromkeys(gemm.total.region for gemm in walk.find(loop.body, ir.Gemm))
+        totals = dict.fromkeys(gemm.accumulator.region for gemm in walk.find(loop.body, ir.Gemm))
         return (deferred,) if values.less(loop.start, loop.stop) is ir.TRUE else (*map(ir.Pin, totals), deferred)
 
     return replace(kernel, body=walk.transform(kernel.body, defer))

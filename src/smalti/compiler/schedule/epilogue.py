@@ -17,7 +17,7 @@ from smalti.ir import Body, Statement, build, index, walk
 
 def _stores_by_hand(body: Body) -> bool:
     """Whether the user's roles share the tiles that leave, or the user counts groups of TMA stores."""
-    counts = any(step.queue == "store" for step in walk.statements(body) if isinstance(step, ir.Wait | ir.Commit))
+    counts = any(step.queue == "store" for step in walk.statements(body) if isinstance(step, ir.WaitGroup | ir.Commit))
     return counts or any(map(effects.is_role_synchronisation, walk.statements(body)))
 
 
@@ -26,7 +26,7 @@ def slice_epilogues(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return kernel
     users, unordered, layouts = effects.users(kernel.body), Dependences(kernel).unordered_stores(), dict(kernel.layouts)
 
-    def relayed(copy: ir.Copy, last: ir.Copy) -> ir.Copy | None:
+    def staged(copy: ir.Copy, last: ir.Copy) -> ir.Copy | None:
         """`copy` leaves the fragment, and `last`, which may be the same, reaches the tensor."""
         total, tensor = copy.source.buffer, last.target.buffer
         tiling = staging.warp_tiling(fragment_layout(kernel, total)) if copy.source.is_whole else None
@@ -35,10 +35,10 @@ def slice_epilogues(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         width = math.gcd(tiling.columns, SWIZZLES[0] // tensor.dtype.bytes)
         slots = 2 - tiling.strips * tiling.columns // width % 2  # the next tile starts with the first slot again
         shape = (tiling.warps_m * tiling.warps_n, slots, ROWS, width)
-        relay = build.allocate(f"{total.name}_relay", tensor.dtype, shape, "shared", last.span)
-        layouts[relay] = layout = SharedLayout.widest(shape, tensor.dtype.bytes)
-        result = replace(last, source=copy.source, via="tma", relay=relay, layout=None)
-        illegal = plan if isinstance(plan := staging.relay_boxes(result, relay, layout), str) else ""
+        staging_buffer = build.allocate(f"{total.name}_staging", tensor.dtype, shape, "shared", last.span)
+        layouts[staging_buffer] = layout = SharedLayout.widest(shape, tensor.dtype.bytes)
+        result = replace(last, source=copy.source, via="tma", staging_buffer=staging_buffer, layout=None)
+        illegal = plan if isinstance(plan := staging.staged_boxes(result, staging_buffer, layout), str) else ""
         if last not in unordered:
             illegal = "the kernel touches or releases those elements later"
         elif not all(index.proves_ordered(0, start) for start in last.target.start):
@@ -59,7 +59,7 @@ def slice_epilogues(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         for step, following in zip(body, (*body[1:], None), strict=False):
             if isinstance(step, ir.Copy) and step.source.buffer.scope == "fragment":
                 last = last_leg(step, following)
-                if result := relayed(step, last):
+                if result := staged(step, last):
                     done = last
                     yield result
                     continue

@@ -23,7 +23,7 @@ def sink_waits(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 def waits_by_hand(body: Body) -> bool:
     """The user's waits name no regions. They count groups, so the compiler must add none."""
-    return any(wait.queue == "gemm" and not wait.reads for wait in walk.find(body, ir.Wait))
+    return any(wait.queue == "gemm" and not wait.reads for wait in walk.find(body, ir.WaitGroup))
 
 
 def sunk(body: Body, dependences: Dependences) -> Iterator[Statement]:
@@ -55,15 +55,17 @@ def sunk(body: Body, dependences: Dependences) -> Iterator[Statement]:
     yield from finish(len(running))
 
 
-def wait_for(done: list[ir.Gemm], pending: int) -> ir.Wait:
-    operands = tuple(matrix.region for gemm in done for matrix in (gemm.left, gemm.right, gemm.total))
-    return ir.Wait("gemm", pending, operands, tuple(gemm.total.region for gemm in done), span=done[-1].span)
+def wait_for(done: list[ir.Gemm], pending: int) -> ir.WaitGroup:
+    operands = tuple(matrix.region for gemm in done for matrix in (gemm.a, gemm.b, gemm.accumulator))
+    return ir.WaitGroup("gemm", pending, operands, tuple(gemm.accumulator.region for gemm in done), span=done[-1].span)
 
 
 def _must_wait(gemm: ir.Gemm, step: Statement, dependences: Dependences) -> bool:
     """Gemms on one accumulator follow each other by themselves. Other gemms and waits would upset the count."""
     if isinstance(step, ir.Gemm) and is_wgmma(step):
-        return step.total != gemm.total and not dependences.commute([gemm], [step])
+        return step.accumulator != gemm.accumulator and not dependences.commute([gemm], [step])
     return (
-        walk.contains([step], ir.Gemm, ir.Role, ir.Wait) or is_ordered(step) or not dependences.commute([gemm], [step])
+        walk.contains([step], ir.Gemm, ir.Role, ir.WaitGroup)
+        or is_ordered(step)
+        or not dependences.commute([gemm], [step])
     )

@@ -32,9 +32,7 @@ def add_transform_role(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         moved, layouts = _for_one_warpgroup(steps, kernel, context)
         illegal = _obstacle(kernel, loop, steps, operand, loaded) or _shortage(kernel, moved, layouts, context)
         text = f"a warpgroup of its own computes {operand.name}, into {loop.stages} stages"
-        is_alone = (
-            index.product(kernel.grid).high <= context.chip.processors or resident_blocks(kernel, context.chip) < 2
-        )
+        is_alone = index.product(kernel.grid).high <= context.chip.sm_count or resident_blocks(kernel, context.chip) < 2
         unwise = "" if is_alone else "several blocks share an SM, and overlap by themselves"
         if context.chooses("transform", steps[-1].span, text, illegal, unwise):
             edits = _edits(loop, steps, moved, operand, loaded)
@@ -45,7 +43,7 @@ def add_transform_role(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 def _computed_operands(kernel: ir.Kernel, loaded: dict[Buffer, ir.Channel]) -> Iterator[tuple[ir.For, Buffer]]:
     for loop in (loop for loop in walk.find(kernel.body, ir.For) if loop.stages > 1):
         written = effects.writes(*own_steps(loop))
-        operands = (side.buffer for gemm in walk.find(loop.body, ir.Gemm) for side in (gemm.left, gemm.right))
+        operands = (side.buffer for gemm in walk.find(loop.body, ir.Gemm) for side in (gemm.a, gemm.b))
         for operand in dict.fromkeys(operands):
             if operand.scope == "shared" and operand in written and operand not in loaded:
                 yield loop, operand

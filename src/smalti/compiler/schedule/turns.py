@@ -31,7 +31,7 @@ def take_turns(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if not walk.contains(before + after, ir.Parallel, ir.Reduce):
             return None
         # Any other shared operand may need a barrier among all the groups, which those without the turn never reach.
-        operands = (side.buffer for gemm in walk.find(issue, ir.Gemm) for side in (gemm.left, gemm.right))
+        operands = (side.buffer for gemm in walk.find(issue, ir.Gemm) for side in (gemm.a, gemm.b))
         is_private = all(each in in_channels or each.scope == "fragment" for each in operands)
         illegal = "" if is_private else "threads write an operand"
         illegal = "the kernel has roles of its own" if walk.contains(consumers.body, ir.Role) else illegal

@@ -31,7 +31,9 @@ def _stage_problems(kernel: ir.Kernel, dependences: Dependences) -> Iterator[str
             yield "a statement lags by more than one step"
         for wait in (step for step in loop.body if isinstance(step, ir.ConsumerWait)):
             readers = (step for step in loop.body if not effects.reads(step).isdisjoint(wait.channel.buffers))
-            if any(not isinstance(step, ir.Wait) and step.placement.stage != wait.placement.stage for step in readers):
+            if any(
+                not isinstance(step, ir.WaitGroup) and step.placement.stage != wait.placement.stage for step in readers
+            ):
                 yield f"{wait.channel} is read in another stage than that of its wait"
 
 

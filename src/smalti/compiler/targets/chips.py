@@ -12,14 +12,14 @@ KIB = 1024
 class Chip:
     name: str
     shared_limit: int  # bytes for one block
-    shared_per_processor: int  # bytes for all resident blocks, each of which also reserves `shared_reserved`
+    shared_per_sm: int  # bytes for all resident blocks, each of which also reserves `shared_reserved`
     shared_reserved: int = KIB
     warp: int = 32
     block_threads: int = 1024
-    processor_threads: int = 2048
-    processor_registers: int = 65536
+    sm_threads: int = 2048
+    sm_registers: int = 65536
     thread_registers: int = 255
-    processors: int = 132  # of a typical card: it guides choices, and never results
+    sm_count: int = 132  # of a typical card: it guides choices, and never results
     named_barriers: int = 16
     mma: frozenset[DType] = frozenset()  # the operand types of mma.sync
     mfma: bool = False  # whether AMD's MFMA stands in for mma.sync
@@ -38,22 +38,22 @@ _AMPERE = Chip(
     "sm_80",
     163 * KIB,
     164 * KIB,
-    processors=108,
+    sm_count=108,
     mma=frozenset((FLOAT16, BFLOAT16, FLOAT32, INT8, UINT8)),
     async_copy=True,
     load_matrix=True,
     mbarriers=True,
 )
 _SMALL_AMPERE = replace(
-    _AMPERE, name="sm_86", shared_limit=99 * KIB, shared_per_processor=100 * KIB, processor_threads=1536, processors=84
+    _AMPERE, name="sm_86", shared_limit=99 * KIB, shared_per_sm=100 * KIB, sm_threads=1536, sm_count=84
 )
-_ADA = replace(_SMALL_AMPERE, name="sm_89", mma=_AMPERE.mma | {FLOAT8_E4M3, FLOAT8_E5M2}, processors=128)
+_ADA = replace(_SMALL_AMPERE, name="sm_89", mma=_AMPERE.mma | {FLOAT8_E4M3, FLOAT8_E5M2}, sm_count=128)
 _HOPPER = replace(
     _AMPERE,
     name="sm_90",
     shared_limit=227 * KIB,
-    shared_per_processor=228 * KIB,
-    processors=132,
+    shared_per_sm=228 * KIB,
+    sm_count=132,
     mma=_ADA.mma,
     store_matrix=True,
     clusters=True,
@@ -64,7 +64,7 @@ _PLAIN = Chip("", 64 * KIB, 64 * KIB, shared_reserved=0, named_barriers=0)
 _CDNA = replace(
     _PLAIN,
     warp=64,
-    processor_registers=131072,
+    sm_registers=131072,
     thread_registers=512,
     mma=frozenset((FLOAT16, BFLOAT16, FLOAT32, INT8)),  # gfx942's 8-bit floats have another bias than ours
     mfma=True,
@@ -78,15 +78,15 @@ CHIPS = {
         _ADA,
         _HOPPER,
         replace(_HOPPER, name="sm_90a", wgmma=True, tma=True, set_registers=True),
-        replace(_HOPPER, name="sm_100", processors=148),
-        replace(_HOPPER, name="sm_103", processors=148),
-        replace(_ADA, name="sm_120", store_matrix=True, vector_atomics=True, processors=170),
-        replace(_CDNA, name="gfx90a", processors=104),
-        replace(_CDNA, name="gfx942", processors=304),
-        replace(_PLAIN, name="xcore1000", warp=64, processors=104),
-        replace(_PLAIN, name="mp_31", shared_limit=192 * KIB, shared_per_processor=192 * KIB, processors=60),
+        replace(_HOPPER, name="sm_100", sm_count=148),
+        replace(_HOPPER, name="sm_103", sm_count=148),
+        replace(_ADA, name="sm_120", store_matrix=True, vector_atomics=True, sm_count=170),
+        replace(_CDNA, name="gfx90a", sm_count=104),
+        replace(_CDNA, name="gfx942", sm_count=304),
+        replace(_PLAIN, name="xcore1000", warp=64, sm_count=104),
+        replace(_PLAIN, name="mp_31", shared_limit=192 * KIB, shared_per_sm=192 * KIB, sm_count=60),
         # Its warps have 128 lanes, but shuffles reach 32, so nothing is asked of more lanes than that.
-        replace(_PLAIN, name="mp_21", shared_limit=28 * KIB, shared_per_processor=28 * KIB, processors=32),
+        replace(_PLAIN, name="mp_21", shared_limit=28 * KIB, shared_per_sm=28 * KIB, sm_count=32),
     )
 }
 

@@ -14,7 +14,7 @@ Tile: TypeAlias = Any
 Number: TypeAlias = Any
 """A Python number, or one that is known only when the kernel runs."""
 
-PROCESSORS = CHIPS["sm_90a"].processors  # grids are sized for Hopper
+SM_COUNT = CHIPS["sm_90a"].sm_count  # grids are sized for Hopper
 BY_ROWS = T.GemmWarpPolicy.FullRow
 LOG2_E = math.log2(math.e)
 EXACT = {"smalti.alignment": False}  # each program is told what its rows are multiples of, and needs no second kernel

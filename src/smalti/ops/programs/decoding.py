@@ -10,10 +10,10 @@ from typing import Any
 import smalti.language as T
 from smalti.kernel.jit import jit
 from smalti.ops.programs.attention import LONGEST, tile_width
-from smalti.ops.programs.common import BY_ROWS, FAST_MATH, PROCESSORS, Number, Tile, rowwise
+from smalti.ops.programs.common import BY_ROWS, FAST_MATH, SM_COUNT, Number, Tile, rowwise
 from smalti.ops.programs.softmax import HIDDEN, LEAST, RunningSoftmax, apply_sign, gain_of
 
-COLS, THREADS, RING_BYTES, BLOCKS = 64, 128, 65536, 6 * PROCESSORS
+COLS, THREADS, RING_BYTES, BLOCKS = 64, 128, 65536, 6 * SM_COUNT
 _CPU_BLOCKS, _MOST_SPLITS, _FEWEST_STEPS, _SHORTEST_PIECE = 64, 32, 4, 8
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import smalti.language as T
-from smalti.ops.programs.common import PROCESSORS, Number, Tile
+from smalti.ops.programs.common import SM_COUNT, Number, Tile
 
 PANEL = 8  # heads whose longest bands start first, and whose keys share the L2 cache
 NAN = float("nan")
@@ -41,7 +41,7 @@ def launch(work: Work, grid: tuple[Number, Number, Number], rows: int, threads: 
 @T.macro
 def _repair(work: Work, grid: tuple[Number, Number, Number], row_sums: Tile, threads: int) -> None:
     (count, rows), bands, heads = row_sums.shape, T.max(grid[0], 1), T.max(grid[1], 1)
-    blocks = T.max(T.min(count, PROCESSORS), T.ceildiv(count, _MOST_TURNS))
+    blocks = T.max(T.min(count, SM_COUNT), T.ceildiv(count, _MOST_TURNS))
     with T.Kernel(blocks, threads=threads) as block:
         sums, band_sums = T.alloc_fragment((_MOST_TURNS, rows), "float32"), T.alloc_shared((_MOST_TURNS,), "float32")
         for turn, i in T.Parallel(_MOST_TURNS, rows):

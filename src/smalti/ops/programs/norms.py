@@ -6,11 +6,11 @@ A row that fits a tile is read once. A wider one is swept in chunks, once for ea
 from typing import Any
 
 import smalti.language as T
-from smalti.ops.programs.common import PROCESSORS, Number, Tile, power_of_two, program, size
+from smalti.ops.programs.common import SM_COUNT, Number, Tile, power_of_two, program, size
 
 WIDEST = 8192
 ELEMENTS, THREADS = 4096, 256
-BACKWARD_ELEMENTS, BACKWARD_THREADS, BACKWARD_BLOCKS, BACKWARD_STAGES = 4096, 256, 2 * PROCESSORS, 3
+BACKWARD_ELEMENTS, BACKWARD_THREADS, BACKWARD_BLOCKS, BACKWARD_STAGES = 4096, 256, 2 * SM_COUNT, 3
 CPU_BLOCKS = 64
 MOMENTS = 4  # two, and padding to the 16 bytes that TMA can load
 
@@ -103,7 +103,7 @@ def norm_backward(
         of_gain: vector,
         of_bias: vector,
     ) -> None:
-        T.annotate_pass_configs({"smalti.persistence": False})  # the blocks already loop, two to a multiprocessor
+        T.annotate_pass_configs({"smalti.persistence": False})  # the blocks already loop, two to an SM
         wanted = [of_gain] * has_gain + [of_bias] * has_bias
         parts = [T.alloc_global((blocks, width), "float32") for _ in wanted]
         with T.Kernel(blocks, threads=BACKWARD_THREADS) as block:

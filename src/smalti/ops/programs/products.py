@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import smalti.language as T
-from smalti.ops.programs.common import BY_ROWS, PROCESSORS, Number, Tile, program, size
+from smalti.ops.programs.common import BY_ROWS, SM_COUNT, Number, Tile, program, size
 from smalti.ops.programs.pointwise import ACTIVATIONS
 
 BLOCK = 128
@@ -64,7 +64,7 @@ def _quickest(tiles: tuple[Tiles, ...], m: Number, n: Number) -> list[tuple[Tile
     """Each of one or two tiles, with 1 if it is to run. The first is a little quicker, unless it leaves more idle."""
     if len(tiles) == 1:
         return [(tiles[0], 1)]
-    waves = [T.ceildiv(T.min(T.ceildiv(m, tile.m) * T.ceildiv(n, tile.n), 1 << 30), PROCESSORS) for tile in tiles]
+    waves = [T.ceildiv(T.min(T.ceildiv(m, tile.m) * T.ceildiv(n, tile.n), 1 << 30), SM_COUNT) for tile in tiles]
     first, second = (count * tile.m * tile.n for count, tile in zip(waves, tiles, strict=True))
     is_first = T.min(T.max(second + second // 32 - first, 0), 1)
     return [(tiles[0], is_first), (tiles[1], 1 - is_first)]

@@ -237,7 +237,7 @@ def _prepare(launcher: Launcher, platform: str, arguments: Sequence[Any]) -> lis
     for device in devices:
         _Hooks.publish(pin(launcher), device.key)
     plan = launcher.code(devices[0]).plan
-    binding = Binding(plan, arguments, processors=devices[0].processors)
+    binding = Binding(plan, arguments, sm_count=devices[0].sm_count)
     return [binding.layout(workspace) for workspace in plan.allocated[launcher.result_count :]]
 
 

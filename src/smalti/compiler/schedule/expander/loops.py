@@ -39,7 +39,7 @@ def expanded(loop: ir.For, slotted: Mapping[Buffer, Buffer]) -> Body:
 def _is_counted(step: Statement) -> bool:
     """Whether it commits or awaits a group. These are counted, so they run even for a step that does not exist."""
     is_group = isinstance(step, ir.ProducerCommit | ir.ConsumerWait) and step.channel.transport == "cp.async"
-    return is_group or (isinstance(step, ir.Wait) and step.placement.stage > 0)
+    return is_group or (isinstance(step, ir.WaitGroup) and step.placement.stage > 0)
 
 
 class _Expansion:
@@ -108,7 +108,7 @@ class _Expansion:
 
     def _lowered(self, step: Statement, is_drain: bool) -> Body:
         lags = step.placement.stage > 0 and not is_drain
-        if isinstance(step, ir.Wait) and lags:
+        if isinstance(step, ir.WaitGroup) and lags:
             running = sum(isinstance(each, ir.Gemm) and not each.wait for each in self._steps)
             tiles = tuple(region for region in step.reads if region.buffer.scope == "shared")
             return (replace(step, pending=running, reads=tiles, writes=()),)  # the accumulators stay in flight
@@ -127,6 +127,6 @@ class _Expansion:
         waits = (step for step in self._steps if isinstance(step, ir.ConsumerWait) and step.channel is channel)
         return next(waits).placement.stage
 
-    def _wait_for_copies(self, channel: ir.Channel, pending: int) -> ir.Wait:
+    def _wait_for_copies(self, channel: ir.Channel, pending: int) -> ir.WaitGroup:
         reads, writes = (tuple(map(Region.whole, side)) for side in (channel.sources, self._slotted.values()))
-        return ir.Wait("copy", pending, reads, writes, span=self._loop.span)
+        return ir.WaitGroup("copy", pending, reads, writes, span=self._loop.span)

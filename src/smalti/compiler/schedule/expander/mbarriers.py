@@ -71,7 +71,7 @@ class _Cursor:
         moving = build.when(values.equal(slot, self._count - 1), wrapping, [build.store(self._slot, (), slot + 1)])
         after, slot = self.slot()
         parity = flipped if for_last_phase else build.load(self._phase)
-        return *before, *moving, *after, ir.Await(Region.at(barriers, slot), parity)
+        return *before, *moving, *after, ir.MbarrierWait(Region.at(barriers, slot), parity)
 
 
 class _Channel:
@@ -83,7 +83,9 @@ class _Channel:
         copies = (copy for copy in walk.find(self.producer.body, ir.Copy) if copy.target.buffer in self.slotted)
         self._blocks = max((copy.multicast for copy in copies), default=1)
         steps = (step for role in self.consumers for step, _ in effects.steps(role.body))
-        readers = [step for step in steps if not isinstance(step, ir.ChannelOp | ir.Wait) and self.is_touched_by(step)]
+        readers = [
+            step for step in steps if not isinstance(step, ir.ChannelOp | ir.WaitGroup) and self.is_touched_by(step)
+        ]
         self._proxies = {step.ordering().proxy for step in readers}
         self.full = self._barriers("full", self._warps([self.producer]))
         self._empty = self._barriers("empty", self._warps(self.consumers) * self._blocks)
@@ -153,7 +155,7 @@ class _RoleLowering:
                 yield ir.Fence("global_proxy")  # TMA may now read what the other role wrote, or acquired
             return
         touched = [each for each in self._channels.values() if each.is_touched_by(step)]
-        written = effects.writes(step) if touched and not isinstance(step, ir.Wait) else set()
+        written = effects.writes(step) if touched and not isinstance(step, ir.WaitGroup) else set()
         step = step if isinstance(step, ir.Parallel) else walk.with_bodies(step, self._body)
         for each in touched:
             is_filling = each not in self._consumed or (not walk.bodies(step) and not written.isdisjoint(each.slotted))

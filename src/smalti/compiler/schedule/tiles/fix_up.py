@@ -32,7 +32,7 @@ class Scalars:
 
 def _loads(split: SplitLoop, order: TileOrder, chip: Chip) -> tuple[int, int]:
     """How many slots a thread reads at once, and how many vectors of each. Many parts leave few tiles to share out."""
-    parts = index.constant(split.share(order, index.lift(chip.processors // order.cluster))[1])
+    parts = index.constant(split.share(order, index.lift(chip.sm_count // order.cluster))[1])
     if parts is None:
         return _TYPICAL_PARTS, 1
     at_once = min(max(parts, 2), _IN_FLIGHT)

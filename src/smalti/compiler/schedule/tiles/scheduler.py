@@ -66,7 +66,7 @@ def schedule_tiles(kernel: ir.Kernel, context: Context, split: SplitLoop | None 
 
 def _crowding(kernel: ir.Kernel, context: Context, split: SplitLoop | None) -> str:
     """Why tying blocks to SMs would not pay."""
-    if not split and index.product(kernel.grid).high <= context.chip.processors:
+    if not split and index.product(kernel.grid).high <= context.chip.sm_count:
         return "all the blocks run at once"
     blocks = resident_blocks(kernel, context.chip)
     return f"{blocks} blocks share an SM, and hide each other's start and end" if blocks > 1 else ""
@@ -80,7 +80,7 @@ class _Scheduler:
     ) -> None:
         self._context = context
         self._kernel, self._order, self._loads, self._split = kernel, order, loads, split
-        self._workers = index.maximum(ir.PROCESSORS // order.cluster, 1)
+        self._workers = index.maximum(ir.SM_COUNT // order.cluster, 1)
         self._name = Scalars()
         self._host_items = self._items = order.units
         if split:

@@ -72,7 +72,7 @@ class SplitLoop:
 
     def _step_nanoseconds(self) -> int:
         products, copies = walk.find(self.loop.body, ir.Gemm), walk.find(self.loop.body, ir.Copy)
-        work = sum(math.prod(each.left.shape) * each.right.shape[1] * each.left.buffer.dtype.bytes for each in products)
+        work = sum(math.prod(each.a.shape) * each.b.shape[1] * each.a.buffer.dtype.bytes for each in products)
         loaded = sum(_bytes_inside(copy.source) for copy in copies if copy.source.buffer.scope == "global")
         return max(work // _OPERAND_BYTE_PRODUCTS, loaded // _LOADED_BYTES, 1)
 
@@ -138,8 +138,8 @@ def make_splittable(kernel: ir.Kernel, context: Context) -> tuple[ir.Kernel, Spl
 def _split_loop(kernel: ir.Kernel, loop: ir.For, context: Context) -> SplitLoop:
     steps = index.maximum(loop.stop - loop.start, 0)
     first, stop = (Var(name, steps.dtype, (0, steps.high), is_index=True) for name in ("first_step", "stop_step"))
-    slot = Var("partial", INT32, (-1, ir.PROCESSORS.high), is_index=True)
-    totals = dict.fromkeys(gemm.total.buffer for gemm in walk.find(loop.body, ir.Gemm))
+    slot = Var("partial", INT32, (-1, ir.SM_COUNT.high), is_index=True)
+    totals = dict.fromkeys(gemm.accumulator.buffer for gemm in walk.find(loop.body, ir.Gemm))
     rows, columns = next(iter(totals)).extents
     width = math.gcd(columns, _STRIP)
     shape = slot.high + 1, columns // width, rows, width
@@ -152,7 +152,7 @@ def _split_loop(kernel: ir.Kernel, loop: ir.For, context: Context) -> SplitLoop:
 
 def _may_pay(split: SplitLoop, context: Context) -> bool:
     """With static sizes, whether it does on a typical card of the chip."""
-    return split.share(TileOrder(split.traced.grid), index.lift(context.chip.processors))[0].high > 0
+    return split.share(TileOrder(split.traced.grid), index.lift(context.chip.sm_count))[0].high > 0
 
 
 def _cleared(total: Buffer) -> Statement:
@@ -179,7 +179,7 @@ def _stored(total: Buffer, partials: Buffer, slot: Expr) -> Statement:
 
 
 def _obstacle(kernel: ir.Kernel, head: Body, loop: ir.For, tail: Body) -> str:
-    body, totals = kernel.body, list(dict.fromkeys(gemm.total.buffer for gemm in walk.find(loop.body, ir.Gemm)))
+    body, totals = kernel.body, list(dict.fromkeys(gemm.accumulator.buffer for gemm in walk.find(loop.body, ir.Gemm)))
     steps = loop.stop - loop.start
     known = steps.vars.isdisjoint((*kernel.blocks, *walk.defined(body))) and not steps.loads
     is_exact = all(isinstance(node, ir.Const | Var | ir.Sum | ir.Atom) for node in walk.nodes([steps]))
@@ -191,8 +191,8 @@ def _obstacle(kernel: ir.Kernel, head: Body, loop: ir.For, tail: Body) -> str:
         return "the kernel has per-thread code or views"
     filled: set[Buffer] = set()
     for step in loop.body:
-        if isinstance(step, ir.Gemm) and step.clear is ir.FALSE and step.total.dims == (0, 1):
-            used = {step.left.buffer, step.right.buffer}
+        if isinstance(step, ir.Gemm) and step.clear is ir.FALSE and step.accumulator.dims == (0, 1):
+            used = {step.a.buffer, step.b.buffer}
         else:
             used = effects.reads(step)
             if effects.writes(step) - effects.overwritten(step).difference(totals):

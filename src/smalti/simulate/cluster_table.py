@@ -1,4 +1,4 @@
-"""The clusters that have begun, on any rank. A stamp has room for only the low bits of its cluster's number."""
+"""The clusters that have begun, on any rank. An epoch has room for only the low bits of its cluster's number."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 from smalti.errors import Span
 from smalti.simulate.clocks import Columns
 from smalti.simulate.lanes import Array
-from smalti.simulate.tenants import Tenancy, tenant
+from smalti.simulate.logical_blocks import Assignment, logical_block
 
 CLUSTER_BITS = 8
 TAGS = 1 << CLUSTER_BITS
@@ -15,7 +15,7 @@ TAGS = 1 << CLUSTER_BITS
 
 @dataclass(frozen=True, slots=True)
 class Legend:
-    """What it takes to read the stamps of a launch, even after its end."""
+    """What it takes to read the epochs of a launch, even after its end."""
 
     rank: int
     grid: list[int]
@@ -38,17 +38,17 @@ class Origin:
 
     legend: Legend
     position: int
-    history: list[Tenancy]
+    history: list[Assignment]
 
     def block(self, column: int, time: int) -> tuple[int, ...]:
         """The user's block for which an agent worked at a time."""
         columns = self.legend.columns
         thread = None if columns.owner[column] < 0 else int(columns.owner[column])
         member, _ = columns.describe(column)
-        return tenant(self.history, time, thread) or self.legend.block_index(self.position, member or 0)
+        return logical_block(self.history, time, thread) or self.legend.block_index(self.position, member or 0)
 
 
-class Census:
+class ClusterTable:
     """Numbers clusters so that those that run at once differ in their low bits, their tag, while there are tags left.
 
     The numbers below `ranks` stand for the ranks themselves.

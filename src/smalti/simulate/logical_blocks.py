@@ -12,7 +12,7 @@ from smalti.simulate.clocks import Columns
 from smalti.simulate.lanes import Array
 
 
-class Tenancy(NamedTuple):
+class Assignment(NamedTuple):
     """From this time on, these threads of the cluster work for this block."""
 
     time: int
@@ -20,24 +20,24 @@ class Tenancy(NamedTuple):
     block: tuple[int, ...]
 
 
-def tenant(history: list[Tenancy], time: int, thread: int | None) -> tuple[int, ...] | None:
+def logical_block(history: list[Assignment], time: int, thread: int | None) -> tuple[int, ...] | None:
     """The block that a thread worked for at a time, or with no thread the one that began last."""
     earlier = (each for each in reversed(history) if each.time <= time)
     return next((each.block for each in earlier if thread is None or thread in each.threads), None)
 
 
-class Tenants:
+class LogicalBlocks:
     """One cluster's. Its roles go through the same blocks in the same order, each at its own pace."""
 
     def __init__(self, columns: Columns) -> None:
-        self.history: list[Tenancy] = []
+        self.history: list[Assignment] = []
         self._columns = columns
         self._turn, self._since = np.zeros((2, columns.count), np.int64)
 
-    def enter(self, tenancy: Tenancy) -> None:
-        self.history.append(tenancy)
-        self._turn[tenancy.threads] += 1
-        self._since[tenancy.threads] = tenancy.time
+    def enter(self, assignment: Assignment) -> None:
+        self.history.append(assignment)
+        self._turn[assignment.threads] += 1
+        self._since[assignment.threads] = assignment.time
 
     def apart(self, threads: Array, columns: Array, times: Array) -> Array:
         """Whether each earlier access was surely made for another block than the one that a thread now works for."""

@@ -1,7 +1,7 @@
 """Running one block.
 
-A strand is the threads of a block that stand at one step, which they take together as one NumPy operation. A branch
-or a wait splits a strand, and strands that meet at a step join. The strand that is furthest behind always goes
+A convergent group is the threads of a block that stand at one step, which they take together as one NumPy operation.
+A branch or a wait splits a group, and groups that meet at a step join. The group that is furthest behind always goes
 first, so threads come together again after a branch, yet a thread that waits never holds up another.
 """
 
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from smalti.simulate.launch import Cluster
     from smalti.simulate.mbarriers import MBarrier
 
-Step: TypeAlias = Callable[["Strand"], None]
+Step: TypeAlias = Callable[["ConvergentGroup"], None]
 
 
-class Strand:
+class ConvergentGroup:
     __slots__ = ("block", "lanes", "place", "poison", "resting", "stains", "values", "waits_for")
 
     def __init__(self, block: Block, lanes: Lanes, values: dict[Var, Value], stains: dict[Var, Array]) -> None:
@@ -44,9 +44,9 @@ class Strand:
         """The number of the source line that is running."""
         return self.block.launch.code.sites[self.place - 1]
 
-    def only(self, chosen: Array) -> Strand:
+    def only(self, chosen: Array) -> ConvergentGroup:
         """Some of the lanes, to evaluate a part of an expression or a statement."""
-        part = Strand(self.block, self.lanes.where(chosen), self.values, self.stains)
+        part = ConvergentGroup(self.block, self.lanes.where(chosen), self.values, self.stains)
         part.place = self.place
         return part
 
@@ -62,16 +62,16 @@ class Strand:
     def taint(self, poison: Array) -> None:
         self.poison = poison if self.poison is None else np.maximum(self.poison, poison)
 
-    def send(self, chosen: Value, place: int) -> Strand | None:
-        """Make the chosen lanes go on at another step. Gives their strand, if there are any."""
+    def send(self, chosen: Value, place: int) -> ConvergentGroup | None:
+        """Make the chosen lanes go on at another step. Gives their group, if there are any."""
         count = np.count_nonzero(chosen) if type(chosen) is np.ndarray else int(chosen)
         if not count:
             return None
         part = self
         if count < self.lanes.count and np.ndim(chosen):
-            part = Strand(self.block, self.lanes.where(chosen), dict(self.values), dict(self.stains))
+            part = ConvergentGroup(self.block, self.lanes.where(chosen), dict(self.values), dict(self.stains))
             self.lanes = self.lanes.where(~chosen)
-            self.block.strands.append(part)
+            self.block.groups.append(part)
             self.block.changed = True
         part.place = place
         return part
@@ -82,7 +82,7 @@ class Strand:
             part.waits_for = waits_for
             self.block.changed = True
 
-    def absorb(self, other: Strand) -> None:
+    def absorb(self, other: ConvergentGroup) -> None:
         mine, theirs = self.lanes.mask, other.values
         for var, value in self.values.items():
             given = theirs.get(var, value)
@@ -122,9 +122,9 @@ class Block:
         self.launch = launch = cluster.launch
         self.rank = rank  # in the cluster
         threads = launch.kernel.threads
-        self.first = rank * threads  # its first thread, as the cluster's clocks number them
-        self.strands = [Strand(self, launch.lanes, dict(zip(launch.kernel.blocks, index, strict=True)), {})]
-        self.changed = False  # whether the next strand to run must be chosen anew
+        self.first: int = rank * threads  # its first thread, as the cluster's clocks number them
+        self.groups = [ConvergentGroup(self, launch.lanes, dict(zip(launch.kernel.blocks, index, strict=True)), {})]
+        self.changed = False  # whether the next group to run must be chosen anew
         self.alive = np.ones(threads, bool)
         self.registers = Registers(threads, launch.chip.warpgroup, launch.registers)
         self.shared = launch.shared_memory()
@@ -141,33 +141,33 @@ class Block:
         yield self.shared.raw.data
         yield from (view.raw.data for view in self.registers.values())
         yield repr([(each.phase, each.pending, each.bytes) for each in self.mbarriers.values()]).encode()
-        for strand in self.strands:
-            yield b"%d" % strand.place + strand.lanes.mask.tobytes() + self.held.tobytes()
-            yield from (np.asarray(value).tobytes() for value in strand.values.values())
+        for group in self.groups:
+            yield b"%d" % group.place + group.lanes.mask.tobytes() + self.held.tobytes()
+            yield from (np.asarray(value).tobytes() for value in group.values.values())
 
     def wake(self) -> None:
         """Let the waiting threads look again."""
         self.changed = True
-        for strand in self.strands:
-            strand.waits_for = ""
+        for group in self.groups:
+            group.waits_for = ""
 
     def run(self) -> bool:
         """Run until every thread has ended, waits or rests. Tells whether any step was tried."""
         steps, ran = self.launch.code.steps, False
         while ready := self._ready():
-            strand, horizon = ready[0], ready[1].place if len(ready) > 1 else len(steps)
+            group, horizon = ready[0], ready[1].place if len(ready) > 1 else len(steps)
             self.changed, ran = False, True
-            while strand.place < horizon and not self.changed:
-                strand.place += 1
-                steps[strand.place - 1](strand)
+            while group.place < horizon and not self.changed:
+                group.place += 1
+                steps[group.place - 1](group)
         return ran
 
-    def _ready(self) -> list[Strand]:
-        """Join the strands that have met, and give those that can run, the furthest behind first."""
-        if len(self.strands) > 1:
-            at: dict[int, Strand] = {}
-            for strand in self.strands:
-                if (first := at.setdefault(strand.place, strand)) is not strand:
-                    first.absorb(strand)
-            self.strands = [at[place] for place in sorted(at)]
-        return [strand for strand in self.strands if not (strand.waits_for or strand.resting)]
+    def _ready(self) -> list[ConvergentGroup]:
+        """Join the groups that have met, and give those that can run, the furthest behind first."""
+        if len(self.groups) > 1:
+            at: dict[int, ConvergentGroup] = {}
+            for group in self.groups:
+                if (first := at.setdefault(group.place, group)) is not group:
+                    first.absorb(group)
+            self.groups = [at[place] for place in sorted(at)]
+        return [group for group in self.groups if not (group.waits_for or group.resting)]
