@@ -122,7 +122,7 @@ def test_counters_may_wrap(dtype, start, turn, add):
 
 @pytest.mark.parametrize(("mistake", "kind"), [("waits", "race"), ("signals", "deadlock")])
 def test_a_missing_wait_or_signal_is_found(mistake, kind):
-    with pytest.raises(KernelFault, match=r"(?s)rank.*test_language\.py") as caught:
+    with pytest.raises(KernelFault, match=r"(?s)rank.*test_peers\.py") as caught:
         run_ring(on("sm_90a", ring)(**{mistake: False}))
     assert caught.value.kind == kind
 
@@ -215,7 +215,7 @@ def test_the_mask_has_64_ranks_and_no_others():
     ],
 )
 def test_a_mistake_has_the_users_line(mistake, message):
-    with pytest.raises(CompileError, match=rf"(?s){message}.*test_language\.py"):
+    with pytest.raises(CompileError, match=rf"(?s){message}.*test_peers\.py"):
 
         @T.prim_func
         def wrong(x: T.Symmetric(2, (4,)), flags: T.Symmetric(2, (4,), "int32"), group: T.Group):
