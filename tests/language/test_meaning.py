@@ -24,7 +24,7 @@ def test_an_index_means_the_same_at_every_size(n):
             tile, start = T.alloc_shared(1, "int32"), b * 1
             before, lagged = start - 1, start
             lagged -= 1
-            Out[b, 0], Out[b, 1], Out[b, 2] = A[b - 1], A[before], A[previous(start)]
+            Out[b, 0], Out[b, 1], Out[b, 2] = A[b - 1], A[before], A[T.ceildiv(previous(start) << 1, 2)]
             Out[b, 3], Out[b, 4], Out[b, 5] = A[-1 + b], A[lagged], A[T.min(b, 5) + T.int32(-1)]
             for column, source in enumerate((A[b - 1], A[b - 1 : b], A[b - 2 : b][1:])):
                 T.copy(source, tile)

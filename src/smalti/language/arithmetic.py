@@ -12,7 +12,7 @@ import ml_dtypes
 from smalti import ir
 from smalti.ir import index, values
 from smalti.ir.dtypes import BOOL, FLOAT8_E5M2, FLOAT32, FLOAT64, INT32, INT64, UINT64
-from smalti.language import buffers, dtypes, narrow, scalars, tracer
+from smalti.language import buffers, dtypes, narrow, scalars, signs, tracer
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
 
@@ -95,10 +95,10 @@ def ceildiv(lhs: Number, rhs: Number) -> Number:
     if kind is UINT64 and max(top.high, bottom.high) > INT64.limits[1]:
         return scalars.binary("floordiv", lhs, rhs) + (scalars.binary("floormod", lhs, rhs) != 0)
     quotient = _rounded_up(top, bottom)
-    if (kind.bits <= 32 and isinstance(quotient, ir.Const)) or (kind is INT32 and quotient.is_index):
+    if (known := index.constant(quotient)) is not None and (kind.bits <= 32 or all(map(scalars.is_int, (lhs, rhs)))):
+        return signs.Position(known) if known < 0 and not signs.gives_negative("floordiv", lhs, rhs) else known
+    if kind is INT32 and quotient.is_index:
         return scalars.from_index(quotient)
-    if scalars.is_int(lhs) and scalars.is_int(rhs):
-        return index.static(quotient)
     return Value(values.cast(quotient, INT32 if kind is BOOL else kind))
 
 

@@ -47,6 +47,8 @@ class Position(int):
     __sub__, __rsub__ = _operators("sub")
     __mul__, __rmul__ = _operators("mul")
     __floordiv__, __rfloordiv__ = _operators("floordiv")
+    __lshift__, __rlshift__ = _operators("lshift")
+    __rshift__, __rrshift__ = _operators("rshift")
 
 
 def summed(name: str, left: Any, right: Any) -> Any:
