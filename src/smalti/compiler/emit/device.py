@@ -222,7 +222,7 @@ class DevicePrinter(Statements):
     def on_commit(self, commit: ir.Commit) -> None:
         """Nothing is ever in flight."""
 
-    def on_wait(self, wait: ir.WaitGroup) -> None:
+    def on_wait_group(self, wait: ir.WaitGroup) -> None:
         """Nothing is ever in flight."""
 
     def on_pin(self, pin: ir.Pin) -> None:

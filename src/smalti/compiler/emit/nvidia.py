@@ -94,7 +94,7 @@ class NvidiaPrinter(DevicePrinter):
         if commit.queue != "copy" or "sm_commit_copy" in self.helpers:
             self.do(self.helper(f"sm_commit_{commit.queue}", _QUEUES[commit.queue]))
 
-    def on_wait(self, wait: ir.WaitGroup) -> None:
+    def on_wait_group(self, wait: ir.WaitGroup) -> None:
         if wait.queue != "copy" or "sm_commit_copy" in self.helpers:
             self.helper(f"sm_commit_{wait.queue}", _QUEUES[wait.queue])
             self.issue(ptx.wait(wait))
@@ -117,13 +117,13 @@ class NvidiaPrinter(DevicePrinter):
         else:
             self.do(self.helper("sm_arrive_after_copies" if arrive.after_copies else "sm_arrive", "mbarriers"), barrier)
 
-    def on_expect(self, expect: ir.ExpectTx, helper: str = "sm_expect") -> None:
+    def on_expect_tx(self, expect: ir.ExpectTx, helper: str = "sm_expect") -> None:
         self.do(self.helper(helper, "TMA"), self.shared(expect.barrier), self.integer(expect.bytes, INT32))
 
     def on_expect_and_arrive(self, expect: "ExpectAndArrive") -> None:
-        self.on_expect(expect, "sm_expect_and_arrive")
+        self.on_expect_tx(expect, "sm_expect_and_arrive")
 
-    def on_await(self, wait: ir.MbarrierWait) -> None:
+    def on_mbarrier_wait(self, wait: ir.MbarrierWait) -> None:
         self.do(self.helper("sm_await", "mbarriers"), self.shared(wait.barrier), self.integer(wait.parity, INT32))
 
     def on_matrix_move(self, move: ir.MatrixMove) -> None:
