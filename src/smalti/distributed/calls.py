@@ -122,6 +122,7 @@ class Call:
     tolerant: bool = False  # leave it to a later call to report lost ranks
     drops: bool = False  # take lost ranks off the roster, and leave it to the caller to report them
     without: tuple[int, ...] = ()  # the ranks that are not to take part
+    inputs: Sequence[Tensor] | None = None  # given if calls with its label and first input's size take the same steps
 
 
 def _check_count(tensors: Sequence[Tensor], size: int) -> None:
@@ -153,6 +154,11 @@ def _plan(
     return label(f"{name}({type_name(dtype)}{list(shape)}, {kind.name})"), reduction(kind, dtype), kind == _PREMUL_SUM
 
 
+@lru_cache(maxsize=1024)
+def _label(pattern: str, number: int, dtype: torch.dtype, shape: torch.Size) -> bytes:
+    return label(pattern.format(number, f"{type_name(dtype)}{list(shape)}"))
+
+
 def barrier() -> Call:
     return Call(b"barrier()", Attempt.barrier, [])
 
@@ -166,7 +172,7 @@ def all_reduce(tensor: Tensor, op: ReduceOp) -> Call:
         source = _term(attempt, tensor, op) if scaled or target is not tensor else tensor
         attempt.transport.all_reduce(attempt, source, target, how)
 
-    return Call(text, run, [tensor])
+    return Call(text, run, [tensor], inputs=(tensor,))
 
 
 def reduce(tensor: Tensor, op: ReduceOp, root: int, rank: int, size: int) -> Call:
@@ -179,12 +185,13 @@ def reduce(tensor: Tensor, op: ReduceOp, root: int, rank: int, size: int) -> Cal
         target = attempt.target(tensor) if rank == root else torch.empty_like(source)
         attempt.transport.all_reduce(attempt, source, target, how)
 
-    return Call(text, run, [tensor], [root], "it is the root")
+    return Call(text, run, [tensor], [root], "it is the root", inputs=(tensor,))
 
 
 def broadcast(tensor: Tensor, root: int, rank: int, size: int) -> Call:
     check(tensor, written=rank != root)
     _check_root(root, size)
+    text = _label("broadcast from rank {} ({})", root, tensor.dtype, tensor.shape)
 
     def run(attempt: Attempt) -> None:
         if rank == root or attempt.alone:
@@ -192,7 +199,7 @@ def broadcast(tensor: Tensor, root: int, rank: int, size: int) -> Call:
         else:
             attempt.transport.gather(attempt, NOTHING, attempt.only(root, attempt.target(tensor)))
 
-    return Call(label(f"broadcast from rank {root} ({describe(tensor)})"), run, [tensor], [root], "it is the root")
+    return Call(text, run, [tensor], [root], "it is the root", inputs=(tensor,))
 
 
 def broadcast_from_any(tensor: Tensor, rank: int) -> Call:
@@ -214,7 +221,7 @@ def all_gather(outputs: list[Tensor], tensor: Tensor, rank: int, size: int) -> C
     def run(attempt: Attempt) -> None:
         attempt.transport.gather(attempt, attempt.source(tensor), attempt.targets(outputs, tensor))
 
-    return Call(label(f"all_gather({describe_all(outputs)})"), run, outputs)
+    return Call(label(f"all_gather({describe_all(outputs)})"), run, outputs, inputs=(tensor,))
 
 
 def all_gather_single(output: Tensor, tensor: Tensor, size: int, active: Callable[[], Sequence[int]]) -> Call:
@@ -234,8 +241,10 @@ def all_gather_single(output: Tensor, tensor: Tensor, size: int, active: Callabl
             targets = [parts.get(each, NOTHING) for each in attempt.ranks]
         attempt.transport.gather(attempt, attempt.source(tensor), targets)
 
-    text = label(f"all_gather_into_tensor({len(ranks)} x {describe(tensor)})")
-    return Call(text, run, [output], ranks if output.numel() else active(), "the output has a part for it")
+    text = _label("all_gather_into_tensor({} x {})", len(ranks), tensor.dtype, tensor.shape)
+    return Call(
+        text, run, [output], ranks if output.numel() else active(), "the output has a part for it", inputs=(tensor,)
+    )
 
 
 def reduce_scatter(output: Tensor, tensors: list[Tensor], op: ReduceOp, rank: int, size: int) -> Call:
@@ -249,7 +258,7 @@ def reduce_scatter(output: Tensor, tensors: list[Tensor], op: ReduceOp, rank: in
         terms = [_term(attempt, tensors[each], op) if each < size else NOTHING for each in attempt.ranks]
         attempt.transport.reduce_scatter(attempt, terms, attempt.target(output), how)
 
-    return Call(label(f"reduce_scatter({describe_all(tensors)}, {op.op.name})"), run, [output])
+    return Call(label(f"reduce_scatter({describe_all(tensors)}, {op.op.name})"), run, [output], inputs=tensors)
 
 
 def reduce_scatter_single(output: Tensor, tensor: Tensor, op: ReduceOp, size: int) -> Call:
@@ -264,7 +273,7 @@ def reduce_scatter_single(output: Tensor, tensor: Tensor, op: ReduceOp, size: in
         terms = rows if attempt.is_among_all(size) else attempt.sources(rows)
         attempt.transport.reduce_scatter(attempt, terms, attempt.target(output), how)
 
-    return Call(text, run, [output])
+    return Call(text, run, [output], inputs=(tensor,))
 
 
 def gather(outputs: list[Tensor], tensor: Tensor, root: int, rank: int, size: int) -> Call:
@@ -279,9 +288,8 @@ def gather(outputs: list[Tensor], tensor: Tensor, root: int, rank: int, size: in
         targets = attempt.targets(outputs, tensor) if rank == root else attempt.only(root, NOTHING)
         attempt.transport.exchange(attempt, attempt.only(root, attempt.source(tensor)), targets)
 
-    return Call(
-        label(f"gather to rank {root} ({describe(tensor)})"), run, outputs or [tensor], [root], "it is the root"
-    )
+    text = _label("gather to rank {} ({})", root, tensor.dtype, tensor.shape)
+    return Call(text, run, outputs or [tensor], [root], "it is the root", inputs=(tensor,))
 
 
 def scatter(output: Tensor, tensors: list[Tensor], root: int, rank: int, size: int) -> Call:
@@ -297,7 +305,8 @@ def scatter(output: Tensor, tensors: list[Tensor], root: int, rank: int, size: i
         target = attempt.target(output) if root in attempt.ranks else NOTHING
         attempt.transport.exchange(attempt, sources, attempt.only(root, target))
 
-    return Call(label(f"scatter from rank {root} ({describe(output)})"), run, [output], [root], "it is the root")
+    text = _label("scatter from rank {} ({})", root, output.dtype, output.shape)
+    return Call(text, run, [output], [root], "it is the root", inputs=tensors)
 
 
 def _exchange(attempt: Attempt, outputs: Sequence[Tensor], tensors: Sequence[Tensor], even: bool = False) -> None:
@@ -339,8 +348,12 @@ def all_to_all_single(output: Tensor, tensor: Tensor, receives: list[int], sends
         outputs = output.detach().view(output.shape or 1).split_with_sizes(receives)
         _exchange(attempt, outputs, tensor.detach().view(tensor.shape or 1).split_with_sizes(sends), even)
 
-    rows = ", ".join(["*", *map(str, tensor.shape[1:])])
-    return Call(label(f"all_to_all_single({size} x {type_name(tensor.dtype)}[{rows}])"), run, [output])
+    return Call(_rows_label(size, tensor.dtype, tensor.shape), run, [output], inputs=(tensor,) if even else None)
+
+
+@lru_cache(maxsize=1024)
+def _rows_label(size: int, dtype: torch.dtype, shape: torch.Size) -> bytes:
+    return label(f"all_to_all_single({size} x {type_name(dtype)}[{', '.join(['*', *map(str, shape[1:])])}])")
 
 
 def coalesced(calls: Sequence[Call]) -> Call:

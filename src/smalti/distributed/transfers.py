@@ -92,7 +92,7 @@ def transfer_call(text: bytes, tensor: Tensor, sends: bool) -> Call:
         source, target = (attempt.source(tensor), NOTHING) if sends else (NOTHING, attempt.target(tensor))
         attempt.transport.gather(attempt, source, attempt.only(0, target))
 
-    return Call(text, run, [], (0, 1))
+    return Call(text, run, [] if sends else [tensor], (0, 1), inputs=[tensor] if sends else [])
 
 
 class Mailbox:

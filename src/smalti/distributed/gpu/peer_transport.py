@@ -18,12 +18,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from smalti.distributed.calls import Attempt
+from smalti.distributed.calls import Attempt, Call
 from smalti.distributed.control.messages import Member, View
 from smalti.distributed.data.transport import Reduction
 from smalti.distributed.gpu import layout
 from smalti.distributed.gpu.kernels import REDUCTIONS
 from smalti.distributed.gpu.layout import TILE_BYTES, Cause, Extra, Host, OnLoss, Word
+from smalti.distributed.gpu.recording import Recording, record
 from smalti.distributed.gpu.transport import (
     DeviceTransport,
     Fault,
@@ -153,6 +154,10 @@ class PeerTransport(DeviceTransport):
     def close(self) -> None:
         self.write({Word.STATUS: Cause.HALTED, Word.SKIPPED: 0})
 
+    def record(self, call: Call, attempt: QueuedAttempt) -> Recording | None:
+        own = self.words, self.page.on_device, self.alarm.word, self.alarm.notice, self._flags, self._bytes
+        return record(call, attempt.launches, self._window.device, {*map(id, (*own, *self._typed.values()))})
+
     def freeze(self) -> dict[str, int]:
         return {}
 
@@ -176,21 +181,21 @@ class PeerTransport(DeviceTransport):
         step, longest, lanes = width * TILE_BYTES, _longest(parts), _lanes(parts)
         result = attempt.writable(flat(target, stored_type(reduction)), longest <= step)
         for offset in range(0, longest or 1, step):
-            self._stage(lanes, offset, width)
+            self._stage(attempt, lanes, offset, width)
             self._barrier(attempt, self._on_loss(attempt, False))
-            self._reduce(_cut(result, offset, step), self._rank * width, reduction)
+            self._reduce(attempt, _cut(result, offset, step), self._rank * width, reduction)
 
     def all_reduce(self, attempt: QueuedAttempt, source: Tensor, target: Tensor, reduction: Reduction) -> None:
         size, step, lanes = target.nbytes, self._room * TILE_BYTES, _lanes([(range(1), source)])
         result = attempt.writable(flat(target, stored_type(reduction)), size <= step)
         for offset in range(0, size or 1, step):
-            self._stage(lanes, offset, self._room)
+            self._stage(attempt, lanes, offset, self._room)
             self._barrier(attempt, self._on_loss(attempt, False))
             part = _cut(result, offset, step)
             if self._window.slots > 2 and part.nbytes > _SHARED_WORK_BYTES:
                 self._reduce_together(attempt, part, reduction)
             else:
-                self._reduce(part, 0, reduction)
+                self._reduce(attempt, part, 0, reduction)
 
     def _move(self, attempt: QueuedAttempt, sources: _Parts, targets: _Parts, width: int, lane: int) -> None:
         """Stage sources in their ranks' lanes, and copy from every peer's `lane`, `width` tiles in each round."""
@@ -201,25 +206,31 @@ class PeerTransport(DeviceTransport):
         if is_uneven:
             self.declare(self._sizes, [size for pair in attempt.sizes.values() for size in pair])
         for offset in range(0, longest or 1, step):
-            self._stage(lanes, offset, width)
+            self._stage(attempt, lanes, offset, width)
             if is_uneven and offset:
                 self._barrier(attempt, OnLoss.IGNORE, Extra.FURTHER)
             else:
                 self._barrier(attempt, self._on_loss(attempt, not attempt.staged))
             if is_uneven and not offset:
-                self.kernels["measure"](self._sizes, self.words, self.page.on_device, step // targets[0][1].itemsize)
+                self._launch(
+                    attempt, "measure", self._sizes, self.words, self.page.on_device, step // targets[0][1].itemsize
+                )
             for rank, rows, size in results:
                 if offset < size:
                     tiles = _tiles(size, offset, width)
-                    self.kernels["collect"](rows, self._bytes, self.words, self._room, lane, rank, *tiles)
+                    self._launch(attempt, "collect", rows, self._bytes, self.words, self._room, lane, rank, *tiles)
         if is_uneven:
             self._barrier(attempt, self._on_loss(attempt, not attempt.staged), Extra.CLOSING)
 
-    def _stage(self, lanes: _Lanes, offset: int, width: int) -> None:
+    def _launch(self, attempt: QueuedAttempt, name: str, *arguments: object) -> None:
+        (kernel := self.kernels[name])(*arguments)
+        attempt.launches.append((kernel, arguments))
+
+    def _stage(self, attempt: QueuedAttempt, lanes: _Lanes, offset: int, width: int) -> None:
         for rank, rows, size in lanes:
             if offset < size:
                 tiles = _tiles(size, offset, width)
-                self.kernels["stage"](rows, self._bytes, self.words, self._room, rank * width, width, *tiles)
+                self._launch(attempt, "stage", rows, self._bytes, self.words, self._room, rank * width, width, *tiles)
 
     def _on_loss(self, attempt: QueuedAttempt, is_separable: bool) -> OnLoss:
         """A rank that is lost after the first round must be taken out of the results: alone, or by starting again."""
@@ -232,7 +243,9 @@ class PeerTransport(DeviceTransport):
         if number is None:
             number, attempt.steps = attempt.steps, attempt.steps + 1
         operands = self._flags, self.words, self.page.on_device, self.alarm.word, self.alarm.notice
-        self.kernels["barrier"](
+        self._launch(
+            attempt,
+            "barrier",
             *operands,
             digest_of(attempt.label),
             attempt.needs,
@@ -247,14 +260,14 @@ class PeerTransport(DeviceTransport):
             self._typed[dtype] = self._bytes.view(dtype)
         return self._typed[dtype]
 
-    def _reduce(self, target: Tensor, first: int, reduction: Reduction) -> None:
+    def _reduce(self, attempt: QueuedAttempt, target: Tensor, first: int, reduction: Reduction) -> None:
         if target.nbytes:
-            kernel = self.kernels[f"reduce.{REDUCTIONS[reduction.kernel]}"]
-            kernel(target, self._stacked(target.dtype), self.words, self._room, first, int(reduction.average))
+            name, operands = f"reduce.{REDUCTIONS[reduction.kernel]}", (self._stacked(target.dtype), self.words)
+            self._launch(attempt, name, target, *operands, self._room, first, int(reduction.average))
 
     def _reduce_together(self, attempt: QueuedAttempt, target: Tensor, reduction: Reduction) -> None:
         name, average = REDUCTIONS[reduction.kernel], int(reduction.average)
         operands = self._stacked(target.dtype), self.words, self._room
-        self.kernels[f"reduce_share.{name}"](*operands, -(-target.nbytes // TILE_BYTES), average)
+        self._launch(attempt, f"reduce_share.{name}", *operands, -(-target.nbytes // TILE_BYTES), average)
         self._barrier(attempt, OnLoss.IGNORE)
-        self.kernels[f"gather_shares.{name}"](target, *operands, average)
+        self._launch(attempt, f"gather_shares.{name}", target, *operands, average)

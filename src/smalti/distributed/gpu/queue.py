@@ -6,7 +6,6 @@ The ranks' devices agree on the first call that fails, and skip all later ones. 
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -20,9 +19,11 @@ from smalti.distributed.gpu.kernels import EDITION
 from smalti.distributed.gpu.layout import Host, Word
 from smalti.distributed.gpu.nccl_transport import NcclTransport
 from smalti.distributed.gpu.peer_transport import PeerTransport
+from smalti.distributed.gpu.recording import Recording, addresses_of
 from smalti.distributed.gpu.streams import (
     OnStream,
     current_stream,
+    handle_of,
     is_capturing,
     made_current,
     mark,
@@ -35,9 +36,16 @@ from smalti.distributed.gpu.works import StreamWork
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.tensors import device_of, mask_of, ranks_in
 from smalti.distributed.topology import cut_off_ranks
+from smalti.runtime._native import run_bound
 
 _TICKETS = layout.TICKETS // 2  # for plain calls, and as many for captured ones
-_REMEMBERED_LABELS = 4096
+_REMEMBERED_CALLS = 4096
+
+
+def _remember(table: dict[Any, Any], key: object, value: object) -> None:
+    if key not in table and len(table) == _REMEMBERED_CALLS:
+        del table[next(iter(table))]
+    table[key] = value
 
 
 class Queue:
@@ -65,45 +73,62 @@ class Queue:
         self._retired: list[DeviceTransport] = []  # which captured graphs may still use
         self._ranks: tuple[int, ...] = ()
         self._labels: dict[int, bytes] = {}
+        self._recordings: dict[object, Recording | None] = {}  # of the transport as it was last connected
         self._last: Any = None  # the stream of the last call
         self._in_flight: deque[tuple[Any, Call]] = deque()  # keeps tensors from being freed under another stream
         self._lock = threading.RLock()
 
     def submit(self, call: Call, seconds: float, asynchronous: bool) -> "QueuedWork":
-        with self._lock, made_current(self.device):
-            capturing, transport = is_capturing(self.device), self.transport
+        device = self.device
+        with self._lock, made_current(device):
+            capturing, transport, stream = is_capturing(device), self.transport, current_stream(device)
             assert transport
-            stream = current_stream(self.device)
             if asynchronous:
                 self._inputs_ready.record(stream)
                 self._inputs_ready.wait(stream := self.stream)
             number = self.issued[capturing] = self.issued[capturing] + 1
             ticket = capturing * _TICKETS + number % _TICKETS
             transport.is_captured |= capturing
-            with OnStream(self.device, stream) if asynchronous else nullcontext():
-                if transport.seconds != seconds:
+            if transport.seconds != seconds:
+                with OnStream(device, stream):
                     transport.set_timeout(seconds)
-                self._await_turn(stream, capturing)
-                try:
-                    if self._run(call, transport, ticket, may_repeat=True):
-                        self._run_again(call, transport, ticket)
-                finally:
-                    self._done.record(stream)
-                    if capturing:
-                        self._captured.record(stream)
-            receipt = Receipt(transport, ticket, stream, mark(self.device, stream) if asynchronous else None)
-            work = QueuedWork(self, call, receipt, capturing)
+            self._await_turn(stream, capturing)
+            try:
+                self._launch(call, transport, ticket, stream)
+            finally:
+                self._done.record(stream)
+                if capturing:
+                    self._captured.record(stream)
+            receipt = Receipt(transport, ticket, stream, mark(device, stream) if asynchronous else None)
             if not capturing:
+                if not asynchronous:
+                    self.last_used = number, receipt
+                while self._in_flight and self._in_flight[0][0].query():
+                    self._in_flight.popleft()
                 if asynchronous:
                     self._in_flight.append((receipt.event, call))
-                else:
-                    self.last_used = number, receipt
-            while not capturing and self._in_flight and self._in_flight[0][0].query():
-                self._in_flight.popleft()
-            return work
+            return QueuedWork(self, call, receipt, capturing)
 
-    def _run(self, call: Call, transport: DeviceTransport, ticket: int, may_repeat: bool) -> bool:
-        """Gives whether the device may want a second pass."""
+    def _launch(self, call: Call, transport: DeviceTransport, ticket: int, stream: Any) -> None:
+        key, addresses = None, addresses_of(call)
+        if addresses is not None:
+            key = call.label, tuple(call.needs), call.adapts, call.inputs[0].nbytes if call.inputs else 0
+            if recording := self._recordings.get(key):
+                try:
+                    run_bound(recording, handle_of(stream), [*addresses, ticket])
+                except BaseException:
+                    transport.break_off()
+                    raise
+                return
+        with OnStream(self.device, stream):
+            attempt = self._run(call, transport, ticket, may_repeat=True)
+            if attempt.may_start_again:
+                self._run_again(call, transport, ticket)
+        if key and attempt.is_plain():
+            is_repeated = key in self._recordings  # a call that comes only once is not worth recording
+            _remember(self._recordings, key, transport.record(call, attempt) if is_repeated else None)
+
+    def _run(self, call: Call, transport: DeviceTransport, ticket: int, may_repeat: bool) -> QueuedAttempt:
         attempt = QueuedAttempt(transport, self._ranks, ticket, call.label)
         attempt.alone, attempt.strict = self.sequencer.roster.generation < 0, self.sequencer.raises
         attempt.needs = 0 if attempt.alone or not call.needs else mask_of(call.needs)
@@ -117,8 +142,8 @@ class Queue:
             if attempt.steps or not may_repeat:
                 transport.break_off()
             raise
-        self._remember(attempt.label)
-        return attempt.may_start_again
+        _remember(self._labels, digest_of(attempt.label), attempt.label)
+        return attempt
 
     def _run_again(self, call: Call, transport: DeviceTransport, ticket: int) -> None:
         transport.kernels["turn"](transport.words, 1)
@@ -135,12 +160,6 @@ class Queue:
         elif stream is not self._last or self.issued[True]:
             self._done.wait(stream)
         self._last = stream
-
-    def _remember(self, text: bytes) -> None:
-        if (digest := digest_of(text)) not in self._labels:
-            if len(self._labels) == _REMEMBERED_LABELS:
-                del self._labels[next(iter(self._labels))]
-            self._labels[digest] = text
 
     def synchronize(self) -> None:
         self._done.synchronize()
@@ -177,6 +196,7 @@ class Queue:
     def connect(self, seconds: float) -> list[int]:
         """Start the transport among those who are left, who all call this. Gives the ranks that were found gone."""
         gone = self.sequencer.settle(b"connecting the GPUs", self._start, seconds)
+        self._recordings.clear()
         roster = self.sequencer.roster
         self._ranks = (self._rank,) if roster.generation < 0 else tuple(range(roster.size))
         assert self.transport
@@ -213,6 +233,7 @@ class Queue:
             self.transport.start(attempt, members, self._rank)
 
     def _switch(self, transport: DeviceTransport | None) -> None:
+        self._recordings.clear()
         old, self.transport, node = self.transport, transport, self._resources.node
         with node.changed:
             node.listeners = [each for each in (*node.listeners, transport) if each and each is not old]
@@ -247,8 +268,10 @@ class QueuedWork(StreamWork):
         return self._call.label.decode()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._note_use()
-        return super().wait()
+        if self.event:
+            self._note_use()
+            self.event.wait(current_stream(self.device))
+        return True
 
     def get_future(self) -> Any:
         self._note_use()

@@ -13,6 +13,7 @@ from smalti.distributed.tensors import device_of
 
 _NON_BLOCKING, _HIGH_PRIORITY = 1, -1
 _torch: Any = torch
+_AS_IT_IS = nullcontext()
 _spare: defaultdict[torch.device, list[Any]] = defaultdict(list)
 
 
@@ -66,6 +67,10 @@ def _stream_with(index: int, handle: int) -> Any:
     return torch.cuda.current_stream(index)
 
 
+def handle_of(stream: Any) -> int:
+    return getattr(stream, "cuda_stream", 0)
+
+
 class OnStream:
     """Makes a stream of the current device current."""
 
@@ -88,7 +93,7 @@ def new_event(device: torch.device, for_graphs: bool = False) -> Any:
     """One `for_graphs` is recorded or waited for at each replay."""
     if device.type != "cuda":
         return torch.cpu.Event()
-    return _torch.cuda.Event(external=True) if for_graphs else _torch.cuda.Event()
+    return _torch._C._CudaEventBase(external=for_graphs)  # without the cost of its wrapper in Python
 
 
 def mark(device: torch.device, stream: Any) -> Any:
@@ -98,7 +103,7 @@ def mark(device: torch.device, stream: Any) -> Any:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device.type == "cuda" and _torch._C._cuda_isCurrentStreamCapturing()
 
 
 def is_in_backward() -> bool:
@@ -107,5 +112,5 @@ def is_in_backward() -> bool:
 
 
 def made_current(device: torch.device) -> AbstractContextManager[object]:
-    is_current = device.type == "cpu" or torch.cuda.current_device() == device.index
-    return nullcontext() if is_current else torch.cuda.device(device)
+    is_current = device.type == "cpu" or _torch._C._cuda_getDevice() == device.index
+    return _AS_IT_IS if is_current else torch.cuda.device(device)

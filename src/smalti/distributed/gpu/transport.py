@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from smalti.distributed.calls import Attempt
+from smalti.distributed.calls import Attempt, Call
 from smalti.distributed.control.messages import Member, View
 from smalti.distributed.control.node import Node
 from smalti.distributed.data.transport import Reduction, Transport
@@ -19,6 +19,7 @@ from smalti.distributed.gpu.alarm import Alarm
 from smalti.distributed.gpu.kernels import REDUCTIONS, Kernels
 from smalti.distributed.gpu.layout import ALIGNMENT, Cause, Word
 from smalti.distributed.gpu.page import Page
+from smalti.distributed.gpu.recording import Launch, Recording
 from smalti.distributed.operands import is_dense, label
 from smalti.distributed.tensors import device_of, ranks_in
 
@@ -110,6 +111,10 @@ class DeviceTransport(abc.ABC):
     def has_ended(self) -> bool:
         return False
 
+    def record(self, call: Call, attempt: "QueuedAttempt") -> Recording | None:
+        """For a call that has just been queued, if its launches are all that this transport has done for it."""
+        return None
+
     def break_off(self) -> None:
         """After a call of which only some steps were queued."""
         self.alarm.sound(Cause.HALTED)
@@ -148,6 +153,7 @@ class QueuedAttempt(Attempt):
         "_owner",
         "_senders",
         "adapts",
+        "launches",
         "may_repeat",
         "may_start_again",
         "needs",
@@ -164,6 +170,7 @@ class QueuedAttempt(Attempt):
         self.may_repeat = False  # the queue can make a second pass
         self.may_start_again = False  # and must, as the device may want it
         self.steps = 0
+        self.launches: list[Launch] = []
         self.sizes: dict[int, tuple[int, int]] = {}  # by peer, to and from it, if the device is to compare them
         self._senders: dict[int, range] = {}  # whose parts a stand-in holds, by its id
 
@@ -172,6 +179,10 @@ class QueuedAttempt(Attempt):
             self.label = label(f"{self.label.decode()} of {sum(sends)} elements")
         else:
             self.sizes = dict(enumerate(zip(sends, receives, strict=True)))
+
+    def is_plain(self) -> bool:
+        """Whether the call was one pass, from its operands straight to its outputs."""
+        return not (self._later or self.sizes or self.may_start_again)
 
     def stand_in(self, tensor: Tensor, senders: range = _NOBODY) -> Tensor:
         self._later.append((tensor, stand_in := torch.empty_like(tensor)))
