@@ -15,7 +15,7 @@ import smalti.distributed as elastic
 @pytest.mark.parametrize("strided", [False, True])
 def test_every_collective_at_every_size(cluster, strided):
     def run(_):
-        for seed, count in enumerate([0, 1, 1000, 65536, 200_001]):  # the last takes several rounds
+        for seed, count in enumerate([0, 1, 64, 1000, 65536, 200_001]):  # the last takes several rounds
             for name in NAMES:
                 assert Trial(name, count, seed, strided=strided).start().finish() == [0, 1, 2]
 
@@ -56,6 +56,16 @@ def test_half_precision_is_summed_in_float32_and_rounded_once(cluster, dtype):
         expected = (rows[0].float() + rows[1].float() + rows[2].float()).to(dtype)
         dist.all_reduce(rows[rank])
         torch.testing.assert_close(rows[rank], expected, rtol=0, atol=0, equal_nan=True)
+
+    cluster.run(run)
+
+
+def test_sparse_tensors_are_summed(cluster):
+    def run(rank):
+        rows = [torch.randint(-3, 4, (5, 4, 2), generator=torch.Generator().manual_seed(each)) for each in range(3)]
+        rows[1].zero_()
+        dist.all_reduce(tensor := rows[rank].to_sparse(2))
+        assert torch.equal(tensor.to_dense(), sum(rows))
 
     cluster.run(run)
 
@@ -181,7 +191,7 @@ def test_a_call_that_cannot_be_right_is_refused_at_once(cluster):
         for call, problem in [
             (lambda: dist.all_reduce(torch.ones(2), dist.ReduceOp.BAND), "BAND is not defined on torch.float32"),
             (lambda: dist.all_reduce(torch.ones(1).expand(3)), "share one place in memory"),
-            (lambda: dist.all_reduce(torch.ones(2).to_sparse()), "no sparse"),
+            (lambda: dist.broadcast(torch.ones(2).to_sparse(), 0), "sparse ones only in all_reduce"),
             (lambda: dist.all_reduce(torch.ones(2, device="meta")), "on meta"),
             (lambda: dist.all_gather([torch.ones(2)], torch.ones(2)), "each of the group's 3 ranks"),
             (lambda: dist.broadcast(torch.ones(2), 3), "no rank 3"),

@@ -124,6 +124,10 @@ def test_the_group_s_own_overloads(four):
 def test_a_monitored_barrier_and_a_checkpoint_in_the_background(four, tmp_path):
     def run(rank):
         dist.monitored_barrier(timeout=timedelta(seconds=60))
+        pair = dist.new_group([0, 1])
+        if rank == 0:
+            with pytest.raises(elastic.CollectiveTimeout, match="Rank 1 failed to pass"):
+                dist.monitored_barrier(pair, timedelta(seconds=0.05))
         checkpoint.async_save({f"w{rank}": torch.full((3,), rank)}, checkpoint_id=tmp_path).result()
         checkpoint.load(state := {"w3": torch.zeros(3, dtype=torch.int64)}, checkpoint_id=tmp_path)
         return state["w3"].tolist()

@@ -164,6 +164,8 @@ def barrier() -> Call:
 
 
 def all_reduce(tensor: Tensor, op: ReduceOp) -> Call:
+    if tensor.is_sparse:
+        return _sparse_all_reduce(tensor, op)
     check(tensor, written=True)
     text, how, scaled = _plan("all_reduce", op.op, tensor.dtype, tensor.shape)
 
@@ -173,6 +175,26 @@ def all_reduce(tensor: Tensor, op: ReduceOp) -> Call:
         attempt.transport.all_reduce(attempt, source, target, how)
 
     return Call(text, run, [tensor], inputs=(tensor,))
+
+
+def _sparse_all_reduce(tensor: Tensor, op: ReduceOp) -> Call:
+    """Every rank gathers all ranks' entries, and adds them up in one order."""
+    if not tensor.is_cpu or op.op not in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+        raise UsageError("a sparse tensor can only be summed or averaged, on the CPU")
+
+    def run(attempt: Attempt) -> None:
+        own = tensor.detach().coalesce()
+        counts = [count for (count,) in attempt.share([own.values().shape[0]]).values()]
+        gathered = []
+        for part in own.indices().T.contiguous(), own.values().contiguous():
+            gathered.append(part.new_empty((sum(counts), *part.shape[1:])))
+            attempt.transport.gather(attempt, part, gathered[-1].split_with_sizes(counts))
+        total = torch.sparse_coo_tensor(gathered[0].T, gathered[1], own.shape, check_invariants=True).coalesce()
+        with torch.no_grad():
+            tensor.copy_(total / len(counts) if op.op == dist.ReduceOp.AVG else total)
+
+    text = f"all_reduce({describe(tensor)} with {tensor.sparse_dim()} sparse dimensions, {op.op.name})"
+    return Call(label(text), run, [tensor])
 
 
 def reduce(tensor: Tensor, op: ReduceOp, root: int, rank: int, size: int) -> Call:

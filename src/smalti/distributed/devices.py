@@ -24,7 +24,7 @@ class Devices:
         self._used: set[torch.device] = set()
 
     def is_queued(self, tensor: Tensor) -> bool:
-        return tensor.is_cuda or self.cpu_stands_in
+        return tensor.is_cuda or (self.cpu_stands_in and not tensor.is_sparse)
 
     def current(self) -> torch.device:
         return torch.device("cpu") if self.cpu_stands_in else torch.device("cuda", torch.cuda.current_device())

@@ -12,7 +12,7 @@ from torch._C import _distributed_c10d as c10d
 
 from smalti.distributed import calls
 from smalti.distributed.backend import DEVICES, Backend
-from smalti.distributed.errors import DistributedError, Evicted, UsageError
+from smalti.distributed.errors import CollectiveTimeout, DistributedError, Evicted, UsageError, name_ranks
 from smalti.distributed.job import Job
 from smalti.distributed.operands import check
 from smalti.distributed.options import Options
@@ -28,7 +28,7 @@ BACKEND = "smalti"
 HOLDS_OBJECT = "_smalti_holds_object"  # an attribute of the tensors into which torch has pickled an object
 T = TypeVar("T")
 AnyGroup = dist.ProcessGroup | None  # None is the default group
-_ZERO = timedelta(0)
+_ZERO, _INSTANT = timedelta(0), timedelta(milliseconds=1)
 _AVERAGE = dist.ReduceOp(dist.ReduceOp.AVG)
 _Base: Any = dist.ProcessGroup  # its overloads in torch's stubs describe the C++ bindings, not what torch calls
 _LISTS = "output_tensors|output_tensor|output input_tensors|input_tensor|input"
@@ -189,8 +189,21 @@ class Group(_Base):  # type: ignore[misc]
         return work
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
-        """Every barrier is monitored: all ranks raise if one does not come in time."""
-        self.barrier(timeout=timeout).wait()  # type: ignore[call-arg]
+        """A barrier whose ranks tell each other that they have come, so that a timeout can name those who have not."""
+        sequencer, job = self.sequencer, self.job
+        sequencer.drain()
+        name, ticket = f"{sequencer.name} barrier", sequencer.sequence + 1
+        job.announce(name, ticket)
+        try:
+            self.barrier(timeout=None if timeout is None else max(timeout, _INSTANT)).wait()  # type: ignore[call-arg]
+        except CollectiveTimeout as error:
+            others = sequencer.members_by_rank().items()
+            late = [
+                rank for rank, member in others if member != job.node.me and job.waiting.get((name, member), 0) < ticket
+            ]
+            if not late:
+                raise
+            raise CollectiveTimeout(f"{name_ranks(late).capitalize()} failed to pass monitoredBarrier") from error
 
     @overloaded(c10d.AllreduceOptions, "tensors|tensor", "op timeout")
     def allreduce(self, tensors: list[Tensor], opts: Any) -> Work:

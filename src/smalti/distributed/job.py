@@ -12,7 +12,7 @@ from smalti.distributed.control import rendezvous
 from smalti.distributed.control.messages import Dismissed, Member, Roster, Waiting, Welcome
 from smalti.distributed.control.node import Node
 from smalti.distributed.data import scratch
-from smalti.distributed.data.gloo import CONNECT_SECONDS
+from smalti.distributed.data.sockets import CONNECT_SECONDS
 from smalti.distributed.devices import Devices
 from smalti.distributed.errors import DistributedError
 from smalti.distributed.options import Options

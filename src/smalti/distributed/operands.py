@@ -49,7 +49,9 @@ def check(tensor: Tensor, written: bool = False) -> None:
     if not (tensor.is_cpu or tensor.is_cuda):
         raise UsageError(f'the "smalti" backend takes CPU and CUDA tensors, and this one is on {tensor.device}')
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise UsageError('the "smalti" backend takes no sparse, nested or quantized tensors')
+        raise UsageError(
+            'the "smalti" backend takes no nested or quantized tensors, and sparse ones only in all_reduce'
+        )
     if tensor.data_ptr() <= tensor.storage_offset() * tensor.itemsize and tensor.numel():
         raise UsageError(f"this {type(tensor).__name__} has no memory of its own: pass the plain tensor that holds it")
     if written and not tensor.is_contiguous() and torch._debug_has_internal_overlap(tensor) == 1:

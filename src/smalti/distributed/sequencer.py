@@ -220,8 +220,8 @@ class Sequencer:
                     trouble, pause = f" ({cause})", min(2 * pause + 0.005, _LONGEST_PAUSE)
                 if time.monotonic() >= deadline:
                     raise CollectiveTimeout(
-                        f"{call.label.decode()} did not finish in {seconds:g} s: a live rank has not made the call"
-                        f"{trouble and ', or cannot be reached'}{trouble}"
+                        f"{call.label.decode()} did not finish within its timeout of {seconds:g} s: "
+                        f"a live rank has not made the call{trouble and ', or cannot be reached'}{trouble}"
                     ) from None
 
     def _abandon_view(self) -> None:

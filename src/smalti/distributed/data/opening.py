@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from smalti.distributed.control.messages import Member
 from smalti.distributed.control.node import Lease
-from smalti.distributed.data.gloo import GlooEngine
 from smalti.distributed.data.network import NetworkTransport
 from smalti.distributed.data.shared import SharedTransport, open_segment
+from smalti.distributed.data.sockets import SocketEngine
 from smalti.distributed.data.transport import Transport
 
 
@@ -14,4 +14,4 @@ def open_transport(lease: Lease, members: Sequence[Member], deadline: float) -> 
     """All members call this. It raises `Interrupted` if the lease closes first."""
     if len({member.host for member in members}) == 1:
         return SharedTransport(open_segment(lease, members, deadline), len(members))
-    return NetworkTransport(lease, members, GlooEngine(lease, members, deadline), deadline)
+    return NetworkTransport(lease, members, SocketEngine(lease, members, deadline), deadline)

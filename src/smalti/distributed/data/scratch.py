@@ -5,9 +5,7 @@ Touching fresh pages costs more than the copy does, so the process keeps some bl
 
 import mmap
 import threading
-from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -45,7 +43,7 @@ def _block(size: int) -> Tensor:
 
 
 class Scratch:
-    """The memory of one step. If the step fails, none of it is reused: an abandoned engine may still write there."""
+    """The memory of one step."""
 
     def __init__(self) -> None:
         self._blocks: list[Tensor] = []
@@ -53,25 +51,15 @@ class Scratch:
     def __enter__(self) -> "Scratch":
         return self
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        if kind is None and self._blocks:
+    def __exit__(self, *_: object) -> None:
+        if self._blocks:
             with _lock:
-                _kept.extend(block for block in self._blocks if block.nbytes <= KEPT_BYTES)
+                _kept.extend(block for block in self._blocks if _SMALL_BYTES < block.nbytes <= KEPT_BYTES)
                 while sum(block.nbytes for block in _kept) > KEPT_BYTES:
                     del _kept[0]
         self._blocks.clear()
 
-    def take(self, size: int) -> Tensor:
-        if size <= _SMALL_BYTES:
-            return new_bytes(size)
-        self._blocks.append(_block(size))
-        return self._blocks[-1][:size]
-
-    def take_each(self, sizes: Sequence[int]) -> list[Tensor]:
-        return carve(self.take(sum(map(round_up, sizes))), sizes)
-
-
-def carve(block: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    """Aligned pieces of these sizes, one after the other."""
-    starts = accumulate(map(round_up, sizes), initial=0)
-    return [block[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+    def address(self, size: int) -> int:
+        """Of so many aligned bytes, which last as long as the step."""
+        self._blocks.append(new_bytes(size) if size <= _SMALL_BYTES else _block(size))
+        return self._blocks[-1].data_ptr()

@@ -1,5 +1,6 @@
 """The transport of ranks that are all on one host. native/segment.c does the work."""
 
+import ctypes
 import os
 from collections.abc import Sequence
 from io import FileIO
@@ -13,6 +14,7 @@ from smalti.distributed.data.scratch import Scratch
 from smalti.distributed.data.transport import CallTag, Differ, Reduction
 
 _CLOSED, _DIFFERENT = 1, 2
+_SMALL_BYTES = 16 << 10
 COPY = -1  # in place of a reduction kernel
 
 
@@ -42,6 +44,10 @@ def spans(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     return [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
 
 
+def span(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.nbytes
+
+
 def failure(status: int) -> Interrupted:
     return Interrupted() if status == _CLOSED else Expired()
 
@@ -49,6 +55,7 @@ def failure(status: int) -> Interrupted:
 class SharedTransport:
     def __init__(self, segment: Segment, size: int) -> None:
         self._segment, self._size = segment, size
+        self._small = ctypes.create_string_buffer(_SMALL_BYTES)  # the scratch memory of small calls
 
     def gather(self, tag: CallTag, source: Tensor, targets: Sequence[Tensor]) -> None:
         self._move(tag, [source], targets, COPY, 1)
@@ -67,16 +74,19 @@ class SharedTransport:
             status = self._segment.all_reduce(*call, 0, reduction.kernel, divisor)
         else:
             with Scratch() as scratch:
-                status = self._segment.all_reduce(*call, scratch.take(size).data_ptr(), reduction.kernel, divisor)
+                status = self._segment.all_reduce(*call, scratch.address(size), reduction.kernel, divisor)
         if status:
             raise self._failure(status)
 
     def _move(self, tag: CallTag, sources: Sequence[Tensor], targets: Sequence[Tensor], kernel: int, by: int) -> None:
-        with Scratch() as scratch:
-            held = scratch.take(sum(target.nbytes for target in targets))
-            status = self._segment.move(
-                tag.sequence, tag.label, tag.deadline, spans(sources), spans(targets), held.data_ptr(), kernel, by
-            )
+        results = spans(targets)
+        call = tag.sequence, tag.label, tag.deadline, spans(sources), results
+        size = sum([size for _, size in results])
+        if size <= len(self._small):
+            status = self._segment.move(*call, ctypes.addressof(self._small), kernel, by)
+        else:
+            with Scratch() as scratch:
+                status = self._segment.move(*call, scratch.address(size), kernel, by)
         if status:
             raise self._failure(status)
 

@@ -36,6 +36,7 @@ void release_guard(void *guard);
 void run_guarded(void *node);
 
 PyObject *segment_bytes(PyObject *module, PyObject *ranks);
+PyObject *transfer(PyObject *module, PyObject *arguments);
 PyObject *await_end(PyObject *module, PyObject *arguments);
 
 /* Python's time.monotonic(). */
