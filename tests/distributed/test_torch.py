@@ -70,6 +70,23 @@ def test_meshes_and_functional_collectives(four):
     assert four.run(run) == [([61, 65, 69, 73], [rank, 10 + rank, 20 + rank, 30 + rank]) for rank in range(4)]
 
 
+def test_a_compiled_function_calls_the_group_between_its_graphs(four):
+    def run(rank):
+        def function(tensor):
+            tensor = tensor + rank
+            dist.barrier()
+            dist.all_reduce(tensor, async_op=True).wait()
+            elastic.check()
+            return 2 * tensor
+
+        model = torch.compile(nn.parallel.DistributedDataParallel(nn.BatchNorm1d(1)), backend="eager")
+        for _ in range(2):
+            model(torch.arange(2.0).view(2, 1)).sum().backward()
+        return torch.compile(function, backend="eager")(torch.ones(1)).item(), model.module.bias.grad.item()
+
+    assert four.run(run) == [(20, 4)] * 4
+
+
 def test_ddp_reports_a_lost_rank():
     def wrap(_):
         global model

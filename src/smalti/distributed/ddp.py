@@ -5,8 +5,10 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 
 from smalti.distributed.group import Group
+from smalti.distributed.untraced import untraced
 
 
+@untraced
 def average_hook(group: dist.ProcessGroup | None, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     """For `register_comm_hook`. DDP itself divides by the group's size, which counts the ranks that are gone.
 

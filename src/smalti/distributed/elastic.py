@@ -15,6 +15,7 @@ from smalti.distributed.errors import CollectiveTimeout, UsageError, name_ranks
 from smalti.distributed.group import AnyGroup, find_group
 from smalti.distributed.handover import hand_over
 from smalti.distributed.operands import label
+from smalti.distributed.untraced import untraced
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Change:
         return self.status == "applied"
 
 
+@untraced
 def get_active_ranks(group: AnyGroup = None) -> torch.Tensor:
     """For each rank that the group can have, 1 if it is active and else 0, as of the last collective that finished."""
     sequencer = find_group(group).sequencer
@@ -51,6 +53,7 @@ def get_addresses(group: AnyGroup = None) -> list[str]:
     return [member.address for member in view.members] if view else []
 
 
+@untraced
 def check(group: AnyGroup = None) -> None:
     """Wait for the group's calls on the GPU, and raise if one has failed. All active ranks call this.
 

@@ -19,6 +19,7 @@ from smalti.distributed.options import Options
 from smalti.distributed.overloads import overloaded
 from smalti.distributed.sequencer import Sequencer
 from smalti.distributed.transfers import Transfer, lost
+from smalti.distributed.untraced import untraced
 from smalti.distributed.work import Batch, Work, failed_work
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ def _ratio(whole: Tensor, part: Tensor) -> int:
     return whole.numel() // (part.numel() or 1)
 
 
+@untraced
 class Group(_Base):  # type: ignore[misc]
     backend_name = BACKEND
     isolates_transfers = False  # a failed transfer on a GPU fails no other call, and only its work tells of it
@@ -72,6 +74,9 @@ class Group(_Base):  # type: ignore[misc]
         super().__init__(self.own_rank, self.getSize())
         self._backend = Backend(self, self.merges_batches)
         sequencer.group = self
+
+    def __init_subclass__(cls) -> None:
+        untraced(cls)
 
     # What torch asks
 

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Reducer
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
 from smalti.distributed.group import HOLDS_OBJECT, Group, ddp_state
+from smalti.distributed.untraced import untraced
 
 Function = Callable[..., Any]
 
@@ -40,10 +42,11 @@ def _mark_object(original: Function, *arguments: Any, **keywords: Any) -> Any:
 def _announce_batch(original: Function, operations: Any) -> None:
     """Before 2.14, `batch_isend_irecv` makes its coalescing calls only on groups that are written in C++."""
     original(operations)
-    if isinstance(group := operations[0].group or dist.group.WORLD, Group):
+    if not torch.compiler.is_compiling() and isinstance(group := operations[0].group or dist.group.WORLD, Group):
         group.expect_batch([(each.tensor, each.group_peer, each.op.__name__ == "isend") for each in operations])
 
 
+@untraced
 def _order_buckets(original: Function, reducer: Any) -> Any:
     """In its second pass, DDP takes the order of its buckets from rank 0. That of any rank would do."""
     ddp_state.is_ordering_buckets = True
@@ -53,6 +56,7 @@ def _order_buckets(original: Function, reducer: Any) -> Any:
         ddp_state.is_ordering_buckets = False
 
 
+@untraced
 def _broadcast_buffers(original: Function, model: Any, tensors: Any, size: int, authoritative_rank: int = 0) -> Any:
     """So would any rank's buffers."""
     if isinstance(group := model.process_group, Group):
@@ -63,6 +67,7 @@ def _broadcast_buffers(original: Function, model: Any, tensors: Any, size: int, 
     return original(model, tensors, size, authoritative_rank)
 
 
+@untraced
 def _monitored_barrier(
     original: Function, group: Any = None, timeout: timedelta | float | None = None, wait_all_ranks: bool = False
 ) -> Any:

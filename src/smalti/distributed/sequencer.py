@@ -52,6 +52,7 @@ class Sequencer:
         self.raises = on_failure == "raise"
         self.unaccepted: frozenset[int] = frozenset()  # lost ranks that were neither deactivated nor replaced since
         self.group: object = None  # torch's, for errors to name
+        self._active: tuple[Roster | None, list[int]] = None, []  # the last answer of `active_ranks`
         self._sessions: dict[tuple[int, ...], _Session] = {}  # by the ranks that they leave out
         self._leases: list[Lease] = []
         self._spent_view = -1
@@ -68,7 +69,11 @@ class Sequencer:
         return {self.rank_of(member): member for member in self.roster.members}
 
     def active_ranks(self) -> list[int]:
-        return sorted(map(self.rank_of, self.roster.members))
+        roster, ranks = self._active
+        if roster is not self.roster:
+            roster = self.roster
+            self._active = roster, (ranks := sorted(map(self.rank_of, roster.members)))
+        return ranks[:]
 
     def failure(self, ranks: Iterable[int], problem: str) -> RankFailure:
         """The error for a loss, with the way on from it."""

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smalti.distributed.errors import DistributedError, UsageError
+from smalti.distributed.untraced import untraced
 
 _futures = threading.Lock()
 
@@ -20,6 +21,7 @@ def _detached(error: BaseException) -> BaseException:
     return copy(error) if isinstance(error, DistributedError) else error
 
 
+@untraced
 class Work(dist.Work):
     """A call that has finished. The subclass is for those that may not have."""
 
@@ -28,6 +30,9 @@ class Work(dist.Work):
     def __init__(self, outputs: list[Tensor], ranks: tuple[int, ...]) -> None:
         dist.Work.__init__(self)
         self.outputs, self.ranks = outputs, ranks
+
+    def __init_subclass__(cls) -> None:
+        untraced(cls)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -136,6 +141,7 @@ def failed_work(outputs: list[Tensor], error: BaseException) -> Work:
     return work
 
 
+@untraced
 def contributors(work: dist.Work | None) -> list[int]:
     """The ranks, numbered within the group, whose data went into a call. Waits for the call, and raises its error."""
     if not isinstance(work, Work):

@@ -222,7 +222,7 @@ def set_fault_reconciliation_window_us(us: int) -> None:
 
 
 def set_transfer_engine(engine: object) -> None:
-    """Nothing: shared memory, Gloo and NCCL move the data."""
+    """Nothing: shared memory, TCP and NCCL move the data."""
 
 
 dist.Backend.register_backend("mooncake", createMooncakeBackend, extended_api=True, devices=["cuda"])

@@ -3,9 +3,10 @@
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from smalti.distributed.errors import CollectiveMismatch, CollectiveTimeout, DistributedError, UsageError
@@ -24,6 +25,12 @@ from smalti.distributed.transfers import transfer_call
 from smalti.distributed.work import PendingWork
 
 
+@lru_cache(maxsize=1024)
+def _describe(ends: tuple[int, int], count: int, dtype: torch.dtype, tag: int) -> tuple[str, bytes]:
+    text = f"the transfer from rank {ends[0]} to rank {ends[1]} ({count} elements of {type_name(dtype)}, tag {tag})"
+    return text, label(text)
+
+
 class QueuedTransfer(StreamWork):
     """A send or a receive, between ranks of the group. Until its channel has connected, it is on no stream."""
 
@@ -32,17 +39,24 @@ class QueuedTransfer(StreamWork):
     ) -> None:
         super().__init__([tensor], tensor.device, check)
         self.tensor, self.ends, self.sends, self.seconds = tensor, ends, sends, seconds
-        self.text = f"the transfer from rank {ends[0]} to rank {ends[1]} "
-        self.text += f"({tensor.numel()} elements of {type_name(tensor.dtype)}, tag {tag})"
+        self.text, self.label = _describe(ends, tensor.numel(), tensor.dtype, tag)
         self.is_held = True  # for the rest of its batch, or for its other end on this rank
         self.is_withdrawn = False
-        self.is_queued = threading.Event()
+        self.is_queued = False
+        self._unqueued = threading.Lock()  # held until then, and much cheaper to make than an Event
+        self._unqueued.acquire()
         self._has_failed: Callable[[], bool] = lambda: True
 
     def put_on(self, stream: Any, event: Any, has_failed: Callable[[], bool] = lambda: True) -> None:
         """It is on a stream, or has failed already. `has_failed` is asked only after the event."""
         self.stream, self.event, self._has_failed, self.is_held = stream, event, has_failed, False
-        self.is_queued.set()
+        self.is_queued = True
+        self._unqueued.release()
+
+    def await_queuing(self, seconds: float = -1) -> bool:
+        if not self.is_queued and self._unqueued.acquire(timeout=seconds):
+            self._unqueued.release()
+        return self.is_queued
 
     def describe(self) -> str:
         return self.text
@@ -55,7 +69,7 @@ class QueuedTransfer(StreamWork):
         return super().wait()
 
     def is_completed(self) -> bool:
-        return self.is_queued.is_set() and (not self.event or super().is_completed())
+        return self.is_queued and (not self.event or super().is_completed())
 
     def settle(self) -> None:
         self._await_stream(None)
@@ -83,7 +97,7 @@ class QueuedTransfer(StreamWork):
         if self.is_held:
             self.is_withdrawn = True
             raise UsageError(f"{self.text} cannot be waited for: its batch is not whole, or this rank is its other end")
-        if not self.is_queued.wait(timeout.total_seconds() if timeout else None):
+        if not self.await_queuing(timeout.total_seconds() if timeout else -1):
             raise TimeoutError(f"{self.text} has not begun after {timeout}. It can be waited for again")
 
 
@@ -124,14 +138,14 @@ class Channel:
     def post(self, transfer: QueuedTransfer, before: QueuedTransfer | None) -> None:
         """It goes on its stream once `before` is on its own."""
         queue, transfer.is_held = self._queue, False
-        if not self._is_busy() and (before is None or before.is_queued.is_set()):
+        if not self._is_busy() and (before is None or before.is_queued):
             self._submit(transfer)
             return
         ready = mark(queue.device, current_stream(queue.device))
 
         def submit() -> None:
             if before:
-                before.is_queued.wait()
+                before.await_queuing()
             with made_current(queue.device), OnStream(queue.device, queue.stream):
                 ready.wait(queue.stream)
                 self._submit(transfer)
@@ -184,7 +198,7 @@ class Channel:
         def fail(error: BaseException) -> None:
             kind = CollectiveTimeout if isinstance(error, CollectiveTimeout) else DistributedError
             self._error = self._error or kind(f"a transfer with rank {self.peer} failed: {error}. {SINCE}")
-            if transfer:
+            if transfer and not transfer.is_queued:
                 self._submit(transfer)
 
         def run() -> tuple[int, ...]:
@@ -202,7 +216,7 @@ class Channel:
     def _submit(self, transfer: QueuedTransfer) -> None:
         queue = self._queue
         if not self._error:
-            call = transfer_call(label(transfer.text), transfer.tensor, transfer.sends)
+            call = transfer_call(transfer.label, transfer.tensor, transfer.sends)
             work = queue.submit(call, transfer.seconds, asynchronous=True)
             transfer.put_on(queue.stream, work.event, work.has_failed)
             return

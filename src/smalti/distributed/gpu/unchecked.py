@@ -20,6 +20,7 @@ from smalti.distributed._native import fail_at_exit
 from smalti.distributed.errors import DistributedError
 from smalti.distributed.gpu.context import DeviceContext, check_together, contexts, failed_contexts
 from smalti.distributed.gpu.streams import current_stream, is_capturing, made_current
+from smalti.distributed.untraced import untraced
 
 UNRAISED_SECONDS = 60.0
 _WATCH_SECONDS = 0.5
@@ -31,7 +32,7 @@ _last_backward = -1  # the latest pass that has the check at its end
 @functools.cache
 def install() -> None:
     """Once in a process, with its first group on a GPU."""
-    register_optimizer_step_pre_hook(_torch._disable_dynamo(lambda *_: check_used_results()))
+    register_optimizer_step_pre_hook(untraced(lambda *_: check_used_results()))
     threading.Thread(target=_watch, name="smalti-unraised", daemon=True).start()
     if multiprocessing.parent_process():  # a forked worker runs no exit handlers
         multiprocessing.util.Finalize(None, _end_worker, exitpriority=-100)
