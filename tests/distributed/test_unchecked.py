@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -157,6 +158,19 @@ def test_another_group_passes_on_nothing_that_a_failed_call_left(shared):
         return tensor.tolist()
 
     assert shared.run(run, shared.device) == [[5] * 4] * 3
+
+
+def test_the_default_group_s_barrier_raises_a_sub_group_s_failure(shared):
+    def run(rank, device):
+        pair = dist.new_group([0, 1])
+        if rank < 2:
+            mismatch(rank, device, group=pair)
+        with pytest.raises(elastic.CollectiveMismatch) if rank < 2 else nullcontext():
+            dist.barrier()
+        dist.destroy_process_group(pair)
+        return total(rank, device)
+
+    assert shared.run(run, shared.device) == [[0, 1, 2]] * 3
 
 
 def test_destroying_a_group_raises_its_failure(shared):

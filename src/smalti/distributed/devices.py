@@ -59,6 +59,12 @@ class Devices:
                 each.is_checked_by_program = True
             context.check_together([*filter(None, [first]), *context.failed_contexts()])
 
+    def check_used_results(self) -> None:
+        if self._used:
+            from smalti.distributed.gpu import unchecked
+
+            unchecked.check_used_results()
+
     def report_at_exit(self) -> None:
         if self._used:
             from smalti.distributed.gpu import unchecked

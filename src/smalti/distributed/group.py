@@ -184,13 +184,17 @@ class Group(_Base):  # type: ignore[misc]
 
     @overloaded(c10d.BarrierOptions, "", "timeout")
     def barrier(self, opts: Any) -> Work:
-        """An error that only this rank may have is raised afterwards, so that the others are not left waiting."""
-        if not self.check(agreed_only=True):
-            return self._submit(calls.barrier(), opts)
+        """An error that only some ranks may have is raised afterwards, so that the others are not left waiting."""
+        has_own_error = self.check(agreed_only=True)
         try:
-            (work := self._submit(calls.barrier(), opts)).wait()
+            work = self._submit(calls.barrier(), opts)
+            if has_own_error or not opts.asyncOp:
+                work.wait()
         finally:
-            self.check()
+            if has_own_error:
+                self.check()
+        if self is dist.group.WORLD and not opts.asyncOp:
+            self.job.devices.check_used_results()
         return work
 
     def monitored_barrier(self, timeout: timedelta | None = None, wait_all_ranks: bool = False) -> None:
