@@ -176,7 +176,8 @@ def test_smalti_run_gives_the_process_group_and_leaves_the_rest_of_mooncake(tmp_
         "import torch.distributed as dist\n"
         "from mooncake import engine, ep, pg\n"
         "dist.init_process_group('mooncake-cpu', store=dist.HashStore(), rank=0, world_size=1)\n"
-        "print(engine.NAME, ep.get_active_ranks(dist.group.WORLD).tolist(), pg.get_num_synced_ranks(dist.group.WORLD))\n"
+        "world = dist.group.WORLD\n"
+        "print(engine.NAME, ep.get_active_ranks(world).tolist(), pg.get_num_synced_ranks(world))\n"
     )
     command = [sys.executable, "-m", "smalti", "run", tmp_path / "job.py", tmp_path / "site"]
     assert subprocess.check_output(command, text=True, timeout=300) == "the engine [1] 1\n"
