@@ -408,6 +408,63 @@ def enumeration():
     yield from changing(lambda: box.kind.value + (box.kind == kinds.B), setting(box, "kind", kinds.B))
 
 
+@case
+def constructor_that_is_inherited():
+    other = module("class Base:\n def __init__(self): self.scale = SCALE\nclass Tiles(Base): pass", SCALE=2)
+    yield from changing(lambda: other.Tiles().scale, setting(other, "SCALE"))
+
+
+@case
+def constructor_that_is_reached_from_an_instance():
+    other = module("class Tiles:\n def __init__(self): self.scale = SCALE\nall = [Tiles()]", SCALE=2)
+    yield from changing(lambda: type(other.all[0])().scale, setting(other, "SCALE"))
+
+
+@case
+def special_method_that_is_decorated():
+    text = "class Tiles:\n def get(self, _): return SCALE\n __call__ = partial(get, 0)"
+    other = module(text, SCALE=2, partial=functools.partialmethod)
+    yield from changing(lambda: other.Tiles()(), setting(other, "SCALE"))
+
+
+@case
+def method_that_only_a_standard_base_calls():
+    other = module("import json\nclass Encoder(json.JSONEncoder):\n def default(self, _): return SCALE", SCALE=2)
+    yield from changing(lambda: float(other.Encoder().encode(...)), setting(other, "SCALE"))
+
+
+@case
+def attribute_that_an_outer_template_names():
+    box, template = Box(gain=2), "{0.gain}"
+    yield from changing(lambda: float(template.format(box)), setting(box, "gain"))
+
+
+@case
+def attribute_that_an_outer_getter_names():
+    box, getter = Box(gain=2), operator.attrgetter("gain")
+    yield from changing(lambda: getter(box), setting(box, "gain"))
+
+
+@case
+def attribute_of_a_macro():
+    @T.macro
+    def helper():
+        pass
+
+    helper.gain = 2
+    yield from changing(lambda: helper.gain, setting(helper, "gain"))
+
+
+@case
+def views_and_wrappers_of_libraries():
+    table, event, log, other = {"a": 1}, threading.Event(), logging.Logger("own"), module("f = lambda _: N", N=1)
+    values, wrapped = table.values(), np.vectorize(other.f)
+    yield from changing(
+        lambda: sum(values) + event.is_set() + log.getEffectiveLevel() + wrapped(0).item(),
+        *(storing(table, "a"), event.set, lambda: log.setLevel(10), setting(other, "N")),
+    )
+
+
 @quiet
 def attributes_that_are_not_read():
     def helper(settings):

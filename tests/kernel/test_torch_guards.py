@@ -100,6 +100,30 @@ def test_a_frameworks_own_methods_and_settings_are_read_too():
         assert scale(one).item() == 1
 
 
+def test_torchs_settings_count_whichever_function_reads_them():
+    scale, one = scaling(lambda: torch.is_autocast_enabled("cpu") + torch.empty(0).itemsize), torch.ones(1)
+    assert scale(one).item() == 4
+    with torch.autocast("cpu"):
+        assert scale(one).item() == 5
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert scale(one).item() == 8
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_tensors_count_as_bounds_and_by_their_gradients_and_added_attributes():
+    weight, end, one = torch.ones(5, requires_grad=True), torch.tensor(1), torch.ones(1)
+    weight.grad = torch.ones(5)
+    scale = scaling(lambda: sum(each.grad[:end].sum() + getattr(each, "extra", 0) for each in [weight]))
+    changes = lambda: end.add_(1), lambda: weight.grad.mul_(2), lambda: setattr(weight, "grad", torch.zeros(5))
+    found = [scale(one).item()]
+    for change in (*changes, lambda: setattr(weight, "extra", 7)):
+        change()
+        found.append(scale(one).item())
+    assert found == [1, 2, 4, 0, 7]
+
+
 @pytest.fixture
 def compiled():
     torch.compiler.reset()

@@ -2,7 +2,8 @@
 
 - `bytecode` says what a function does with the objects that it reaches,
 - `flow` follows those objects from the call's arguments, globals and closures, through the user's helpers,
-- `objects` guards those that it loses sight of, `tensors` the values that were read, and `files` the user's headers,
+- `objects` guards those that it loses sight of, `tensors` the values that were read, `settings` torch's state, and
+  `files` the user's headers,
 - `steps` writes the guards down for native code, and `graphs` hands them on to torch.compile.
 
 They may fail though the program would be the same. That costs a trace, and no build.

@@ -73,6 +73,11 @@ def parameters_of(code: CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
 
 
+def formatted_attributes(value: object) -> list[str]:
+    """Those that it reads if it is a template, as in "{0.scale}".format(config)."""
+    return re.findall(r"\.(\w+)", value) if isinstance(value, str) and "{" in value else []
+
+
 class _Reader:
     """`stack` is the top of Python's, as far down as it is known, without the empty slots that calls have."""
 
@@ -102,8 +107,7 @@ class _Reader:
             case "LOAD_NAME":
                 stack.append(self.scope.get(value, ("global", value)))
             case "LOAD_CONST" | "LOAD_SMALL_INT":
-                if isinstance(value, str) and "{" in value:  # "{0.scale}".format(config)
-                    self.summary.names.update(re.findall(r"\.(\w+)", value))
+                self.summary.names.update(formatted_attributes(value))
                 stack.append(("literal", value) if isinstance(value, _LITERALS) else UNKNOWN)
             case "LOAD_CLOSURE":
                 stack.append(UNKNOWN)

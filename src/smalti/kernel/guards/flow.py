@@ -176,7 +176,7 @@ class Flow:
 
     def _attribute(self, node: Node | None, name: str) -> Values:
         if node is None or kinds.is_atom(node.value):
-            return _UNKNOWN
+            return self.escape([node])
         value, kind, steps = node.value, type(node.value), self._steps
         if issubclass(kind, ModuleType):
             found = vars(value).get(name, _ABSENT)
@@ -264,6 +264,7 @@ class Flow:
         if (function is getattr or function is hasattr) and len(arguments) > 1:
             if (names := _texts(arguments[1])) is not None:
                 self._escapes.names.update(names)
+                self._escapes.may_probe |= any(node is None for node in arguments[0])
                 found = [each for node in arguments[0] for name in names for each in self._attribute(node, name)]
                 return (*found, *self.escape(*arguments[2:]))
             if all(node and kinds.is_definition(node.value) and kinds.is_library(node.value) for node in arguments[0]):

@@ -11,8 +11,13 @@ inside one, or through a foreign package's code, is *remote*, and only the neare
 import array
 import collections
 import contextvars
+import ctypes
 import enum
 import functools
+import gc
+import inspect
+import logging
+import operator
 import os
 import sys
 import threading
@@ -34,6 +39,8 @@ from typing import Any
 import numpy as np
 
 from smalti.kernel.guards import kinds
+from smalti.kernel.guards.bytecode import formatted_attributes
+from smalti.kernel.guards.settings import probe_of
 from smalti.kernel.guards.steps import Node, Steps
 from smalti.language.buffers import NoNumber
 from smalti.language.scalars import Value
@@ -59,12 +66,15 @@ _PARTS: dict[type, tuple[str, ...]] = {
     functools.partialmethod: ("func", "args", "keywords"),
     functools.singledispatchmethod: ("dispatcher",),
     collections.defaultdict: ("default_factory",),
+    np.vectorize: ("pyfunc",),
+    threading.Event: ("_flag",),
 }
 _DATA_METHODS = frozenset(("__eq__", "__len__", "__getitem__", "__iter__"))
-_TORCH_SETTINGS = (
-    *("get_default_dtype", "get_default_device", "get_float32_matmul_precision", "get_autocast_gpu_dtype"),
-    *("is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "are_deterministic_algorithms_enabled"),
-)
+_BYTES = (bytearray, memoryview, array.array, ctypes.Array, ctypes.Structure)
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_GETTERS = (operator.attrgetter, operator.methodcaller)
+_FUNCTION_MAKERS = (functools.partialmethod, functools.singledispatchmethod)
+_TORCH_MEMBERS = ("_parameters", "_buffers", "_modules")
 
 
 class Escapes:
@@ -80,10 +90,15 @@ class Escapes:
         self._states: dict[Node, object] = {}  # what each holder's attributes were last chosen by
         self._whole: set[Node] = set()
         self._is_reflective = False  # whether any attribute may be read by a computed name
+        self._may_construct = False  # whether the class of any instance may be called
+        self.may_probe = False  # whether any object may be asked for an attribute that it does not have
         self.names = {"forward"}  # which calling a torch.nn.Module reads
 
     def add(self, node: Node | None) -> None:
-        if node is None or node in self._seen or kinds.is_atom(node.value):
+        if node is None or node in self._seen:
+            return
+        if kinds.is_atom(node.value):
+            self.names.update(formatted_attributes(node.value))
             return
         if self.is_remote:
             if len(self._remote) >= _MOST_REMOTE:
@@ -95,22 +110,35 @@ class Escapes:
     def settle(self) -> bool:
         """Guard what has escaped, or been named, since the last time. False if there was nothing."""
         self._is_reflective |= not self.names.isdisjoint(_REFLECTIVE_ATTRIBUTES)
+        self._may_construct |= "__class__" in self.names
+        self.may_probe |= self._is_reflective
+        before = len(self.names), self._may_construct
         for node, done in list(self._holders.items()):
-            state = len(self.names), self._is_reflective, node in self._whole, node in self._seen
+            flags = self._is_reflective, self._may_construct, self.may_probe
+            state = len(self.names), flags, node in self._whole, node in self._seen
             if state == self._states.get(node):
                 continue
             self._states[node] = state
+            if self.may_probe:
+                self._guard_additions(node)
             is_foreign = any(map(_is_outsider, type(node.value).__mro__))
             for name in sorted(self._readable(node) - done):
                 done.add(name)
                 self.is_remote = node in self._remote or (is_foreign and name not in self.names)
-                self.add(self._steps.attribute(node, name))
-        found = bool(self._pending)
+                self.add(self._attribute(node, name))
+        found = bool(self._pending) or before != (len(self.names), self._may_construct)
         while self._pending:
             self.is_remote = self._pending[0] in self._remote
             self._guard(self._pending.popleft())
         self.is_remote = False
         return found
+
+    def _attribute(self, node: Node, name: str) -> Node | None:
+        """Some descriptors give a new function each time, so they are guarded as the class stores them."""
+        if isinstance(node.value, type) and isinstance(vars(node.value).get(name), _FUNCTION_MAKERS):
+            members = self._steps.attribute(node, "__dict__")
+            return members and self._steps.call(operator.itemgetter(name), members)
+        return self._steps.attribute(node, name)
 
     def _guard(self, node: Node) -> None:
         value, kind, steps = node.value, type(node.value), self._steps
@@ -124,7 +152,7 @@ class Escapes:
         elif kind in (MethodType, BuiltinFunctionType, MethodWrapperType):
             self._guard_method(node)
         elif kinds.is_definition(value):
-            self._hold(node)
+            self._guard_definition(node)
         elif issubclass(kind, Value):
             self.add(steps.call(_outer_expression, node))
         elif is_torch(value):
@@ -133,21 +161,40 @@ class Escapes:
             steps.call(metadata, node)
             self._hold(node)
         elif kinds.is_own(kind) and "__wrapped__" in _stored(value):
-            self.add(steps.attribute(node, "__wrapped__"))
+            for name in _stored(value):  # the user may have added some
+                if name == "__wrapped__" or (not name.startswith("_") and kinds.is_plain(getattr(value, name))):
+                    self.add(steps.attribute(node, name))
         elif kinds.is_own(kind) and not kinds.module_of(kind).startswith("smalti.language"):
             steps.same(node)
         else:
             self._guard_contents(node)
+
+    def _guard_definition(self, node: Node) -> None:
+        """Calling a class may run the `__init__` of any of its bases."""
+        self._may_construct |= node.value is type
+        self._hold(node)
+        for base in node.value.__mro__[1:] if isinstance(node.value, type) else ():
+            if not kinds.is_library(base):
+                self.add(self._steps.constant(base))
+
+    def _guard_additions(self, node: Node) -> None:
+        """A framework's tensor or module may be given more attributes. `_hold` sees to those of other objects."""
+        value, steps = node.value, self._steps
+        if not kinds.is_definition(value) and any(map(_is_frameworks, type(value).__mro__)):
+            for name in ("__dict__", *(_TORCH_MEMBERS if _is_torch_module(value) else ())):
+                if members := steps.attribute(node, name):
+                    steps.length(members)
 
     def _guard_library_function(self, node: Node) -> None:
         """A decorator's wrapper is the library's, and what it wraps may be the user's."""
         function, steps = node.value, self._steps
         steps.same(node)
         self._is_reflective |= function.__name__ in _REFLECTION
-        if function is os.getenv:
+        self._may_construct |= function.__name__ == "replace"
+        if function is os.getenv or function is os.path.expandvars:
             self.add(steps.entry(steps.constant(vars(os)), "environ"))
-        elif function.__name__ in _TORCH_SETTINGS:
-            self.add(steps.call(_result, node))
+        elif probe := probe_of(function):
+            self.add(steps.call(probe, node))
         elif type(function) is FunctionType and not kinds.is_definition(function):
             inner = [*vars(function).values(), *map(_in_cell, function.__closure__ or ())]
             inner += vars(function).get("registry", {}).values()  # of functools.singledispatch
@@ -161,6 +208,8 @@ class Escapes:
         self.add(owner := steps.attribute(node, "__self__"))
         if owner and function and type(function.value) is FunctionType and _is_frameworks(function.value):
             self._whole.add(owner)
+        elif owner and function and function.value in (logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel):
+            steps.call(logging.Logger.getEffectiveLevel, owner)
 
     def _guard_contents(self, node: Node) -> None:
         value, kind, steps = node.value, type(node.value), self._steps
@@ -176,8 +225,13 @@ class Escapes:
             self.add(steps.attribute(node, name))
         if issubclass(kind, _CONTAINERS):
             self.add(steps.call(_items, node))
-        elif issubclass(kind, bytearray | memoryview | array.array):
+        elif issubclass(kind, _BYTES):
             steps.call(bytes, node)
+        elif issubclass(kind, _VIEWS):
+            self.add(steps.call(list, node))
+        elif kind in _GETTERS or (kind is np.ufunc and value.__name__.endswith("(vectorized)")):
+            self._is_reflective |= kind in _GETTERS
+            self.add(steps.call(_callables_in, steps.same(node)))
         elif hasattr(kind, "tobytes") and hasattr(kind, "strides"):  # NumPy's and CuPy's
             self.add(steps.call(_array_contents, node))
         elif hasattr(kind, "__array__") and kinds.is_foreign(kind):
@@ -215,8 +269,13 @@ class Escapes:
         special = {name for name in stored if name.startswith("__") and name.endswith("__")}
         names = stored.keys() - special if is_whole else self.names.intersection(stored)
         if isinstance(value, type):  # Python calls special methods by itself
-            names |= {name for name in special if isinstance(stored[name], FunctionType | staticmethod)}
-            names -= set() if node in self._seen else {"__init__"}
+            called = stored.keys() if any(map(_calls_overrides, value.__mro__)) else special
+            names |= {name for name in called if _is_method(stored[name])}
+            has_class_method = any(isinstance(stored[name], classmethod) for name in names)
+            self._may_construct |= has_class_method and node not in self._seen
+            names -= set() if node in self._seen or self._may_construct else {"__init__"}
+        elif is_torch(value) and "grad" in self.names and (value.is_leaf or value.retains_grad):
+            names |= {"grad"}
         return names | (special & {"__wrapped__"})
 
     def _is_walked(self, value: object) -> bool:
@@ -237,9 +296,28 @@ def _stored(value: Any) -> Mapping[str, Any]:
     for base in kind.__mro__:
         if "__slots__" in vars(base):
             own |= {name: None for name, slot in vars(base).items() if isinstance(slot, MemberDescriptorType)}
-    if (torch := sys.modules.get("torch")) and issubclass(kind, torch.nn.Module):
-        own |= {**own["_parameters"], **own["_buffers"], **own["_modules"]}
+    for name in _TORCH_MEMBERS if _is_torch_module(value) else ():
+        own |= own[name]
     return own
+
+
+def _is_method(member: object) -> bool:
+    """However it is decorated."""
+    return hasattr(type(member), "__get__") and not inspect.isdatadescriptor(member)
+
+
+def _calls_overrides(base: type) -> bool:
+    """Whether it is one of Python's classes whose methods may call a subclass's, as those of a JSON encoder do."""
+    is_pythons = kinds.is_standard(kinds.module_of(base)) and kinds.is_library(base)
+    return is_pythons and any(type(member) is FunctionType and name[0] != "_" for name, member in vars(base).items())
+
+
+def _is_torch_module(value: object) -> bool:
+    return "torch" in sys.modules and issubclass(type(value), sys.modules["torch"].nn.Module)
+
+
+def _callables_in(native: object) -> list[object]:
+    return list(filter(callable, gc.get_referents(native)))
 
 
 def _is_librarys(value: object) -> bool:

@@ -1,6 +1,7 @@
 """Which of PyTorch's tensors a trace reads the values of. Most that it can reach are weights, which it does not."""
 
 import contextlib
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -30,6 +31,7 @@ class ReadTensors(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._read: dict[tuple[int, bool], weakref.ref[torch.Tensor]] = {}
         self._made: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        self._has_computed = False
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, arguments: Any = (), keywords: Any = None
@@ -37,11 +39,13 @@ class ReadTensors(torch.overrides.TorchFunctionMode):
         name = getattr(function, "__name__", "")
         name = getattr(function.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
         given = {id(tensor): tensor for tensor in _tensors((arguments, keywords))}
-        if name not in _METADATA:
-            outer = (key for key in given if key not in self._made)
-            self._read |= {(key, name == "data_ptr"): weakref.ref(given[key]) for key in outer}
+        read = _tensors((arguments[1:], keywords)) if name in _METADATA else given.values()
+        self._read |= {(id(each), name == "data_ptr"): weakref.ref(each) for each in read if id(each) not in self._made}
         result = function(*arguments, **(keywords or {}))
-        self._made.update({id(tensor): tensor for tensor in _tensors(result) if id(tensor) not in given})
+        if name != "grad":  # which was there before
+            made = {id(tensor): tensor for tensor in _tensors(result) if id(tensor) not in given}
+            self._made.update(made)
+            self._has_computed |= bool(made)
         return result
 
     def run(self, trace: Callable[[], Any]) -> Any:
@@ -51,6 +55,8 @@ class ReadTensors(torch.overrides.TorchFunctionMode):
             return trace()
 
     def guard(self, steps: Steps) -> None:
+        if self._has_computed and (dtype := steps.call(operator.call, steps.constant(torch.get_default_dtype))):
+            steps.same(dtype)
         for (key, is_address), reference in self._read.items():
             if (tensor := reference()) is not None:
                 node = steps.nodes.get(key) or steps.constant(tensor)
@@ -66,6 +72,8 @@ def were_values_read(guards: Guards, given: Mapping[str, Any], tensor: torch.Ten
 def _tensors(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
+    elif isinstance(value, slice):
+        yield from _tensors((value.start, value.stop, value.step))
     elif isinstance(value, tuple | list | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _tensors(item)
