@@ -247,3 +247,60 @@ def test_a_tuned_function_follows_what_its_reference_reads_a_few_times():
         runs.clear()
         assert tuned(60, True).config == {"chunk": 4}
     assert not runs
+
+
+@pytest.mark.parametrize("has_reference", [False, True])
+def test_a_small_update_in_place_is_checked(has_reference):
+    @smalti.jit(target="interpret")
+    def descend(chunk):
+        @T.prim_func
+        def step(weights: T.Tensor((64,), "float32"), gradient: T.Tensor((64,), "float32")):
+            with T.Kernel(1, threads=32):
+                for i in T.Parallel(64 // chunk * chunk):
+                    weights[i] -= 1e-4 * gradient[i]
+
+        return step
+
+    reference = (lambda weights, gradient: weights - 1e-4 * gradient) if has_reference else None
+    assert winner(descend, [4, 8, 24], ref_prog=reference) == 8
+
+
+@pytest.mark.parametrize("reference", [None, lambda labels: np.bincount(labels).astype("int32")])
+def test_counts_of_integers_are_exact(reference):
+    def histogram(chunk):
+        @T.prim_func
+        def count(labels: T.Tensor((301,), "int32"), out: T.Tensor((200,), "int32")):
+            with T.Kernel(1, threads=1):
+                for i in T.serial(200):
+                    out[i] = 0
+                for i in T.serial(301 // chunk * chunk):
+                    out[labels[i]] += 1
+
+        return count
+
+    labels = np.arange(301, dtype="int32") % 200
+    assert winner(histogram, [1, 7, 100], inputs=lambda _: [labels], ref_prog=reference) != 100
+
+
+def test_flags_that_are_never_written_lose():
+    def build(chunk):
+        return doubling(64, False, chunk, "bool")
+
+    assert winner(build, [8, 24], ref_prog=lambda values: values != 0) == 8
+
+
+def test_a_workspace_may_have_the_shape_of_the_result():
+    @smalti.jit(target="interpret")
+    def staged(chunk):
+        @T.prim_func
+        def double(values: T.Tensor((64,)), scratch: T.Tensor((64,)), out: T.Tensor((64,))):
+            with T.Kernel(1, threads=32):
+                for i in T.Parallel(64):
+                    scratch[i] = values[i] * chunk
+            with T.Kernel(1, threads=32):
+                for i in T.Parallel(64 // chunk * chunk):
+                    out[i] = scratch[i] * (2 / chunk)
+
+        return double
+
+    assert winner(staged, [4, 8, 24], ref_prog=lambda values, scratch, out: 2 * values) == 8

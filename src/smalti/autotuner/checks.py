@@ -75,7 +75,8 @@ class _Check:
         """Both ways round, since each side's size sets a tolerance of its own."""
         if manual := self._settings.manual_check_prog:
             return manual_mismatch(manual, one.value, other.value)
-        mismatch = self._settings.tolerance.mismatch
+        inputs = (value for case in self._cases.values() for value in case.inputs.get())
+        mismatch = self._settings.tolerance.for_inputs(inputs).mismatch
         if one.unwritten != other.unwritten:
             return "they write different elements"
         return mismatch(one.value, other.value, other.perturbed) or mismatch(other.value, one.value, one.perturbed)

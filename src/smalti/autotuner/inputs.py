@@ -22,6 +22,8 @@ from smalti.runtime.dtypes import POINTER
 from smalti.runtime.frameworks import is_torch
 from smalti.runtime.plan import ScalarParameter, TensorParameter
 
+_SHRINKING = {"float16": 2.0**-8, "bfloat16": 2.0**-20, "float32": 2.0**-20, "float64": 2.0**-20}
+
 
 class Inputs:
     """In order of preference: `captured`, those of `supply_prog`, the call's own (`passed`), and random ones."""
@@ -62,6 +64,7 @@ class Inputs:
         """The inputs with random values in place of those that could hide a wrong result, or None if none could.
 
         A warm-up call on zeros makes every kernel look right. So does an output that already holds the answer.
+        And a small update in place, such as an optimiser's step, is within the tolerance unless the tensor is smaller.
         """
         is_chosen = self.are_supplied or self._passed(kernel) is None
         generator, varied = np.random.default_rng(0), list(inputs)
@@ -71,6 +74,9 @@ class Inputs:
                 # Positive floats suit a logarithm or a divisor, and integers below 2 an index.
                 values = generator.uniform(0.125, 1, shape) if is_float else generator.integers(0, 2, shape)
                 varied[index] = with_values(value, np.asarray(values))
+            elif isinstance(parameter, TensorParameter) and parameter.written and parameter.read and value is not None:
+                if factor := _SHRINKING.get(dtype_name(value)):
+                    varied[index] = with_values(value, widened(value) * factor)
             elif not is_chosen and isinstance(value, int | float) and value == 0 and parameter.dtype != POINTER:
                 varied[index] = type(value)(1)
         return varied if any(new is not old for new, old in zip(varied, inputs, strict=True)) else None

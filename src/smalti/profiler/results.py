@@ -138,10 +138,13 @@ class Reference:
         """How a kernel's results differ, or "". An expected result of None is not compared."""
         if len(paired := self._counterparts(results)) != len(self._returned):
             return f"the kernel has {len(results.main)} results, and the reference {len(self._returned)}"
-        for index, (actual, expected) in enumerate(zip(paired.values(), self._returned, strict=True)):
+        tolerance = tolerance.for_inputs(self._inputs)
+        for index, ((name, actual), expected) in enumerate(zip(paired.items(), self._returned, strict=True)):
             other = functools.partial(self._perturbed_result, index)
             if expected is not None and (how := tolerance.mismatch(actual, expected, other)):
                 return f"result {index}: {how}"
+            if expected is not None and "float" not in dtype_name(actual) and (count := results.unwritten.get(name)):
+                return f"result {index}: {count} elements are never written"  # the poison may be what is expected
         for name in self._changed.keys() - paired.keys():
             other = functools.partial(self._perturbed_result, name)
             if how := tolerance.mismatch(results.written[name], self._changed[name], other):
@@ -152,11 +155,15 @@ class Reference:
         return manual_mismatch(check, list(results.main.values()), self._returned)
 
     def _counterparts(self, results: Results) -> dict[str, Any]:
-        """The results that it returns. Written inputs of other shapes are workspaces."""
+        """The results that it returns. Written inputs of other shapes are workspaces, and then those that are read."""
         if results.outputs or len(results.written) <= len(self._returned):
             return results.main
         shapes = [tuple(np.shape(value)) for value in self._returned]
-        return {name: value for name, value in results.written.items() if tuple(value.shape) in shapes}
+        alike = {name: value for name, value in results.written.items() if tuple(value.shape) in shapes}
+        if len(alike) <= len(self._returned):
+            return alike
+        read = {one.name for one in self._plan.given if isinstance(one, TensorParameter) and one.read}
+        return {name: value for name, value in alike.items() if name not in read}
 
     def _run(self, copies: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
         """What it returns, and those of the kernel's written inputs that it changes."""

@@ -5,8 +5,8 @@ expected values. An element's size is that of its neighbours, since one that is 
 rounding error: it is the geometric mean of its row, scaled by how its column compares with the others.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,10 +29,16 @@ class Tolerance:
     rtol: float | None = None
     atol: float | None = None
     max_mismatched_ratio: float | None = None
+    inputs_are_whole: bool = False
 
     def __post_init__(self) -> None:
         if not all(value is None or value >= 0 for value in (self.rtol, self.atol, self.max_mismatched_ratio)):
             raise ProfilerError("rtol, atol and max_mismatched_ratio must be numbers that are not negative")
+
+    def for_inputs(self, inputs: Iterable[Any]) -> "Tolerance":
+        """Where no input is a float, no rounding can make an integer one off."""
+        kinds = (dtype_name(each) if hasattr(each, "dtype") else type(each).__name__ for each in inputs)
+        return replace(self, inputs_are_whole=not any("float" in kind for kind in kinds))
 
     def mismatch(self, actual: Any, expected: Any, perturbed: Callable[[], Any] = lambda: None) -> str:
         """How the two differ, or "".
@@ -56,7 +62,7 @@ class Tolerance:
     def _integer_mismatch(self, pair: Pair) -> str:
         rtol, atol = self.rtol or 0, self.atol or 0
         limit = atol + rtol * abs(pair.expected)
-        return self._beyond(pair, limit, limit + 1, f"atol={atol}, rtol={rtol}")
+        return self._beyond(pair, limit, limit + (not self.inputs_are_whole), f"atol={atol}, rtol={rtol}")
 
     def _float_mismatch(self, pair: Pair, dtype: str, sensitivity: Any) -> str:
         xp, facts = library_of(pair.expected), float_facts(dtype)
