@@ -290,3 +290,22 @@ def test_a_plain_role_between_two_that_meet(chip):
                 T.barrier_arrive(full)
 
     assert_equal(run(chip, relay), SOURCE)
+
+
+@pytest.mark.parametrize("chip", [HOPPER, INTERPRET], ids=str)
+def test_threads_that_have_left_a_loop_hold_up_no_store_in_it(chip):
+    @T.prim_func
+    def rounds(source: ROWS, out: ROWS):
+        with T.Kernel(1, threads=64):
+            thread, tile = T.get_thread_binding(), T.alloc_shared((64,), "int32")
+            T.copy(source[0, :], tile)
+            for step in T.serial(thread % 3):
+                out[step, thread] = tile[1]
+                if thread < 8:
+                    tile[thread] = 50
+            seen = T.alloc_var("int32", 0)
+            while seen == 0:  # a kernel that polls is interpreted in another way
+                seen = T.atomic_add(out[2, thread], 1, return_prev=True)
+
+    expected = [np.where(np.arange(64) % 3 > step, value, 0) for step, value in enumerate((SOURCE[0, 1], 50))]
+    assert_equal(run(chip, rounds)[:2], expected)

@@ -51,6 +51,7 @@ class Machine:
         self.groups: dict[int, Mask] = {}
         self.resting: set[int] = set()  # the places of lanes that poll in vain, and let all others go first
         self.line: ir.Span | None = None
+        self._rounds: dict[ir.Statement, Array] = {}  # of each loop, for each lane; kept only if lanes may wait
         self._send(0, lanes.mask)
 
     def run(self) -> Iterator[bool]:
@@ -70,6 +71,8 @@ class Machine:
                 held = self._blocked(instruction)
                 self._send(place, held)
                 lanes.mask = both(lanes.mask, ~held)
+            if may_wait and instruction.kind in ("enter", "next"):
+                self._note_round(instruction)
             if debugging:
                 self._announce(instruction)
             if isinstance(instruction.statement, ir.Parallel):
@@ -186,7 +189,7 @@ class Machine:
             if instruction.kind == "hold" or isinstance(lanes.statement, ir.MbarrierWait):
                 if np.count_nonzero(self._blocked(instruction)) < lanes.count:
                     return place
-                outside |= getattr(lanes.statement, "among", "") in ("cluster", "grid")
+                outside |= isinstance(lanes.statement, ir.Barrier) and lanes.statement.scope in ("cluster", "grid")
             elif not self._is_early(place):
                 return place
             elif not (instruction.certain and _is_collective(instruction.statement)):
@@ -203,11 +206,25 @@ class Machine:
         elsewhere = [
             mask
             for other, mask in self.groups.items()
-            if other != place and (collective or self.code[other].role is not role)
+            if other != place and (collective or (self.code[other].role is not role and self._is_behind(other, place)))
         ]
         if instruction.kind in ("goto", "next") or not any(both(mask, role).any() for mask in elsewhere):
             return False
         return collective or any(r.buffer.scope != "local" for side in walk.own_effects(statement) for r in side)
+
+    def _is_behind(self, other: int, place: int) -> bool:
+        """Whether some lanes at another place come before those here, in the order of the program and its loops."""
+        for loop in self.code[place].loops:
+            if loop in self.code[other].loops and loop in self._rounds:
+                theirs, ours = (self._rounds[loop][self.lanes.numbers(self.groups[at])] for at in (other, place))
+                if theirs.min() != ours.max():
+                    return bool(theirs.min() < ours.max())
+        return other < place
+
+    def _note_round(self, instruction: Instruction) -> None:
+        rounds = self._rounds.setdefault(instruction.statement, np.zeros(math.prod(self.lanes.shape), int))
+        running = self.lanes.numbers(self.lanes.mask)
+        rounds[running] = 0 if instruction.kind == "enter" else rounds[running] + 1
 
     def deadlock(self) -> NoReturn:
         lanes = self.lanes
