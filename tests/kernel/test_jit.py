@@ -212,3 +212,17 @@ def test_a_tensor_type_can_stand_in_for_a_tensor():
         count.compile(T.Tensor((T.dynamic("n"), 5), T.float16))
     with pytest.raises(ArgumentError, match="'x' must be a tensor"):
         count(T.Tensor((3, 5), T.float16))
+
+
+def test_a_misspelt_keyword_does_not_pass_for_a_size():
+    @smalti.jit(target="interpret")
+    def fill(causal=False, sizes=None):
+        size = T.const("size")
+        out = T.empty((size,))
+        with T.Kernel(1):
+            T.fill(out, 1 + causal)
+        return out
+
+    assert fill(size=2, causal=True).tolist() == [2, 2]
+    with pytest.raises(ArgumentError, match="Did you mean 'causal'"):
+        fill(size=2, casual=True)

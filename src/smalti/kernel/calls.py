@@ -1,7 +1,9 @@
 """Matching a call of a @jit function to its parameters, of which some are fixed at compile time."""
 
+import difflib
 import functools
 import inspect
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -95,6 +97,8 @@ class Parameters:
             )
         except TypeError as error:
             raise ArgumentError(f"{self._name}: {error}") from None
+        for name in sizes:
+            self._refuse_misspelling(name, parameters.keys() - bound.arguments.keys() - set(run_time))
         bound.apply_defaults()
         for name in parameters:
             if name not in bound.arguments and not (partly and name in run_time):
@@ -108,6 +112,14 @@ class Parameters:
         bound.arguments.update({name: value for name, value in constants.items() if name not in sizes})
         seen = {name: self._layout(name, value) for name, value in bound.arguments.items() if name in run_time}
         return Call(constants, seen, bound, constants is not given)
+
+    def _refuse_misspelling(self, keyword: str, omitted: set[str]) -> None:
+        """It would pass for a size that nothing uses, and the parameter would silently keep its default."""
+        if meant := difflib.get_close_matches(keyword, omitted, 1, 0.75):
+            code = inspect.unwrap(self._function).__code__
+            texts = (each for each in code.co_consts if isinstance(each, str))
+            if keyword not in (*code.co_varnames, *code.co_cellvars, *re.findall(r"\w+", " ".join(texts))):
+                raise ArgumentError(f"{self._name} has no parameter or size {keyword!r}. Did you mean {meant[0]!r}?")
 
     def _layout(self, name: str, value: Any) -> Any:
         if isinstance(value, Tensor):
