@@ -82,6 +82,14 @@ def test_a_header_that_is_included_by_another_is_followed(tmp_path):
     assert get() == 2
 
 
+def test_a_header_that_comes_to_hide_another_is_followed(tmp_path):
+    (tmp_path / "last").mkdir()
+    get = getter("/* ours */ #include \\\n <get.h>", compile_flags=[f"-I{tmp_path}", f"-I{tmp_path}/last"])
+    for value, folder in enumerate((tmp_path / "last", tmp_path)):
+        (folder / "get.h").write_text(f"static int get() {{ return {value}; }}\n")
+        assert get() == value
+
+
 def test_a_header_that_was_missing_at_first_is_followed(tmp_path):
     get = getter(f'#include "{tmp_path}/late.h"')
     with pytest.raises(smalti.SmaltiError, match=r"late\.h"):

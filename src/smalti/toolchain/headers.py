@@ -15,11 +15,19 @@ from smalti.toolchain.values import CudaSource, Options
 
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:["<]([^">\n\0]+)[">]|\w)', re.MULTILINE)
 _DEFINED_TEXT = re.compile(r'^[ \t]*#[ \t]*define[ \t]+\w+[ \t=]+["<]([^">\n\0]+)[">]', re.MULTILINE)
+_TESTED = re.compile(r'__has_include[ \t]*\([ \t]*["<]([^">\n\0]+)[">]')
+_COMMENT = re.compile(r'("[^"\n]*"|//[^\n]*)|/\*.*?\*/', re.DOTALL)  # or what could seem to open one
 _SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 
 
 def includes_anything(source: str) -> bool:
-    return _INCLUDE.search(source) is not None
+    return bool(_included(source))
+
+
+def _included(text: str) -> list[str]:
+    """The headers' names, with "" where a macro gives one. A directive may hold comments and span lines."""
+    plain = _COMMENT.sub(lambda match: match[1] or " ", text.replace("\\\n", ""))
+    return list(dict.fromkeys(_INCLUDE.findall(text) + _INCLUDE.findall(plain)))
 
 
 def with_absolute_includes(source: str, path: Path) -> str:
@@ -61,21 +69,25 @@ def header_digest(source: str, flags: Iterable[str] | str | None = ()) -> str:
     Conditions are not evaluated, so it may cover too much. Where a macro names a header, nothing can be known,
     and the result is different each time.
     """
-    headers, is_complete = _headers(source, flags)
+    headers, _, is_complete = _headers(source, flags)
     return hashlib.sha256(ascii(list(headers.values())).encode()).hexdigest() if is_complete else os.urandom(32).hex()
 
 
 def user_files(source: str, flags: Iterable[str] | str | None, link: object) -> set[str]:
-    """The paths of the headers that `header_digest` covers, of the files in `link`, and of the headers of those."""
+    """The paths of the headers that `header_digest` covers, of the files in `link`, and of the headers of those.
+
+    Among them are the paths at which a new file would be included.
+    """
     items = link if isinstance(link, list | tuple) else [link]
     linked = [os.path.abspath(item) for item in items if isinstance(item, str | os.PathLike)]
     texts = [source, *(item.text for item in items if isinstance(item, CudaSource))]
     texts += [f'#include "{path}"' for path in linked if path.endswith(".cu")]
-    return {*linked, *(_headers("\n".join(texts), flags)[0] if flags or any(texts) else ())}
+    headers, vacant, _ = _headers("\n".join(texts), flags) if flags or any(texts) else ({}, set(), True)
+    return {*linked, *headers, *vacant}
 
 
-def _headers(source: str, flags: Iterable[str] | str | None) -> tuple[dict[str, tuple[str, str]], bool]:
-    """Each header's name and text by its path, and whether that is surely all of them.
+def _headers(source: str, flags: Iterable[str] | str | None) -> tuple[dict[str, tuple[str, str]], set[str], bool]:
+    """Each header's name and text by its path, the paths where one may yet appear, and whether that is surely all.
 
     Where a macro names a header, any quoted text in a definition may be its name.
     """
@@ -85,19 +97,23 @@ def _headers(source: str, flags: Iterable[str] | str | None) -> tuple[dict[str, 
     forced = "".join(f'#include "{name}"\n' for name in translated.values("--pre-include="))
     defined = "".join(f"#define {value}\n" for value in translated.values("-D"))
     found: dict[str, tuple[str, str]] = {}
+    vacant: set[str] = set()
     is_complete, seen, pending = True, set[tuple[str, str]](), [(forced + defined + source, search[0])]
     while pending:
         text, beside = pending.pop()
-        names = _INCLUDE.findall(text)
+        names, tested = _included(text), _TESTED.findall(text)
         is_complete &= all(names)
-        for name in filter(None, names + _DEFINED_TEXT.findall(text)):
-            for path in (folder / name for folder in (beside, *search)):
+        for name in filter(None, names + tested + _DEFINED_TEXT.findall(text)):
+            paths = [folder / name for folder in (beside, *search)]
+            first = next((at for at, path in enumerate(paths) if os.path.isfile(path)), len(paths) * (name in tested))
+            vacant.update(str(path.absolute()) for path in paths[:first])
+            for path in paths:
                 place = os.path.realpath(path.parent), os.path.realpath(path)
                 if place not in seen and (header := _read(path)) is not None:
                     seen.add(place)
                     found[str(path.absolute())] = name, header
                     pending += [(header, folder) for folder in dict.fromkeys((path.parent, Path(place[1]).parent))]
-    return found, is_complete
+    return found, vacant, is_complete
 
 
 def _read(path: Path) -> str | None:
