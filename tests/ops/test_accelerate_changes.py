@@ -1,6 +1,7 @@
 """Whatever the user changes in a model, before `accelerate` or after it, has the effect that it has on a stock one."""
 
 import functools
+import pickle
 import types
 
 import pytest
@@ -220,3 +221,17 @@ def test_a_change_holds(name):
     assert distance(outcome(None, None), expected) > 0.2
     assert distance(outcome(name, "before"), expected) < 0.04
     assert distance(outcome(name, "after"), expected) < 0.04
+
+
+def test_a_pickled_model_comes_back_accelerated():
+    model = ops.accelerate(small_model(Place("cpu"), "mistral"))
+    loaded = pickle.loads(pickle.dumps(model))
+    assert [type(each) for each in loaded.modules()] == [type(each) for each in model.modules()]
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_forward_mode_derivatives_come_from_the_stock_layers():
+    stock, model = (small_model(Place("cpu"), "mistral") for _ in range(2))
+    point, direction = torch.randn(2, 3, 64, dtype=torch.bfloat16)
+    layers = stock.model.layers[0].mlp, ops.accelerate(model).model.layers[0].mlp
+    torch.testing.assert_close(*(torch.func.jvp(layer, (point,), (direction,)) for layer in layers))

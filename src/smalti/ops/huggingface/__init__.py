@@ -4,7 +4,6 @@ A stock module's class is exchanged for a subclass. In each call that asks wheth
 and if not does just what its parent does. So the user's changes hold, whether they come before or after.
 """
 
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -29,18 +28,33 @@ def convert(model: Any) -> Any:
     if kind not in FAMILIES:
         found = repr(kind) if kind else f"a {type(model).__name__}"
         raise ArgumentError(f"accelerate takes a transformers model of type {', '.join(FAMILIES)}, not {found}")
-    modeling = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
-    makers: dict[tuple[str, str], Callable[[Any], type]] = {
-        (modeling.__name__, FAMILIES[kind] + name): maker for name, maker in _MAKERS.items()
+    exchanges = {stock: _subclass_of(stock, kind) for stock in {type(module) for module in model.modules()}}
+    for module in model.modules():
+        module.__class__ = exchanges[type(module)]
+    return model
+
+
+def _subclass_of(stock: Any, kind: str) -> Any:
+    """The class that stands in for `stock` in a model of this type, which may be `stock` itself."""
+    modeling = f"transformers.models.{kind}.modeling_{kind}"
+    makers: dict[tuple[str, str], Callable[[Any], Any]] = {
+        (modeling, FAMILIES[kind] + name): maker for name, maker in _MAKERS.items()
     }
     makers["torch.nn.modules.linear", "Linear"] = layers.linear_class
-    present = {type(module) for module in model.modules()}
-    exchanges = {}
-    for stock in present:
-        if (maker := makers.get((stock.__module__, stock.__qualname__))) and not hasattr(stock, "assumptions"):
-            if stock not in _subclasses or not _subclasses[stock].assumptions.hold():
-                _subclasses[stock] = maker(stock)
-            exchanges[stock] = _subclasses[stock]
-    for module in model.modules():
-        module.__class__ = exchanges.get(type(module), type(module))
-    return model
+    if not (maker := makers.get((stock.__module__, stock.__qualname__))) or hasattr(stock, "assumptions"):
+        return stock
+    if stock not in _subclasses or not _subclasses[stock].assumptions.hold():
+        _subclasses[stock] = made = maker(stock)
+
+        def reduce(self: Any, protocol: int) -> Any:
+            """Pickle cannot find the subclass by its name, so it stores the stock class."""
+            rebuild, arguments, *state = stock.__reduce_ex__(self, protocol)
+            return (_blank, (stock, kind), *state) if type(self) is made else (rebuild, arguments, *state)
+
+        made.__reduce_ex__ = reduce
+    return _subclasses[stock]
+
+
+def _blank(stock: type, kind: str) -> Any:
+    """Pickles name this function."""
+    return object.__new__(_subclass_of(stock, kind))

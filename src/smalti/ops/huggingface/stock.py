@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.nn.modules import module as module_hooks
 from torch.utils._device import DeviceContext
 
@@ -146,11 +147,13 @@ def are_operands(*tensors: Any) -> bool:
 
 
 def _is_intercepted() -> bool:
-    """Whether a mode watches torch's functions. It would miss those that are replaced."""
+    """Whether a mode, a tracer or forward-mode differentiation watches torch's functions, and would miss ours."""
     for at in range(torch._C._len_torch_function_stack()):
         if not isinstance(torch._C._get_function_stack_at(at), DeviceContext):
             return True
-    return not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing() or forward_ad._current_level >= 0
 
 
 def subclass(stock: type, assumptions: Assumptions, **members: Any) -> type:
