@@ -33,6 +33,13 @@ def test_words_are_read_as_they_are_meant(name, words, value):
         assert repr(read_arguments(kernel, [f"{name}={word}"])) == repr(([], {name: value}))
 
 
+def test_a_union_takes_each_of_its_types():
+    def tiled(tile: "Union[int, str]" = 64):  # noqa: F821
+        pass
+
+    assert [read_arguments(tiled, [word])[0] for word in ("auto", "32")] == [["auto"], [32]]
+
+
 def test_positional_words_follow_their_parameters():
     assert read_arguments(kernel, ["-3", "off"]) == ([-3, False], {})
 
@@ -42,6 +49,7 @@ def test_positional_words_follow_their_parameters():
     [
         *("causal=flase", "causal=2", "causal=", "size=4k", "size=010", "size=2**10", "scale=half", "plain=off"),
         *("plain=none", "plain=(64,64", "plain=", "bias=no", "--causal=false", "--causal", "size=1 size=2"),
+        *("size=8,192", "scale=0,5", "flag=2"),
     ],
 )
 def test_what_could_be_misread_is_refused(words):

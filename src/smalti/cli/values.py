@@ -51,7 +51,8 @@ def read_value(word: str, parameter: inspect.Parameter | None = None) -> Any:
             raise SmaltiError(f"{label} is ambiguous: write True, False or None, or for the text \"'{text}'\"")
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
         value = ast.literal_eval(_Constants().visit(ast.parse(text, mode="eval")))
-        if is_quoted or kinds != {"bool"} or isinstance(value, bool | None):
+        has_separator = kinds & {"int", "float"} and re.fullmatch(r"-?\d+(,\d+)+(\.\d*)?", text)  # 8,192 or 0,5
+        if is_quoted or isinstance(value, bool | None) or not (has_separator or kinds - {"None"} == {"bool"}):
             return value
     if "str" not in kinds and (kinds - {"None"} or not re.match(r"[^\W\d]|/|\./", text)):
         wanted = " or ".join(sorted(kinds - {"None"})) or "a Python literal"
@@ -72,6 +73,7 @@ def _kinds(parameter: inspect.Parameter | None) -> set[str]:
         return set()
     annotation = parameter.annotation
     written = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-    names = set(re.findall(r"\w+", written)) if re.fullmatch(r"(Optional\[)?[\w| ]+\]?", written) else set()
+    is_union = re.fullmatch(r"((typing\.)?(Optional|Union)\[)?[\w|, ]+\]?", written)
+    names = set(re.findall(r"\w+", written)) if is_union else set()
     kinds = {kind for kind in _KINDS if kind in names or type(parameter.default).__name__ == kind}
-    return kinds | ({"None"} if parameter.default is None or names & {"None", "Optional"} else set())
+    return kinds | ({"None"} if parameter.default is None or names & {"None", "NoneType", "Optional"} else set())
