@@ -17,6 +17,14 @@ from tilelang.contrib import nvcc
 def test_runs(device):
     assert torch.ones(3, device=device).sum() == 3
     assert torch.ones(3).to(torch.accelerator.current_accelerator()).is_cuda
+    host = torch.ones(3, pin_memory=True)[:2] * 2
+    there = host.cuda()
+    back = there.add_(1).cpu()
+    there.add_(1)
+    host.to(torch.device(device)).add_(1)
+    assert [host[0], back[0], there[0]] == [2, 3, 4] and there.cuda() is there.to(there.device) is there
+    with torch.cuda.nvtx.range("step"):
+        assert torch.cuda.Stream().record_event().query()
 
 @testing.requires_cuda_compute_version(9)
 def test_needs_hopper():

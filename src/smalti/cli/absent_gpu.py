@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from importlib.machinery import ModuleSpec
@@ -52,8 +53,13 @@ class _Event:
     def record(self, stream: object = None) -> None:
         self._time = time.perf_counter()
 
-    def synchronize(self) -> None:
+    def synchronize(self, stream: object = None) -> None:
         """Simulated kernels have ended when their call returns."""
+
+    wait = synchronize
+
+    def query(self) -> bool:
+        return True
 
     def elapsed_time(self, end: "_Event") -> float:
         return (end._time - self._time) * 1e3
@@ -68,6 +74,41 @@ class _Stream:
         pass
 
     wait_stream = wait_event = synchronize
+
+    def query(self) -> bool:
+        return True
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        (event := event or _Event()).record()
+        return event
+
+
+class _HostTensors:
+    """The tensors that are surely not on the GPU, so that moving one there, or any other here, makes a copy.
+
+    A tensor on the pretended GPU has the CPU as its `device`, so only the text "cpu" asks for the host.
+    """
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._known: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def placed(self, result: Any, device: object, inputs: Sequence[Any], may_copy: bool) -> Any:
+        """The result of a function of these inputs, which was asked for on `device`, or with None beside them."""
+        tensors = [each for each in inputs if isinstance(each, self._torch.Tensor)]
+        was_here = all(id(each) in self._known for each in tensors)
+        is_here = was_here if device is None else isinstance(device, str) and device == "cpu"
+        if tensors and result is tensors[0]:
+            if device is None or not may_copy or (is_here == was_here and (is_here or not self._is_numpys(result))):
+                return result
+            result = result.clone()
+        if is_here and isinstance(result, self._torch.Tensor):
+            self._known[id(result)] = result
+        return result
+
+    def _is_numpys(self, tensor: Any) -> bool:
+        """No mode sees `torch.from_numpy`."""
+        return self._torch._C._has_storage(tensor) and not tensor.untyped_storage().resizable()
 
 
 def _make_by(module: ModuleType, name: str, make: Callable[..., object]) -> None:
@@ -116,6 +157,8 @@ def _claim_cuda_build(version: ModuleType) -> None:
 
 
 def _patch(torch: Any) -> None:
+    from torch.utils._pytree import tree_leaves
+
     from smalti.compat.device import get_target_compute_version, parse_compute_version, simulated_chip
 
     if not (chip := simulated_chip()) or torch.cuda.is_available():
@@ -127,18 +170,27 @@ def _patch(torch: Any) -> None:
 
     class OnHost(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-            keywords = {name: on_host(each) if name == "device" else each for name, each in (keywords or {}).items()}
-            if function is torch.Tensor.cuda or function is torch.Tensor.pin_memory:
+            device = (keywords := keywords or {}).get("device")
+            keywords = {name: on_host(each) if name == "device" else each for name, each in keywords.items()}
+            keywords.pop("pin_memory", None)
+            if function is torch.Tensor.pin_memory or function is torch.Tensor.record_stream:
                 return arguments[0]
-            if function is torch.Tensor.to and len(arguments) > 1:
+            if function is torch.Tensor.cuda or function is torch.Tensor.cpu:
+                device = "cuda" if function is torch.Tensor.cuda else "cpu"
+                function, arguments, keywords = torch.Tensor.cpu, arguments[:1], {}
+            elif function is torch.Tensor.to and len(arguments) > 1:
+                device = arguments[1] if isinstance(arguments[1], int | str | torch.device) else device
                 arguments = arguments[0], on_host(arguments[1]), *arguments[2:]
             elif function is torch.device and arguments and on_host(arguments[0]) == "cpu":
                 arguments, keywords = ("cpu",), {}
             elif getattr(function, "__self__", None) is torch.Tensor.is_cuda and _is_script(1):
                 return True
-            return function(*arguments, **keywords)
+            result = function(*arguments, **keywords)
+            if torch.compiler.is_compiling() or not isinstance(result, torch.Tensor):
+                return result
+            return host.placed(result, device, tree_leaves((arguments, keywords)), may_copy=_is_script(1))
 
-    gpu = torch.device("cuda")
+    gpu, host = torch.device("cuda"), _HostTensors(torch)
     OnHost().__enter__()
     major, minor = parse_compute_version(get_target_compute_version())
     name, memory = f"simulated {chip.name}", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -169,6 +221,8 @@ def _patch(torch: Any) -> None:
     }
     for function, answer in answers.items():
         _answer_for(torch.cuda, function, answer)
+    for function, answer in {"range": nullcontext(), "range_push": 0, "range_pop": 0, "mark": None}.items():
+        _answer_for(torch.cuda.nvtx, function, answer)
     _answer_for(torch.backends.cuda, "is_built", True)
     accelerator = {"is_available": True, "device_count": 1, "current_accelerator": gpu, "synchronize": None}
     for function, answer in accelerator.items():
