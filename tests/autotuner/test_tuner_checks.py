@@ -304,3 +304,26 @@ def test_a_workspace_may_have_the_shape_of_the_result():
         return double
 
     assert winner(staged, [4, 8, 24], ref_prog=lambda values, scratch, out: 2 * values) == 8
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_vote_is_taken_again_when_only_the_losers_programs_change(is_argument):
+    class Limit:
+        size = 8
+
+    outer = Limit()
+
+    @smalti.jit(target="interpret")
+    def head(values, limit, chunk):
+        values: T.Tensor((16,), "float32")
+        out = T.empty((16,), "float32")
+        end = limit.size if is_argument else outer.size
+        with T.Kernel(1):
+            for i in T.Parallel(16):
+                out[i] = T.if_then_else(i < end // chunk * chunk, values[i], 0)
+        return out
+
+    tuned, values, limit = smalti.autotune(configs={"chunk": [1, 2, 8]})(head), numbers(16), Limit()
+    for size in (8, 10):
+        (limit if is_argument else outer).size = size
+        assert np.count_nonzero(tuned(values, limit)) == size

@@ -115,10 +115,19 @@ class TunedFunction:
             return choice
         with self._lock:
             if not (choice := memory.find(arguments, keywords, captured)):
-                choice, settings = self._search(arguments, keywords, set(passed) - self._ignored), self._settings
-                checks = settings.ref_prog, settings.manual_check_prog, settings.supply_prog
-                memory.add(choice, arguments, keywords, [*filter(callable, (*checks, self._configs))])
+                choice = self._search(arguments, keywords, set(passed) - self._ignored)
+                memory.add(choice, arguments, keywords, self._grounds(passed))
             return choice
+
+    def _grounds(self, passed: Config) -> list[object]:
+        """What a verdict rests on, besides the winner's program. A vote rests on all that the other configs read."""
+        settings = self._settings
+        checks = settings.ref_prog, settings.manual_check_prog, settings.supply_prog, self._configs
+        grounds: list[object] = [*filter(callable, checks)]
+        if not settings.skip_check and (not settings.ref_prog or self._pinned(passed) is None):
+            constants = (value for name, value in passed.items() if name not in self._run_time | self._ignored)
+            grounds += [self.function.function, *filter(_is_mutable_object, constants)]
+        return grounds
 
     def _pinned(self, passed: Config) -> Config | None:
         names = self._ignored.intersection(passed)
@@ -146,6 +155,12 @@ def _mark(value: Any, run_time: bool) -> Hashable:
     if hasattr(value, "__dlpack__"):
         return value.shape, value.dtype, getattr(value, "device", None) if run_time else None
     return value is None if run_time else repr(value)
+
+
+def _is_mutable_object(value: object) -> bool:
+    """Whether it is compared by address, and can be guarded without being kept alive."""
+    kind: Any = type(value)
+    return kind.__eq__ is object.__eq__ and bool(kind.__weakrefoffset__)
 
 
 def _labelled(kernel: Kernel, choice: Choice) -> Kernel:

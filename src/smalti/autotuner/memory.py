@@ -64,7 +64,7 @@ class Memory:
     def add(
         self, choice: Choice, arguments: Sequence[Any], keywords: Mapping[str, Any], checks: Sequence[object]
     ) -> None:
-        """`checks` are the user's functions that the verdict came from. All that they read is guarded."""
+        """`checks` are the user's functions and objects that the verdict came from. All that they read is guarded."""
         guards = Watch(lambda: None, (), {}, checks).guards([])[-1]
         entry = choice, self._fingerprint(choice, arguments, keywords), guards
         self._choices = [entry, *self._choices[: _MOST_PROGRAMS - 1]]
