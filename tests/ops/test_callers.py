@@ -225,3 +225,16 @@ BAD_NUMBERS = [
 def test_a_bad_number_in_a_tensor_stops_the_kernel(cause, call):
     with pytest.raises(smalti.SmaltiError, match=cause):
         call()
+
+
+@pytest.mark.simulated("sm_90a")
+def test_another_librarys_memory_may_start_anywhere(place):
+    padded = torch.randn(1 + 2 * 64, device=place.device)
+    rows = torch.from_dlpack(padded[1:].view(2, 64))
+    torch.testing.assert_close(ops.softmax(rows), rows.softmax(-1))
+
+
+def test_three_axes_may_start_with_grouped_heads(place):
+    query, key = (torch.randn(heads, 5, 8, device=place.device) for heads in (4, 2))
+    expected = SDPA(query, key, key, enable_gqa=True)
+    torch.testing.assert_close(ops.attention(query, key, key, enable_gqa=True), expected)

@@ -41,6 +41,8 @@ def attention(
     if query.ndim == key.ndim == value.ndim == 3:
         options = {"scale": scale, "enable_gqa": enable_gqa, "window_size": window_size}
         lengths = {"query_lengths": query_lengths, "key_lengths": key_lengths}
+        if query.shape[0] != key.shape[0]:  # then the first axis is that of the heads
+            return attention(query[None], key[None], value[None], attn_mask, 0.0, is_causal, **options, **lengths)[0]  # type: ignore[arg-type]
         mask = attn_mask[:, None] if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
         return attention(query[:, None], key[:, None], value[:, None], mask, 0.0, is_causal, **options, **lengths)[:, 0]  # type: ignore[arg-type]
     group = _group(query, key, value, enable_gqa)
