@@ -131,3 +131,103 @@ def test_the_simulator_finds_steps_that_collide_within_one_thread():
     HOPPER.run(program, np.ones(64, "int32"), np.arange(64, dtype="int32"))
     with pytest.raises(smalti.KernelFault, match="race"):
         HOPPER.run(program, np.ones(64, "int32"), np.arange(64, dtype="int32") ^ 1)
+
+
+FLOATS, ORDER = (
+    np.random.default_rng(0).standard_normal((2, 256)).astype("f4"),
+    np.random.default_rng(1).permutation(256),
+)
+ROW = T.Tensor(256)
+
+
+@on(INTERPRET, CPU, HOPPER, GPU)
+def test_a_scatter_by_a_permutation_gives_the_bits_of_plain_stores(target):
+    @T.prim_func
+    def program(order: T.Tensor(256, "int32"), x: ROW, out: T.Tensor((4, 256)), halves: T.Tensor(256, "float16")):
+        with T.Kernel(1):
+            for i in T.Parallel(256):
+                out[0, order[i]] = T.max(T.abs(out[0, order[i]]), x[i])
+            for i in T.Parallel(256):
+                old = out[1, order[i]]
+                for step in T.serial(3):
+                    out[1, order[i]] = old + step
+            for i in T.Parallel(256):
+                out[2, order[i]] = (out[2, order[i]] + 12582912.0) - 12582912.0
+                halves[order[i]] += x[i]
+            for i in T.Parallel(256):
+                total = out[3, order[i]] + x[i]
+                x[i] = 0
+                out[3, order[i]] = total
+
+    (x, old), spread = FLOATS, FLOATS[0][np.argsort(ORDER)]
+    out, halves = np.tile(old, (4, 1)), old.astype("f2")
+    target.run(program, ORDER.astype("i4"), x.copy(), out, halves)
+    assert_equal(out, [np.maximum(abs(old), spread), old + 2, old.round(), old + spread])
+    assert_equal(halves, (old.astype("f2") + spread).astype("f2"))
+
+
+@on(INTERPRET, CPU, HOPPER, GPU)
+def test_colliding_updates_in_other_spellings(target):
+    @T.prim_func
+    def program(x: T.Tensor(256, "int32"), out: T.Tensor((3, 16), "int32"), halves: T.Tensor(16, "bfloat16")):
+        with T.Kernel(1):
+            T.clear(out)
+            T.clear(halves)
+            for i in T.Parallel(256):
+                out[0, i // 16] = T.max(T.max(out[0, i // 16], x[i]), 100 - x[i])
+                out[1, i // 16] = T.if_then_else(x[i] > 50, out[1, i // 16] + x[i], out[1, i // 16])
+                halves[i // 16] += T.float32(x[i] % 4)
+                old = out[2, i // 16]
+                if x[i] > 50:
+                    out[2, i // 16] = old + x[i]
+                else:
+                    out[2, i // 16] = old - x[i]
+
+    x = SOURCE.reshape(16, 16)
+    out, halves = target.run(program, SOURCE)
+    assert_equal(out, [np.maximum(x, 100 - x).max(1), (x * (x > 50)).sum(1), np.where(x > 50, x, -x).sum(1)])
+    assert_equal(halves, (x % 4).sum(1))
+
+
+@pytest.mark.parametrize("kind", ["product", "running maximum", "view", "second step"])
+def test_other_collisions_that_can_be_seen_are_refused(kind):
+    @T.prim_func
+    def program(x: ROW, out: ROW):
+        with T.Kernel(1):
+            for shift in T.serial(2):
+                for i in T.Parallel(255):
+                    if kind == "product":
+                        out[i // 2] *= x[i]
+                    elif kind == "running maximum":
+                        if x[i] > out[i // 16]:
+                            out[i // 16] = x[i]
+                    elif kind == "view":
+                        T.reshape(out, (16, 16))[i % 16, i // 16] = out[i]
+                    else:
+                        out[i + shift] = out[i]
+
+    with pytest.raises(smalti.CompileError, match="that another step writes"):
+        smalti.compile(program, target="cpu")
+
+
+def test_offsets_that_are_arguments_are_not_taken_to_be_equal():
+    @T.prim_func
+    def program(tiles: T.Tensor((2, 16, 16), "int32"), to: T.int32, start: T.int32):
+        with T.Kernel(1):
+            for i, j in T.Parallel(16, 16):
+                tiles[to, i, j] = tiles[start, j, i]
+
+    INTERPRET.run(program, tiles := np.tile(SOURCE.reshape(16, 16), (2, 1, 1)), 1, 0)
+    assert_equal(tiles[1], SOURCE.reshape(16, 16).T)
+
+
+def test_the_simulator_finds_a_plain_read_beside_another_steps_atomic():
+    @T.prim_func
+    def program(x: ROW, out: ROW):
+        with T.Kernel(1, threads=1):
+            for i in T.Parallel(256):
+                T.atomic_add(out[i // 2], x[i])
+                x[i] = out[i // 2]
+
+    with pytest.raises(smalti.KernelFault, match="race"):
+        HOPPER.run(program, *FLOATS.copy())

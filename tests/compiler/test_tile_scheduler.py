@@ -148,3 +148,56 @@ def test_a_schedule_means_the_same_until_it_is_expanded(arch):
     values = {"left": left, "packed": packed, "scales": scales, "out": (out := blank((100, 128)))}
     interpret.run(replace(program, kernels=(results["schedule_tiles"],)), values)
     assert_equal(out, expected)
+
+
+@on(HOPPER, GPU)
+@pytest.mark.parametrize("scaled", ["once", "in each step"])
+def test_the_third_role_gets_its_scales_through_shared_memory(target, scaled):
+    @T.prim_func
+    def program(
+        left: T.Tensor((64, 128), "float16"),
+        packed: T.Tensor((64, 128), "int8"),
+        scales: T.Tensor((64,) if scaled == "once" else (64, 4), "float16"),
+        out: T.Tensor((64, 64)),
+    ):
+        with T.Kernel(1, threads=128):
+            left_tile, weights = T.alloc_shared((64, 32), "float16"), T.alloc_shared((64, 32), "float16")
+            packed_tile, gains = T.alloc_shared((64, 32), "int8"), T.alloc_shared(64, "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            if scaled == "once":
+                T.copy(scales, gains)
+            for step in T.Pipelined(4, num_stages=3):
+                T.copy(left[0, step * 32], left_tile)
+                T.copy(packed[0, step * 32], packed_tile)
+                if scaled != "once":
+                    T.copy(scales[:, step], gains)
+                for i, j in T.Parallel(64, 32):
+                    weights[i, j] = T.float16(packed_tile[i, j]) * gains[i]
+                T.gemm(left_tile, weights, total, transpose_B=True)
+            T.copy(total, out)
+
+    left, packed = integers((64, 128), "float16", -2, 2), integers((64, 128), "int8", -3, 3, seed=1)
+    scales = integers((64,) if scaled == "once" else (64, 4), "float16", -2, 2, seed=2)
+    spread = wide(scales).reshape(64, -1).repeat(128 if scaled == "once" else 32, 1)
+    assert "transform" in applied(program)
+    assert_equal(target.run(program, left, packed, scales), wide(left) @ (packed * spread).T)
+
+
+@on(HOPPER)
+def test_a_loop_with_a_break_is_not_split(target):
+    @T.prim_func
+    def program(left: T.Tensor((64, 256), "float16"), pages: T.Tensor(8, "int32"), out: T.Tensor((64, 64))):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 32), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for step in T.Pipelined(8, num_stages=2):
+                if pages[step] < 0:
+                    break
+                T.copy(left[0, pages[step] * 32], tile)
+                T.gemm(tile, tile, total, transpose_B=True)
+            T.copy(total, out)
+
+    left, pages = integers((64, 256), "float16", -2, 2), np.array([1, 0, -1, 3, 4, 5, 6, 7], "int32")
+    result = target.run(program, left, pages, pass_configs={"smalti.last_wave": True})
+    assert_equal(result, wide(left[:, :64]) @ wide(left[:, :64]).T)

@@ -38,7 +38,7 @@ def atomic(lanes: Lanes, statement: ir.Atomic) -> Marked:
     replaces = statement.operation in ("exchange", "store")
     marks = marks if replaces else join(marks, before_marks)
     lanes.require_result(tile, key, marks, numbers)
-    value = lanes.chosen(numeric.cast(value, buffer.dtype), mask)
+    value = lanes.chosen(numeric.cast(value, statement.value.dtype), mask)
     if statement.result is None and statement.operation in numeric.COMBINERS:
         numeric.COMBINERS[statement.operation].at(tile.data, key, value)
     else:

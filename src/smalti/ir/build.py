@@ -71,3 +71,8 @@ def as_loop(copy: Copy) -> Parallel:
 
     loop = parallel(copy.source.shape, step, copy.layout)
     return Parallel(loop.vars, loop.extents, loop.body, loop.layout, span=copy.span)
+
+
+def combined(operation: str, old: Expr, value: Expr) -> Expr:
+    """What an atomic makes of an element."""
+    return values.cast(values.apply(operation, (values.cast(old, value.dtype), value), value.dtype), old.dtype)

@@ -34,8 +34,9 @@ class Kernel:
     panel: tuple[int, Literal["row", "column"]] | None = None  # the order of blocks that T.use_swizzle asks for
     safe_values: Mapping[Buffer, Expr] = field(default_factory=dict)  # what loads outside a tensor give, if not 0
     layouts: Mapping[Buffer, Layout] = field(default_factory=dict)  # the user's, and after inference all
-
     tile_loops: frozenset[Span | None] = frozenset()  # where the front end made loops of tile operations
+    aliased: tuple[Buffer, ...] = ()  # the parameters of which some are declared to be the same tensor
+
     # What only the compiler sets.
     when: Expr = TRUE  # the launch is skipped unless this holds of the sizes
     fast_math: bool = False

@@ -146,7 +146,8 @@ class Store(Statement):
 class Atomic(Statement):
     """Update one global or shared element atomically; `result` gets what it held (0 outside a global tensor).
 
-    "load" ignores `value`; "cas" stores it only if the element equals `expected`.
+    "load" ignores `value`; "cas" stores it only if the element equals `expected`. An "add" of a wider float than the
+    element's is made in that type, and rounded once.
     """
 
     operation: Literal["add", "min", "max", "and", "or", "xor", "exchange", "cas", "load", "store"]
@@ -161,6 +162,10 @@ class Atomic(Statement):
     def __post_init__(self) -> None:
         if self.buffer.root.symmetric:
             object.__setattr__(self, "scope", "system")
+
+    @property
+    def is_wide(self) -> bool:
+        return self.operation == "add" and self.value.dtype.is_float and self.value.dtype.bits > self.buffer.dtype.bits
 
     def effects(self) -> Effects:
         element = (Region.at(self.buffer, *self.indices),)

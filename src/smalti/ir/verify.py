@@ -38,7 +38,8 @@ def _faults(step: Statement) -> Iterator[str]:
     ranks = [(node.buffer, len(node.indices)) for node in elements]
     ranks += [(region.buffer, len(region.start)) for side in step.effects() for region in side]
     yield from (f"{buffer} has another rank" for buffer, rank in ranks if rank != len(buffer.shape))
-    if isinstance(step, Store | Atomic) and step.value.dtype is not step.buffer.dtype:
+    is_wide = isinstance(step, Atomic) and step.is_wide
+    if isinstance(step, Store | Atomic) and not is_wide and step.value.dtype is not step.buffer.dtype:
         yield "the value has another dtype than the buffer"
     if isinstance(step, Let) and step.value.dtype is not step.var.dtype:
         yield "the value has another dtype than the variable"

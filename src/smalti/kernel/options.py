@@ -80,9 +80,11 @@ class Options:
         return dataclasses.replace(self, pass_configs=settings, compile_flags=flags, may_alias=aliases or None)
 
     def with_outputs(self, program: "Program") -> "Program":
-        """The program with the outputs that `out_idx` names. Its options name the tensors of `may_alias`."""
+        """The program with the outputs that `out_idx` names. Its kernels know the tensors of `may_alias`."""
         if names := {name for pair in self.aliases for name in pair}:
-            program = dataclasses.replace(program, options={**program.options, "may_alias": tuple(sorted(names))})
+            aliased = tuple(each for each in program.parameters if each.name in names)
+            kernels = tuple(dataclasses.replace(kernel, aliased=aliased) for kernel in program.kernels)  # type: ignore[arg-type]
+            program = dataclasses.replace(program, kernels=kernels)
         positions = (
             self.out_idx if isinstance(self.out_idx, Iterable) else [] if self.out_idx is None else [self.out_idx]
         )

@@ -94,7 +94,7 @@ def _pass_messages(statement: ir.Atomic, group: ConvergentGroup, memory: Memory,
 def atomic(statement: ir.Atomic, expressions: Expressions) -> Iterator[Step]:
     place, index = expressions.place(statement.buffer), expressions.element(statement.indices)
     assert isinstance(place, InMemory), "registers have no atomics"
-    operation, dtype, result = statement.operation, statement.buffer.dtype, statement.result
+    operation, dtype, result = statement.operation, statement.value.dtype, statement.result
     operand = expressions.tracked(statement.value)
     comparand = expressions.clean(statement.expected or ir.index.lift(0), "this comparison")
     orders = expressions.launch.orders_by_atomics

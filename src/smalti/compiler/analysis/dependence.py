@@ -101,10 +101,6 @@ class Dependences:
         return Uniformity(self._kernel)
 
     @functools.cached_property
-    def _has_pointed_writes(self) -> bool:
-        return any(buffer.address is not None for buffer in self._written)
-
-    @functools.cached_property
     def hears_from_outside(self) -> bool:
         """Whether the kernel acquires what another kernel or device has released, which may be any tensor."""
         if any(isinstance(step, ir.Extern) and step.function != CLOCK for step in self._steps):
@@ -118,9 +114,12 @@ class Dependences:
         """Whether the kernel itself may change a buffer. A tensor that is made from a pointer may be any other."""
         if root in self._written or root.scope != "global":
             return root in self._written
-        if root.address is None:
-            return self._has_pointed_writes
-        return any(buffer.scope == "global" for buffer in self._written)
+        return any(self._may_alias(root, other) for other in self._written)
+
+    def _may_alias(self, first: Buffer, second: Buffer) -> bool:
+        """For two different root buffers."""
+        is_declared = first in self._kernel.aliased and second in self._kernel.aliased
+        return is_declared or (first.scope == second.scope == "global" and bool(first.address or second.address))
 
     @functools.cached_property
     def blocks_may_wait(self) -> bool:
@@ -180,7 +179,7 @@ class Dependences:
                     elif other is root:
                         distances = (self._distance(a, b, loop, least) for a in earlier[root] for b in later[root])
                     else:
-                        distances = [least] if other.scope == "global" and (root.address or other.address) else []
+                        distances = [least] if self._may_alias(root, other) else []
                     if (distance := min((each for each in distances if each is not None), default=None)) is not None:
                         found.append(Edge(source, sink, distance, f"both touch {root.name}"))
         return min(found, key=lambda edge: edge.distance, default=None)
@@ -225,7 +224,8 @@ class Dependences:
             others.remove(copy)  # once: the expander repeats statements
             regions = [copy.source, *(each for step in others for side in effects.step_effects(step) for each in side)]
             return not (
-                any(effects.may_overlap(copy.target, region) for region in regions)
+                copy.target.buffer.root in self._kernel.aliased
+                or any(effects.may_overlap(copy.target, region) for region in regions)
                 or any(_summary(step).releases >= SyncScope.DEVICE for step in later)
                 or any(
                     not isinstance(loop, ir.For) or self._distance(copy.target, copy.target, loop, 1) for loop in loops

@@ -11,6 +11,7 @@ from smalti.compiler.analysis import tables
 from smalti.ir import Body, Buffer, Expr, Statement, Var, index, values, walk
 
 _MOST_STEPS = 1 << 18  # that are tried one by one
+_ZERO = index.lift(0)
 
 
 class StepAccess(NamedTuple):
@@ -20,26 +21,55 @@ class StepAccess(NamedTuple):
     indices: tuple[Expr, ...]
     writes: bool
     conditions: tuple[Expr, ...]
+    bounds: tuple[Expr, ...]  # hold if it lies inside its buffer
 
 
 def may_collide(program: ir.Program) -> bool:
     """Whether the steps of some parallel loop are not proved to keep out of each other's way."""
     loops = (loop for kernel in program.kernels for loop in walk.find(kernel.body, ir.Parallel))
-    return any(not are_apart(loop, accesses) for loop in loops for accesses in written_buffers(loop).values())
+    return any(
+        _mixes_atomics(loop) or not all(are_apart(loop, accesses) for accesses in written_buffers(loop).values())
+        for loop in loops
+    )
+
+
+def _mixes_atomics(loop: ir.Parallel) -> bool:
+    """Whether a buffer that it updates atomically is also loaded or stored plainly."""
+    updated = {atomic.buffer.root for atomic in walk.find(loop.body, ir.Atomic)}
+    return bool(updated) and not updated.isdisjoint(_accesses(loop))
 
 
 def written_buffers(loop: ir.Parallel) -> dict[Buffer, list[StepAccess]]:
-    """All the accesses to each buffer that the loop stores to, but for locals."""
+    """All the accesses to each root buffer that the loop stores to, but for locals."""
+    found = _accesses(loop).items()
+    return {root: accesses for root, accesses in found if root.scope != "local" and any(one.writes for one in accesses)}
+
+
+def _accesses(loop: ir.Parallel) -> dict[Buffer, list[StepAccess]]:
+    """The loads and stores, by root buffer. Where several views of one are used, the index is an offset in it."""
     found: dict[Buffer, list[StepAccess]] = defaultdict(list)
+    regions = [region for side in walk.effects(loop) for region in side]
+    views = {region.buffer.root: region.buffer for region in regions}
+    mixed = {region.buffer.root for region in regions if region.buffer is not views[region.buffer.root]}
+
+    def add(step: Statement, element: ir.Load, writes: bool, conditions: tuple[Expr, ...]) -> None:
+        buffer, indices = element.buffer, element.indices
+        bounds = tuple(map(values.within, indices, buffer.shape))
+        if buffer.root in mixed:
+            offset = sum((position * stride for position, stride in zip(indices, buffer.steps, strict=True)), _ZERO)
+            widest = max(region.buffer.dtype.bytes for region in regions if region.buffer.root is buffer.root)
+            indices = (offset // (widest // buffer.dtype.bytes),)
+            conditions += () if buffer.dtype.bytes == widest else (ir.Var("part", ir.dtypes.BOOL),)
+        found[buffer.root].append(StepAccess(step, indices, writes, conditions, bounds))
 
     def visit(body: Body, conditions: tuple[Expr, ...]) -> None:
         for step in body:
             certain = walk.certain_loads(walk.expressions(step))
             for load in walk.loads(walk.expressions(step)):
                 unknown = () if load in certain else (ir.Var("chosen", ir.dtypes.BOOL),)
-                found[load.buffer].append(StepAccess(step, load.indices, False, conditions + unknown))
+                add(step, load, False, conditions + unknown)
             if isinstance(step, ir.Store):
-                found[step.buffer].append(StepAccess(step, step.indices, True, conditions))
+                add(step, ir.Load(step.buffer, step.indices), True, conditions)
             if isinstance(step, ir.If):
                 visit(step.body, (*conditions, step.condition))
                 visit(step.otherwise, (*conditions, values.negate(step.condition)))
@@ -49,7 +79,7 @@ def written_buffers(loop: ir.Parallel) -> dict[Buffer, list[StepAccess]]:
                 conditions += (ir.Var("stayed", ir.dtypes.BOOL),)
 
     visit(loop.body, ())
-    return {key: each for key, each in found.items() if key.scope != "local" and any(one.writes for one in each)}
+    return found
 
 
 def are_apart(loop: ir.Parallel, accesses: list[StepAccess]) -> bool:

@@ -247,4 +247,4 @@ def _updated(atomic: ir.Atomic, old: ir.Var) -> ir.Expr:
         return values.select(values.compare("eq", found, expected), atomic.value, old)
     if atomic.operation in ("load", "store", "exchange"):
         return old if atomic.operation == "load" else atomic.value
-    return values.apply(atomic.operation, (old, atomic.value), old.dtype)
+    return ir.build.combined(atomic.operation, old, atomic.value)

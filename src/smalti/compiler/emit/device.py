@@ -1,7 +1,7 @@
 """Thread IR as a C++ kernel: all that the GPU dialects have in common."""
 
 import math
-from typing import ClassVar, cast
+from typing import ClassVar
 
 from smalti import ir
 from smalti.compiler.emit import names
@@ -113,9 +113,8 @@ class DevicePrinter(Statements):
                 return set()
             if statement.ordering().acquires >= ir.SyncScope.DEVICE and not isinstance(statement, ir.Barrier):
                 return set()
-        aliased = cast(tuple[str, ...], self.program.options.get("may_alias", ()))
         tensors = (each for each in (*self.program.parameters, *self.program.workspaces) if isinstance(each, ir.Buffer))
-        return {tensor for tensor in tensors if tensor not in changing and tensor.name not in aliased}
+        return {tensor for tensor in tensors if tensor not in changing and tensor not in self.kernel.aliased}
 
     def _shared_declarations(self) -> list[str]:
         lines = []
@@ -356,26 +355,26 @@ class DevicePrinter(Statements):
             return call("sm_store_volatile", target, self.code(atomic.value))
         if atomic.expected is None and (native := self.native_atomic(atomic)):
             return call(native, target, self.code(atomic.value))
-        operands = [ir.Var(name, dtype) for name in ("old", "value", "expected")]
+        operands = [ir.Var("old", dtype), ir.Var("value", atomic.value.dtype), ir.Var("expected", dtype)]
         old, value, expected = operands
         if operation == "cas":
             bits = dtypes.DTYPES[f"uint{dtype.bits}"]
             same = ir.Op("eq", (values.reinterpret(old, bits), values.reinterpret(expected, bits)), dtypes.BOOL)
             new = values.select(same, value, old)
         else:
-            new = value if operation == "exchange" else values.apply(operation, (old, value), dtype)
+            new = value if operation == "exchange" else ir.build.combined(operation, old, value)
         given = [self.code(each) for each in (atomic.value, atomic.expected) if each is not None]
         return self.update(target, operands[: 1 + len(given)], new, given, atomic.scope == "system")
 
     def update(self, target: str, operands: list[ir.Var], new: ir.Expr, given: list[Code], system: bool) -> Code:
         """A loop of compare-and-swap. `new` is made of `operands`: what the element holds, then those `given`."""
-        parameters = ", ".join(f"{TYPES[new.dtype]} {self.bind(var)}" for var in operands)
+        parameters = ", ".join(f"{TYPES[var.dtype]} {self.bind(var)}" for var in operands)
         change = f"[]({parameters}) -> {TYPES[new.dtype]} {{ return {self.code(new)}; }}"
         return call(f"sm_atomic_update<{str(system).lower()}>", target, change, *given)
 
     def native_atomic(self, atomic: ir.Atomic) -> str | None:
         name = f"sm_atomic_{atomic.operation}_{SHORT[atomic.buffer.dtype]}"
-        return name if name in self.helpers and atomic.scope == "device" else None
+        return name if name in self.helpers and atomic.scope == "device" and not atomic.is_wide else None
 
 
 def _reach(statement: ir.Atomic | ir.Fence) -> str:

@@ -260,7 +260,7 @@ def atomic(update: ir.Atomic, arch: str) -> Instruction | None:
     """
     dtype, operation = update.buffer.dtype, update.operation
     kind = _atomic_type(operation, dtype, arch)
-    if kind is None:
+    if kind is None or update.is_wide:
         return None
     order = update.order.replace("seq_cst", "acq_rel")
     if operation in ("load", "store"):

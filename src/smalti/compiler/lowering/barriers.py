@@ -6,6 +6,7 @@ one of them. What a statement declares of its order adds to that barrier:
 - Ordinary accesses that TMA or wgmma may follow get a proxy fence.
 - A tile that a TMA store is still reading is awaited.
 - A TMA store must have landed before a release, and before any other access to its elements.
+- A release by one thread covers the whole role, and so does an acquire: there is a barrier before and after them.
 
 Between roles that synchronise by hand, ordering is left to the user. `converge_loops` has made room for every other
 barrier.
@@ -19,6 +20,7 @@ from smalti import ir
 from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.dependence import Dependences
+from smalti.compiler.lowering.exclusion import critical_section, is_for_one_thread, polled
 from smalti.compiler.lowering.hazards import Access, Hazards
 from smalti.compiler.prepare.divergence import distribute
 from smalti.ir import Body, Buffer, Statement, SyncScope, Var, walk
@@ -52,9 +54,9 @@ class _Facts:
         self.arrives_after_copies = any(arrive.after_copies for arrive in walk.find(kernel.body, ir.Arrive))
         self.publishes = any(map(_publishes, walk.statements(kernel.body)))
         accesses = self.hazards.within(kernel.body, kernel.thread)
-        self.shared = [access for access in accesses if access.root.scope == "shared"]
-        self.async_tiles = {access.root for access in self.shared if access.is_async}
-        self._loaded_tiles = {access.root for access in self.shared if access.is_async and access.writes}
+        self.accesses, shared = accesses, [access for access in accesses if access.root.scope == "shared"]
+        self.async_tiles = {access.root for access in shared if access.is_async}
+        self._loaded_tiles = {access.root for access in shared if access.is_async and access.writes}
         self._observed = {each.root for each in accesses if not (each.is_async and each.writes)}
         self._ordinary = {each.root for each in accesses if not each.is_async}
 
@@ -116,17 +118,26 @@ class _Placer:
         result: list[Statement] = []
         position = 0
         while position < len(body):
-            group = _hand_roles(body, position) or body[position : position + 1]
+            group = _hand_roles(body, position) or critical_section(body, position) or body[position : position + 1]
             position += len(group)
-            placed, state = self._roles(group, state) if isinstance(group[0], ir.Role) else self._step(group[0], state)
+            if isinstance(group[0], ir.Role):
+                placed, state = self._roles(group, state)
+            else:
+                placed, state = self._step(group[0], state) if len(group) == 1 else self._undivided(group, state)
             result += walk.located(placed, group[0].span)
         return tuple(result), state
+
+    def _undivided(self, steps: Body, state: _State) -> tuple[Body, _State]:
+        """Statements that get no barrier among them."""
+        everything = self._hazards.within(steps, self._thread)
+        before, state = self._before(everything, state, self._releases_stores(steps))
+        return (*before, *steps), state.having(everything)
 
     def _step(self, step: Statement, state: _State) -> tuple[Body, _State]:
         accesses = self._hazards.of(step, self._thread)
         if isinstance(step, ir.If | ir.For | ir.While):
             is_exit = isinstance(step, ir.If) and effects.jumps_out((step,)) and self._diverges(step)
-            last, state = self._before(self._facts.shared if is_exit else (), state)  # who leaves misses later barriers
+            last, state = self._before(self._facts.accesses if is_exit else (), state)  # who leaves misses later ones
             placed, state = self._compound(step, state)
             return (*last, *placed), state
         if isinstance(step, ir.WaitGroup):
@@ -140,7 +151,7 @@ class _Placer:
         before, state = self._before(accesses, state, self._releases_stores((step,)))
         if isinstance(step, ir.Barrier | ir.Arrive | ir.MbarrierWait | ir.Fence):
             placed, state = self._synchronisation(step, state)
-            return (*before, *placed), state
+            return (*before, *placed), state.having(accesses if isinstance(step, ir.Fence) else ())
         if isinstance(step, ir.Copy) and step.via == "tma":
             fence = (ir.Fence("global_proxy"),) if self._facts.needs_global_fence(step) else ()
             return (*before, *fence, step), self._after_tma(step, accesses, state)
@@ -202,8 +213,9 @@ class _Placer:
         apart = self._is_apart(step)
         fixed = isinstance(step, ir.While) or effects.jumps_out(inside)
         if (apart and (fixed or isinstance(step, ir.For))) or (self._is_divergent and fixed) or _is_vector(step):
-            before, state = self._before(everything, state, releases)
-            return (*before, step), state.having(everything)
+            return self._undivided((step,), state)
+        if apart and is_for_one_thread(step, self._thread) and not effects.is_hand_scheduled((step,)):
+            return self._undivided((step,), state)
         outer, self._is_divergent = self._is_divergent, self._is_divergent or apart
         placed, after = self._inside(step, _State())
         if _count_barriers(placed) == _count_barriers(step):
@@ -292,10 +304,18 @@ def _is_tma_write(access: Access) -> bool:
 
 def _hand_roles(body: Body, start: int) -> Body:
     """The roles from here to the last that synchronises by hand, if this one does. They run side by side."""
-    if not isinstance(body[start], ir.Role) or not effects.meets_others(body[start : start + 1]):
+    run = itertools.takewhile(lambda step: isinstance(step, ir.Role), body[start:])
+    roles = tuple(step for step in run if isinstance(step, ir.Role))
+    if not roles:
         return ()
-    roles = tuple(itertools.takewhile(lambda step: isinstance(step, ir.Role), body[start:]))
-    return roles[: 1 + max(at for at, role in enumerate(roles) if effects.meets_others((role,)))]
+    awaited, meets = polled(roles[0]), effects.meets_others(roles[:1])
+    partners = (
+        at
+        for at, role in enumerate(roles)
+        if (meets and effects.meets_others((role,)))
+        or (role.first != roles[0].first and awaited & effects.writes(role))
+    )
+    return roles[: 1 + max(partners, default=-1)]
 
 
 def _is_asynchronous(step: Statement) -> bool:

@@ -20,6 +20,7 @@ from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.uniformity import Uniformity
 from smalti.compiler.layout import SharedLayout
+from smalti.compiler.lowering.exclusion import has_critical_section, is_for_one_thread
 from smalti.compiler.lowering.hazards import Hazards
 from smalti.compiler.prepare.divergence import only_if, together
 from smalti.compiler.prepare.jumps import returns, returns_as_breaks, skipping
@@ -45,7 +46,12 @@ class _Converger:
     def uniform(self, body: Body, thread: Var) -> Iterator[Statement]:
         """For a body that all the threads of a role run."""
         for step in body:
-            if isinstance(step, ir.TileOp) or not walk.bodies(step) or thread.high == 0:
+            if (
+                isinstance(step, ir.TileOp)
+                or not walk.bodies(step)
+                or thread.high == 0
+                or is_for_one_thread(step, thread)
+            ):
                 yield step
             elif not self._uniformity.diverges(step) or effects.meets_others((step,)) or walk.contains([step], ir.Role):
                 own = step.thread if isinstance(step, ir.Role) else thread
@@ -73,7 +79,7 @@ class _Converger:
         return replace(loop, kind="unrolled")
 
     def _needs_barriers(self, loop: Statement, thread: Var) -> bool:
-        if not isinstance(loop, ir.For | ir.While) or loop.kind == "vector":
+        if not isinstance(loop, ir.For | ir.While) or loop.kind == "vector" or has_critical_section(loop):
             return False
         accesses = self._hazards.within((loop,), thread)
         return any(

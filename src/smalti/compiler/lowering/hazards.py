@@ -24,10 +24,29 @@ class Access:
     owner: Hashable = None
     is_async: bool = False  # whether TMA or wgmma makes it, through the async proxy
     is_atomic: bool = False
+    acquires: bool = False  # what it learns holds for the whole role, so all later accesses must wait for it
+    releases: bool = False  # and it must wait for all earlier ones
 
     @property
     def root(self) -> Buffer:
         return self.region.buffer.root
+
+
+_NOWHERE = Region.whole(build.allocate("fence", ir.dtypes.INT32, (1,), "global"))
+
+
+def _orders_memory(step: Statement) -> bool:
+    if isinstance(step, ir.Fence):
+        return step.kind in ("block", "device", "system")
+    return isinstance(step, ir.Atomic) and step.order != "relaxed"
+
+
+def _must_follow(earlier: Access, later: Access) -> bool:
+    """For an acquire and what follows it, or a release and what precedes it. Two of one kind need no order."""
+    if earlier.acquires and later.releases:
+        return earlier != later
+    other = later if earlier.acquires else earlier
+    return not (other.acquires or other.releases)
 
 
 class Hazards:
@@ -41,13 +60,21 @@ class Hazards:
     def _written(self) -> set[Buffer]:
         return effects.writes(*self._kernel.body)
 
+    @functools.cached_property
+    def _hands_off(self) -> bool:
+        """Whether others may write a tensor that it only reads, before an acquire or after a release."""
+        return any(map(_orders_memory, walk.statements(self._kernel.body)))
+
     def share_memory(self, first: Buffer, second: Buffer) -> bool:
         if first not in self._spans or second not in self._spans:
-            return first is second or (first.address is not None and first.address is second.address)
+            is_declared = first in self._kernel.aliased and second in self._kernel.aliased
+            return first is second or is_declared or (first.address is not None and first.address is second.address)
         (a, b), (c, d) = self._spans[first], self._spans[second]
         return a < d and c < b
 
     def conflict(self, earlier: Access, later: Access) -> bool:
+        if (earlier.acquires or later.releases) and _must_follow(earlier, later):
+            return True
         if not (earlier.writes or later.writes):
             return False
         if earlier.root is not later.root:
@@ -77,9 +104,11 @@ class Hazards:
 
     def _matters(self, access: Access) -> bool:
         root = access.root
-        if root.scope == "global" and root.address is not None:
-            return any(self.share_memory(root, other) for other in self._written)
-        return root.scope == "shared" or (root.scope == "global" and root in self._written)
+        if root.scope != "global":
+            return root.scope == "shared"
+        if self._hands_off or root in self._written:
+            return True
+        return any(self.share_memory(root, other) for other in self._written)
 
     def _accesses(self, step: Statement, thread: Var) -> Iterator[Access]:
         if isinstance(step, ir.Copy) and step.via != "tma":
@@ -110,8 +139,11 @@ class Hazards:
         if isinstance(step, ir.Atomic):  # atomics need no order among themselves, unless a result shows it
             is_blind = step.result is None or step.buffer.scope == "global"
             owner = ("atomic", step.operation if step.result is None else "") if is_blind else None
-            yield Access(read[0], bool(written), owner, is_atomic=True)
+            order = step.ordering()
+            yield Access(read[0], bool(written), owner, False, True, bool(order.acquires), bool(order.releases))
             read, written = read[1:], ()
+        elif _orders_memory(step):
+            yield Access(_NOWHERE, False, is_atomic=True, acquires=True, releases=True)
         # Only the first replica of a loop's step stores to memory, but all of them run any other statement.
         only_first = isinstance(step, ir.Store) and step.buffer.scope in ("shared", "global")
         is_replicated = layout is not None and layout.replicas > 1 and not only_first

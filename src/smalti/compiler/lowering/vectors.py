@@ -115,7 +115,7 @@ class _Vectoriser:
         assert isinstance(atomic, ir.Atomic)
         suits = atomic.buffer.scope == "global" and atomic.buffer.dtype in (FLOAT32, FLOAT16, BFLOAT16)
         is_plain = (atomic.operation, atomic.order, atomic.scope, atomic.result) == ("add", "relaxed", "device", None)
-        return suits and is_plain and self._memory.chip.vector_atomics
+        return suits and is_plain and not atomic.is_wide and self._memory.chip.vector_atomics
 
     def _is_harmless(self, load: ir.Load) -> bool:
         """Whether it may be done even where a condition would have skipped it."""

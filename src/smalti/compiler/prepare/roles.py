@@ -59,7 +59,8 @@ class _Finder:
 
     def _within(self, statement: Statement, thread: Var) -> Statement:
         """A role promises that all threads get as far as it, which divergent per-thread code does not."""
-        if walk.bodies(statement) and thread in walk.uses(statement) and walk.contains([statement], ir.TileOp):
+        is_computed = any(thread in each.vars and not each.loads for each in walk.expressions(statement))
+        if walk.bodies(statement) and is_computed and walk.contains([statement], ir.TileOp):
             raise CompileError(
                 "which threads reach the tile operation in here is known only at run time",
                 statement.span,

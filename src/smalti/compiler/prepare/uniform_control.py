@@ -53,7 +53,7 @@ def _uniform(step: Statement, thread: Var, uniformity: Uniformity) -> Body:
     varying = [each for each in walk.expressions(step) if uniformity.varies(each, at=step)]
     if isinstance(step, ir.While) or (isinstance(step, ir.For) and not varying):
         return together(step, ir.TRUE, lambda body, working: build.when(working, body), isinstance(step, ir.For))
-    if isinstance(step, ir.If) and _can_distribute(step, uniformity, _is_fixed(step.condition, thread)):
+    if isinstance(step, ir.If) and _can_distribute(step, thread, uniformity):
         return distribute(step, _is_collective, uniformity, None if _needs_no_vote(step, thread, uniformity) else _vote)
     if any(_is_fixed(each, thread) for each in varying):
         remedy = "Pick whole warps, or move the loop or the tile operation out."
@@ -74,18 +74,17 @@ def _is_collective(step: Statement) -> bool:
     return isinstance(step, ir.TileOp)
 
 
-def _can_distribute(branch: ir.If, uniformity: Uniformity, is_fixed: bool) -> bool:
+def _can_distribute(branch: ir.If, thread: Var, uniformity: Uniformity) -> bool:
     """Threads that do not take the branch will run its tile operations too, and the loops around them."""
+    is_fixed = _is_fixed(branch.condition, thread)
     if walk.contains([branch], ir.Role) or effects.jumps_out((branch,)):
         return False
     for step, _ in effects.steps(branch.body + branch.otherwise):
         if isinstance(step, ir.TileOp):
-            parts = [
-                *walk.free_vars([step]),
-                *(build.load(each) for each in effects.touches(step) if each.scope == "local"),
-            ]
-            is_own = any(each.scope == "local" for each in effects.writes(step)) or uniformity.varies(*parts, at=step)
-            if is_own and not is_fixed:
+            written = {each for each in effects.writes(step) if each.scope == "local"}
+            variables = [build.load(each) for each in effects.reads(step) - written if each.scope == "local"]
+            names = walk.free_vars([step]) - {thread} if is_fixed else walk.free_vars([step])
+            if (written and not is_fixed) or uniformity.varies(*names, *variables, at=step):
                 return False
         elif isinstance(step, ir.For | ir.While) and walk.contains(step.body, ir.TileOp) and uniformity.diverges(step):
             return False

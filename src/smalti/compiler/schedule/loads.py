@@ -70,6 +70,8 @@ def pipelined_loads(kernel: ir.Kernel) -> Iterator[PipelinedLoad]:
 
 
 def _is_loader(step: Statement, tile: Buffer) -> bool:
+    if step.placement.role:
+        return False
     if isinstance(step, ir.Copy):
         is_plain = step.via in ("any", "threads") and all(isinstance(at, ir.Const) for at in step.target.start)
         return is_plain and step.source.buffer.scope == "global"

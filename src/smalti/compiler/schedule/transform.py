@@ -35,7 +35,7 @@ def add_transform_role(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         is_alone = index.product(kernel.grid).high <= context.chip.sm_count or resident_blocks(kernel, context.chip) < 2
         unwise = "" if is_alone else "several blocks share an SM, and overlap by themselves"
         if context.chooses("transform", steps[-1].span, text, illegal, unwise):
-            edits = _edits(loop, steps, moved, operand, loaded)
+            edits = _edits(kernel.body, loop, steps, moved, operand, loaded)
             return replace(kernel, body=tuple(edits.applied(kernel.body)), layouts={**kernel.layouts, **layouts})
     return kernel
 
@@ -119,12 +119,14 @@ def _shortage(kernel: ir.Kernel, moved: Body, layouts: dict[Buffer, FragmentLayo
     return role_obstacle(kernel, context, added)
 
 
-def _edits(loop: ir.For, steps: Body, moved: Body, operand: Buffer, loaded: dict[Buffer, ir.Channel]) -> Edits:
+def _edits(
+    body: Body, loop: ir.For, steps: Body, moved: Body, operand: Buffer, loaded: dict[Buffer, ir.Channel]
+) -> Edits:
     edits = Edits()
     edits.instead.update(zip(steps, moved, strict=True))
     inputs = {loaded[each] for each in effects.reads(*steps) & loaded.keys()}
     passed = {channel: replace(channel, consumers=(TRANSFORM,)) for channel in inputs}
-    for op in walk.find(loop.body, ir.ChannelOp):
+    for op in walk.find(body, ir.ChannelOp):
         if op.channel in passed:
             edits.instead[op] = in_role(replace(op, channel=passed[op.channel]), op.placement.role or TRANSFORM)
     writers = [step for step in steps if operand in effects.touches(step)]

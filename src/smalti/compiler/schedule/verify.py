@@ -56,6 +56,10 @@ def _channel_problems(kernel: ir.Kernel) -> Iterator[str]:
             read, written = ({each.buffer for each in side} & set(channel.buffers) for side in walk.own_effects(step))
             if (read or written) and step not in walk.statements(filling if written else using + filling):
                 yield f"{channel} is touched outside its protocol, at {step.span}"
+        for step, _ in effects.steps(kernel.body):
+            touched = {region.buffer for side in effects.step_effects(step) for region in side}
+            if touched & set(channel.buffers) and step.placement.role not in (channel.producer, *channel.consumers):
+                yield f"{channel} is touched by a role that has no part in it, at {step.span}"
 
 
 def _role_problems(kernel: ir.Kernel, dependences: Dependences) -> Iterator[str]:

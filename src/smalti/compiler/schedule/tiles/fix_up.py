@@ -43,7 +43,9 @@ def fix_up(split: SplitLoop, order: TileOrder, workers: Expr, partials: dict[Buf
     """Each block has a small box of one tile. `partials` has each accumulator's view of its workspace."""
     at_once, vectors = _loads(split, order, chip)
     kernel, cluster, shape = split.traced, order.cluster, next(iter(partials)).extents
-    width = max(each for each in range(1, _WIDEST + 1) if shape[1] % each == 0)
+    strip = index.static(next(iter(partials.values())).shape[-1])
+    widest = strip if at_once == _IN_FLIGHT else _WIDEST  # many parts favour whole reads, and few whole stores
+    width = max(each for each in range(1, widest + 1) if shape[1] % each == 0)
     height = max(each for each in range(1, _THREADS * _VECTOR * vectors // width + 1) if shape[0] % each == 0)
     counts = shape[0] // height, shape[1] // width
     grid = index.product(counts), split.share(order, workers)[0] * cluster

@@ -185,8 +185,8 @@ def _obstacle(kernel: ir.Kernel, head: Body, loop: ir.For, tail: Body) -> str:
     is_exact = all(isinstance(node, ir.Const | Var | ir.Sum | ir.Atom) for node in walk.nodes([steps]))
     if not (known and is_exact) or steps.high < 2:
         return "the number of steps is not known before the launch, or there is only one"
-    if is_ordered(*body) or walk.escaped(body) or kernel.cluster != (1, 1, 1):
-        return "the kernel synchronises by hand, or does what must keep its order"
+    if is_ordered(*body, *loop.body) or walk.escaped(body) or kernel.cluster != (1, 1, 1):
+        return "the kernel jumps, synchronises by hand, or does what must keep its order"
     if kernel.thread in walk.free_vars(body) or any(each.base for each in walk.buffers(body) if each.scope != "global"):
         return "the kernel has per-thread code or views"
     filled: set[Buffer] = set()

@@ -1,0 +1,129 @@
+"""Updates such as `B[f(i)] += x` in a parallel loop become atomics, unless the steps have elements of their own.
+
+So a histogram is right, and a scatter by a permutation rounds as the plain stores would.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from smalti import ir
+from smalti.compiler.analysis import effects
+from smalti.compiler.analysis.steps import are_apart, written_buffers
+from smalti.ir import Body, Expr, Statement, Var, build, index, values, walk
+
+_COMBINERS = ("min", "max", "and", "or", "xor")
+
+
+class _Update(NamedTuple):
+    """What an element becomes if each operand in turn is combined with it."""
+
+    old: ir.Load
+    operation: Any = ""
+    operands: tuple[Expr, ...] = ()
+
+
+def with_atomics(loop: ir.Parallel) -> ir.Parallel:
+    stores = {
+        access.statement
+        for root, accesses in written_buffers(loop).items()
+        if root.dtype.kind != "bool" and not all(each.writes for each in accesses) and not are_apart(loop, accesses)
+        for access in accesses
+        if access.writes
+    }
+    body = tuple(_Rewriter(stores).body(loop.body, {})) if stores else loop.body
+    if stores <= set(walk.statements(body)):
+        return loop
+    for let in reversed(walk.find(body, ir.Let)):  # a read that only the update needed would now race with the others
+        if let.var not in set().union(*map(walk.uses, walk.statements(body))):
+            body = walk.transform(body, lambda step: () if step is let else None)  # noqa: B023
+    return replace(loop, body=body)
+
+
+class _Rewriter:
+    def __init__(self, stores: set[Statement]) -> None:
+        self._stores = stores
+        self._elements = [ir.Load(store.buffer, store.indices) for store in stores if isinstance(store, ir.Store)]
+
+    def body(self, body: Body, named: dict[Expr, _Update]) -> Iterator[Statement]:
+        """`named` has the variables that hold an update of an element which has not been written since."""
+        for step in body:
+            if isinstance(step, ir.Let):
+                if update := next(filter(None, (_update(step.value, old, named) for old in self._elements)), None):
+                    held = [Var.holding("operand", each) for each in update.operands]
+                    yield from walk.located(map(ir.Let, held, update.operands), step.span)
+                    named = {**named, step.var: update._replace(operands=tuple(held))}
+                yield step
+                continue
+            after = {var: each for var, each in named.items() if _roots(each.old).isdisjoint(effects.writes(step))}
+            if isinstance(step, ir.Store) and step in self._stores:
+                yield from _atomics(step, named) or (step,)
+            else:
+                inside = named if isinstance(step, ir.If) else after
+                yield walk.with_bodies(step, lambda inner: self.body(inner, inside))  # noqa: B023
+            named = after
+
+
+def _roots(value: Expr) -> set[ir.Buffer]:
+    return {load.buffer.root for load in walk.loads([value])}
+
+
+def _atomics(store: ir.Store, named: dict[Expr, _Update]) -> Body | None:
+    if isinstance(store.value, ir.Op) and store.value.name == "select":
+        condition, *sides = store.value.operands
+        first, second = (_atomics(replace(store, value=side), named) for side in sides)
+        if first is None or second is None or store.buffer.root in _roots(condition):
+            return None
+        return walk.located(build.when(condition, first, second), store.span)
+    update = _update(store.value, ir.Load(store.buffer, store.indices), named)
+    if update is None or any(store.buffer.root in _roots(each) for each in (*update.operands, *store.indices)):
+        return None
+    operands, dtype = update.operands, store.buffer.dtype
+    if not (dtype.is_float and update.operation == "add"):
+        operands = tuple(values.cast(each, dtype) for each in operands)
+    return tuple(ir.Atomic(update.operation, store.buffer, store.indices, each, span=store.span) for each in operands)
+
+
+def _update(value: Expr, old: ir.Load, named: dict[Expr, _Update]) -> _Update | None:
+    """The value as an update of an element, if it is one."""
+    if value is old or value in named:
+        return _Update(old) if value is old else named[value] if named[value].old is old else None
+    if isinstance(value, ir.Sum):
+        sides = [(term, value - term) for term, weight in index.linear(value)[0].items() if weight == 1]
+        return _combined("add", sides, old, named)
+    name = value.kind if isinstance(value, ir.Atom) else value.name if isinstance(value, ir.Op) else ""
+    if name == "cast":
+        inner = _update(value.operands[0], old, named)
+        is_alike = value.dtype.is_float == old.dtype.is_float == value.operands[0].dtype.is_float
+        return inner if is_alike and (value.dtype is old.dtype or _holds(value.dtype, old.dtype)) else None
+    if name == "sub":
+        first, second = value.operands
+        return _combined("add", [(first, values.apply("neg", (second,), value.dtype))], old, named)
+    if name in ("add", *_COMBINERS):
+        first, second = value.operands
+        return _combined(name, [(first, second), (second, first)], old, named)
+    return None
+
+
+def _holds(wide: ir.dtypes.DType, narrow: ir.dtypes.DType) -> bool:
+    return wide.bits > narrow.bits and (wide.kind == narrow.kind or narrow.kind == "uint" or wide.is_float)
+
+
+def _combined(
+    operation: str, sides: list[tuple[Expr, Expr]], old: ir.Load, named: dict[Expr, _Update]
+) -> _Update | None:
+    """Each pair is a side that may be an update already, and the operand that joins it."""
+    for own, operand in sides:
+        inner = _update(own, old, named)
+        if inner is None or inner.operation not in ("", operation):
+            continue
+        operands, dtype = (*inner.operands, operand), old.dtype
+        if dtype.is_float and inner.operands and operation == "add" and operand.dtype is not dtype:
+            last = values.cast(inner.operands[-1], operand.dtype)  # each atomic would round to the element's type
+            operands = *inner.operands[:-1], values.apply("add", (last, operand), operand.dtype)
+        if operation in ("min", "max") and dtype.is_integer:
+            low, high = dtype.limits
+            if not low <= operand.low <= operand.high <= high:  # it would wrap before the comparison
+                return None
+        return _Update(old, operation, operands)
+    return None

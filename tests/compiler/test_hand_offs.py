@@ -1,0 +1,148 @@
+"""What one thread's release or acquire does for its role, and where a barrier must not go."""
+
+import numpy as np
+import pytest
+from compiler.lowered import AMPERE, GPU, HOPPER, INTERPRET, on
+from conformance.data import assert_equal, integers
+
+import smalti
+import smalti.language as T
+
+ROW, WORD = T.Tensor(256, "int32"), T.Tensor(1, "int32")
+SOURCE = integers((256,), "int32", 0, 8)
+
+
+def zeros(*shape):
+    return np.zeros(shape, "int32")
+
+
+@on(INTERPRET, HOPPER, AMPERE, GPU)
+@pytest.mark.parametrize("thread", [0, 77])
+def test_one_thread_releases_and_acquires_for_all(target, thread):
+    @T.prim_func
+    def program(source: ROW, passed: ROW, flag: WORD, out: ROW):
+        with T.Kernel(2, threads=128) as block:
+            leads = T.get_thread_binding() == thread
+            if block == 0:
+                T.copy(source, passed)
+                if leads:
+                    T.atomic_store(flag[0], 1, "release")
+            else:
+                if leads:
+                    while T.atomic_load(flag[0], "acquire") == 0:
+                        pass
+                T.copy(passed, out)
+
+    assert_equal(target.run(program, SOURCE, zeros(256), zeros(1)), SOURCE)
+
+
+@on(INTERPRET, HOPPER, GPU)
+@pytest.mark.parametrize("every", [128, 32])
+def test_a_spin_lock(target, every):
+    @T.prim_func
+    def program(lock: WORD, count: WORD):
+        with T.Kernel(2, threads=128):
+            if T.get_thread_binding() % every == 0:
+                while T.atomic_cas(lock[0], 0, 1, memory_order="acquire") != 0:
+                    pass
+                count[0] = count[0] * 2 + 1
+                T.atomic_exchange(lock[0], 0, memory_order="release")
+
+    target.run(program, zeros(1), count := zeros(1))
+    assert_equal(count, [2 ** (256 // every) - 1])
+
+
+@on(INTERPRET, HOPPER, GPU)
+def test_a_role_waits_for_the_flag_of_one_that_is_written_after_it(target):
+    @T.prim_func
+    def program(source: ROW, out: ROW):
+        with T.Kernel(1, threads=256):
+            tile, flag = T.alloc_shared(256, "int32"), T.alloc_shared(1, "int32")
+            T.clear(flag)
+            with T.ws(1):
+                while T.atomic_load(flag[0], "acquire") < 128:
+                    pass
+                T.copy(tile, out)
+            with T.ws(0):
+                T.copy(source, tile)
+                T.atomic_add(flag[0], 1, memory_order="release")
+
+    assert_equal(target.run(program, SOURCE), SOURCE)
+
+
+@on(INTERPRET, HOPPER)
+def test_a_grid_barrier_in_a_loop(target):
+    @T.prim_func
+    def program(rows: T.Tensor((2, 2, 128), "int32")):
+        with T.Kernel(2, threads=128) as block:
+            for layer in T.serial(3):
+                for i in T.Parallel(128):
+                    rows[1 - layer % 2, block, i] = rows[layer % 2, 1 - block, i] + 1
+                T.sync_grid()
+
+    target.run(program, rows := np.tile(SOURCE.reshape(2, 128), (2, 1, 1)))
+    assert_equal(rows[1], SOURCE.reshape(2, 128)[::-1] + 3)
+
+
+@on(HOPPER, GPU)
+def test_a_thread_that_returns_has_its_stores_to_a_tensor_seen(target):
+    @T.prim_func
+    def program(source: ROW, out: ROW):
+        with T.Kernel(1, threads=256):
+            thread = T.get_thread_binding()
+            out[thread] = source[thread]
+            if source[thread] == 3:
+                T.thread_return()
+            out[thread] = out[(thread + 50) % 256] + 1
+
+    assert_equal(target.run(program, SOURCE), np.where(SOURCE == 3, SOURCE, np.roll(SOURCE, -50) + 1))
+
+
+@pytest.mark.parametrize("target", ["cpu", "simulate/sm_90a", "simulate/sm_80"])
+def test_tensors_that_are_declared_to_alias_keep_their_order(target):
+    wide = T.Tensor((64, 256), "float16")
+
+    @T.prim_func
+    def program(left: wide, right: T.Tensor((64, 64), "float16"), out: wide):
+        with T.Kernel(1, threads=128):
+            T.annotate_restrict_buffers(left, out)
+            left_tile, right_tile = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total, row = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment(256, "float16")
+            T.copy(right, right_tile)
+            for step in T.Pipelined(3, num_stages=3):
+                T.copy(left[0, step * 64], left_tile)
+                T.gemm(left_tile, right_tile, total, clear_accum=True)
+                T.copy(total, out[0, step * 64 + 64])
+            for i in T.Parallel(256):
+                row[i] = left[0, 255 - i]
+            T.copy(row, out[0, :])
+
+    both = integers((64, 256), "float16")
+    expected = np.tile(both[:, :64], 4)
+    expected[0] = expected[0, ::-1]
+    smalti.compile(program, target=target)(both, np.eye(64, dtype="float16"), both)
+    assert_equal(both, expected)
+
+
+@on(HOPPER, GPU)
+def test_a_tile_operation_under_a_condition_that_each_thread_loads(target):
+    @T.prim_func
+    def program(source: ROW, chosen: ROW, out: ROW):
+        with T.Kernel(1, threads=256):
+            if chosen[T.get_thread_binding()] > 0:
+                T.copy(source, out)
+
+    assert_equal(target.run(program, SOURCE, SOURCE + 1), SOURCE)
+
+
+def test_a_tile_operation_cannot_use_a_variable_that_only_some_threads_set():
+    @T.prim_func
+    def program(rows: T.Tensor((4, 256), "int32"), which: WORD, out: ROW):
+        with T.Kernel(1, threads=128):
+            row = T.alloc_var("int32")
+            if T.get_thread_binding() < 40:
+                row = which[0]
+                T.copy(rows[row, :], out)
+
+    with pytest.raises(smalti.CompileError, match="only some threads"):
+        smalti.compile(program, target="simulate/sm_90a")
