@@ -53,6 +53,24 @@ def test_an_index_that_is_written_as_a_negative_counts_from_the_end(n):
     assert_equal(INTERPRET.run(ends, a), [[*[a[-1 - i]] * 4, 7, 6, 7, 8] for i in range(n)])
 
 
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_zero_does_not_change_how_an_index_is_written(n):
+    @T.prim_func
+    def zeros(A: T.Tensor(4, "int32"), Ends: T.Tensor((n, 4), "int32"), Lags: T.Tensor((n, 5), "int32")):
+        with T.Kernel(n, threads=1) as b:
+            row, back = b * 1, -b
+            Ends[b, 0], Ends[b, 1] = A[-row - 1], A[back - 1]
+            Lags[b, 0], Lags[b, 1] = A[T.max(-1, row - 1)], A[previous(row % 4)]
+            Lags[b, 2] = A[b - 1 if b > 0 else -1]
+            for k in tuple(range(n)):
+                Ends[k, 2], Ends[k, 3] = A[-k - 1], A[-1 * k - 1]
+                Lags[k, 3], Lags[k, 4] = A[-1 + k], A[np.int64(k) - 1]
+
+    ends, lags = INTERPRET.run(zeros, np.int32([1, 2, 3, 4]))
+    assert_equal(ends, 4 - np.arange(n)[:, None])
+    assert_equal(lags, np.arange(n)[:, None])
+
+
 @pytest.mark.parametrize("k", [0, 1, 3])
 def test_a_run_time_negative_counts_from_the_end(target, k):
     @T.prim_func

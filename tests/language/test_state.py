@@ -78,6 +78,23 @@ REFUSED = {
     "buffer": f"xs = [A]; {NEVER}xs[0] = Out; xs[0][0] = 1",
     "entry": f"d = dict(a=1); {NEVER}d['a'] = 2; Out[0] = d['a']",
     "new entry": f"d = dict(); {NEVER}d['a'] = 2; Out[0] = d.get('a', 1)",
+    "new entry on both sides": f"d = dict(); {NEVER}d['a'] = 2; else:\n    d['a'] = 1; Out[0] = d['a']",
+    "new entry, assigned again": f"d = dict(); {NEVER}d['a'] = 2; d['a'] = 1; {NEVER}d['a'] = 3; Out[0] = d['a']",
+    "new entry of a helper": (
+        f"def put():\n    memo[0] = 2; def get():\n    return memo.get(0, 1); {NEVER}put(); Out[0] = get()"
+    ),
+    "new count of a helper": (
+        "def bump():\n    memo[0] = memo.get(0, 0) + 1\n    return memo[0]; for i in range(4):\n    Out[i] = bump()"
+    ),
+    "new attribute": f"box = Box(); {NEVER}box.new = 2; Out[0] = getattr(box, 'new', 1)",
+    "new attribute on both sides": f"box = Box(); {NEVER}box.new = A; else:\n    box.new = Out; box.new[0] = 1",
+    "new attribute of the next step": (
+        "box = Box(); for i in range(4):\n    box.new = getattr(box, 'new', 0) + A[i]\n    Out[i] = box.new"
+    ),
+    "removed attribute": f"box = Box(); {NEVER}del box.size; Out[0] = getattr(box, 'size', 2)",
+    "object for none": f"xs = [None]; {NEVER}xs[-1] = A; Out[0] = xs[0] is None",
+    "wrapped dict": f"d = collections.UserDict(a=1); {NEVER}d['a'] = 2; Out[0] = d['a']",
+    "attribute of a dict": f"class D(dict):\n    size = 1; d = D(); {NEVER}d.size = 2; Out[0] = d.size",
     "removed entry": f"d = dict(a=1); {NEVER}del d['a']; Out[0] = 'a' in d",
     "counter": "d = collections.Counter(); for _ in range(4):\n    d['a'] += 1; Out[0] = d['a']",
     "append": "xs = []; for i in range(4):\n    xs.append(1); Out[0] = len(xs)",
@@ -118,6 +135,7 @@ ACCEPTED = {
         A + 1,
     ),
     "scratch entries": ("d = dict(); for i in T.Parallel(4):\n    d['x'] = A[i]\n    Out[i] = d['x']", A),
+    "scratch attribute": ("box = Box(); for i in range(4):\n    box.new = A[i]\n    Out[i] = box.new", A),
     "variables": (
         "xs = [T.alloc_var('int32')]; for i in range(4):\n    xs[0] += A[i]\n    Out[i] = xs[0]",
         A.cumsum(),

@@ -61,7 +61,9 @@ def of_two(name: str) -> Callable[[Number, Number], Number]:
 
     def function(a: Number, b: Number) -> Number:
         if scalars.is_int(a) and scalars.is_int(b) and name in _ON_HOST and b:
-            return _ON_HOST[name](a, b)
+            result = _ON_HOST[name](a, b)
+            is_position = name in ("min", "max") and signs.is_negative(a) != signs.is_negative(b)
+            return signs.Position(result) if is_position else result
         return scalars.binary(name, a, b)
 
     return _named(name, function)

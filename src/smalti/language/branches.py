@@ -39,9 +39,10 @@ class Branch:
             return not self._condition
         self._sides.append(tracer.current().close())
         tracer.current().open_side(values.negate(self._condition), self._span).is_watched = True
-        if self._watch:
+        if self._watch and self._reach:
             self._changes = self._watch.changes()
             self._watch.undo_assignments(self._changes)
+            self._watch = state.Watch(self._reach)  # to which the first side's new places are old ones
         return True
 
     def end(self) -> None:

@@ -68,6 +68,15 @@ class Running:
                 continue
             watch, rewind, restore_names = state.Watch(reach), trace.mark(), keep_names()
             yield item
+            if firsts := watch.first_numbers():  # a cache keeps them in the next step, and a count does not
+                watch.undo()
+                rewind()
+                restore_names()
+                for snapshot, key, number in firsts:
+                    snapshot.put(key, number)
+                watch = state.Watch(reach)
+                self.test_again()
+                yield item
             if changes := watch.changes():
                 watch.undo()
                 rewind()

@@ -20,7 +20,7 @@ SCOPE = "smalti·scope"  # a name that no user writes
 
 _Node = TypeVar("_Node", bound=ast.AST)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_SUMS: dict[type, str] = {ast.Add: "add", ast.Sub: "sub"}
+_SIGNED: dict[type, str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul"}
 
 
 def own_nodes(body: Iterable[ast.AST]) -> list[ast.AST]:
@@ -178,14 +178,14 @@ class Rewriter(ast.NodeTransformer):
         result = _at(node, ast.Assign([_slot(node, name, ast.Store())], _name(node, running)))
         first = _assign(node, running, self.visit(_name(node, name)))
         update: ast.stmt = node
-        if operation := _SUMS.get(type(node.op)):
-            update = _assign(node, running, _call(node, "summed", f"i{operation}", _name(node, running), node.value))
+        if operation := _SIGNED.get(type(node.op)):
+            update = _assign(node, running, _call(node, "computed", f"i{operation}", _name(node, running), node.value))
         return [first, update, result, _assign(node, name, _slot(node, name, ast.Load()))]
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
         self.generic_visit(node)
-        operation = _SUMS.get(type(node.op))
-        return _call(node, "summed", operation, node.left, node.right) if operation else node
+        operation = _SIGNED.get(type(node.op))
+        return _call(node, "computed", operation, node.left, node.right) if operation else node
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         node.value = _call(node, "assign", node.target.id, self.visit(node.value))
@@ -280,11 +280,15 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)
+        if isinstance(node.op, ast.USub) and not isinstance(node.operand, ast.Constant):
+            return _call(node, "negated", node.operand)
         return _call(node, "negation", node.operand) if isinstance(node.op, ast.Not) else node
 
     def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
+        are_negatives = all(ast.unparse(side).startswith(("-", "~")) for side in (node.body, node.orelse))
         self.generic_visit(node)
-        return _call(node, "choice", node.test, _later(node.body), _later(node.orelse))
+        method = "choice" if are_negatives else "mixed_choice"
+        return _call(node, method, node.test, _later(node.body), _later(node.orelse))
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)

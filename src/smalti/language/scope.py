@@ -130,7 +130,8 @@ class Scope:
         """What `thing[key] = x` or `thing.name = x` assigns to."""
         return thing if isinstance(thing, Tile | buffers.Slice | Value) else _Holder(thing)
 
-    summed = staticmethod(signs.summed)
+    computed = staticmethod(signs.computed)
+    negated = staticmethod(signs.negated)
 
     # Control flow
 
@@ -194,6 +195,12 @@ class Scope:
 
     choice = staticmethod(lazy_select)
 
+    @staticmethod
+    def mixed_choice(test: Any, chosen: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """`i if c else -1` is not a negative, even at a size that decides the run-time condition."""
+        result = lazy_select(test, chosen, otherwise)
+        return signs.Position(result) if isinstance(test, Value) and type(result) is int else result
+
     def chain(self, left: Any, name: str, later: Callable[[], Any], *rest: Any) -> Any:
         right = later()
         if name not in ("In", "NotIn"):
@@ -241,7 +248,7 @@ def _named(value: Any, name: str) -> Any:
     elif isinstance(value, Value):
         value = scalars.bind(value, name)
         if isinstance(value.expr, ir.Const) and value.type is INT32:
-            return value.value if value.is_negative else signs.Position(value.value)
+            return signs.signed(int(value.value), value.is_negative)
     return value
 
 
@@ -256,6 +263,7 @@ class _Holder:
 
     def __setattr__(self, name: str, value: Any) -> None:
         thing = object.__getattribute__(self, "thing")
+        state.note_assignment(thing, name, value)
         _replace(getattr(thing, name, None), value, name, lambda new: setattr(thing, name, new))
 
     def __getitem__(self, key: Any) -> Any:
@@ -265,6 +273,8 @@ class _Holder:
         thing = object.__getattribute__(self, "thing")
         held = thing.held if isinstance(thing, state.Unknown) else thing
         old = held.get(key) if isinstance(held, dict) else thing[key] if isinstance(thing, list) else None
+        if isinstance(held, dict) or (isinstance(held, list) and isinstance(key, int) and held):
+            state.note_assignment(held, key if isinstance(held, dict) else key % len(held), value)
         _replace(old, value, "item", lambda new: thing.__setitem__(key, new))
 
 

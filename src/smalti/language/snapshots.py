@@ -5,7 +5,9 @@ function that it has reached. It does not enter the objects and functions of lib
 """
 
 import argparse
+import array
 import collections
+import dis
 import functools
 import sys
 from collections.abc import Iterable, Iterator
@@ -18,6 +20,8 @@ MISSING: Any = object()
 
 _LIBRARIES = sys.stdlib_module_names | {"jax", "ml_dtypes", "numpy", "smalti", "tilelang", "torch"}
 _ATOMS = frozenset((bool, int, float, str, bytes, type(None)))
+_CONTAINERS = (tuple, list, dict, set, collections.deque, collections.UserDict, collections.UserList)
+_OPAQUE_MODULES = ("array", "builtins", "itertools")
 _WRAPPED = ("__func__", "__self__", "fget", "fset", "func", "args", "keywords")
 _LARGEST_ARRAY = 1 << 16  # bytes
 
@@ -175,6 +179,13 @@ def _words(code: CodeType) -> frozenset[str]:
     return frozenset((*code.co_names, *(each for each in constants if isinstance(each, str)))).union(*inner)
 
 
+@functools.lru_cache(maxsize=1024)
+def _looks_up_and_stores(code: CodeType) -> bool:
+    """Whether a function asks if a key is there, and adds one, as that of a cache does."""
+    words = {*code.co_names, *(instruction.opname for instruction in dis.get_instructions(code))}
+    return bool(words & {"CONTAINS_OP", "get", "KeyError", "setdefault"} and words & {"STORE_SUBSCR", "setdefault"})
+
+
 def _is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
@@ -182,6 +193,7 @@ def _is_library(module: object) -> bool:
 class _Search:
     def __init__(self, roots: Iterable[FunctionType], through_functions: bool) -> None:
         self.found: list[Snapshot] = []
+        self.codes: list[CodeType] = []
         self.modules: dict[int, dict[str, Any]] = {}
         self._through_functions = through_functions
         self._seen: set[int] = set()
@@ -197,6 +209,7 @@ class _Search:
                 self._visit(thing)
 
     def _function(self, function: FunctionType) -> None:
+        self.codes.append(function.__code__)
         self._module(function.__globals__)
         for word in _words(function.__code__) - self.words:
             self.words.add(word)
@@ -225,13 +238,18 @@ class _Search:
 
     def _visit(self, thing: Any) -> None:
         kind = type(thing)
+        if issubclass(kind, _CONTAINERS) and not _is_library(kind.__module__):
+            self._attributes(thing)
+            self._pending.append(kind)
         if issubclass(kind, tuple | frozenset):
             self._pending += thing
         elif issubclass(kind, list | collections.deque):
             self._keep(Items(thing))
         elif issubclass(kind, dict):
             self._keep(Entries(thing))
-        elif issubclass(kind, set | bytearray | Iterator) and kind.__module__ in ("builtins", "itertools"):
+        elif issubclass(kind, collections.UserDict | collections.UserList | collections.ChainMap):
+            self._keep(Attributes(thing))
+        elif issubclass(kind, set | bytearray | Iterator | array.array) and kind.__module__ in _OPAQUE_MODULES:
             self.found.append(Opaque(thing))
         elif kind is np.ndarray:
             self.found += [Opaque(thing)] if thing.flags.writeable and thing.nbytes <= _LARGEST_ARRAY else []
@@ -253,6 +271,10 @@ class _Search:
             self._pending.append(kind)
         elif hasattr(kind, "__call__") and kind.__dictoffset__:  # noqa: B004  (a decorated function, such as a macro)
             self._pending.append(vars(thing).get("__wrapped__"))
+
+
+def reaches_a_cache(roots: Iterable[Any]) -> bool:
+    return any(map(_looks_up_and_stores, _Search(roots, through_functions=True).codes))
 
 
 def take(roots: Iterable[Any], through_functions: bool = True) -> list[Snapshot]:

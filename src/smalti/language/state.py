@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from smalti.errors import Span
 from smalti.language import snapshots, tracer
+from smalti.language.buffers import Tile, Variable
 from smalti.language.scalars import is_number
 from smalti.language.snapshots import MISSING, Snapshot
 from smalti.language.tracer import Block, fail
@@ -66,6 +67,7 @@ class _UnknownContents(Unknown):
 
     def __init__(self, held: Any, problem: str) -> None:
         super().__init__(held, problem)
+        self.__wrapped__ = held  # so that later blocks are watched for changes to it
         self.places: list[tuple[Snapshot, Any]] = []
 
     def __getattr__(self, name: str) -> Any:
@@ -87,6 +89,13 @@ class _UnknownContents(Unknown):
 
 def known(value: Any) -> Any:
     return value.refuse() if isinstance(value, Unknown) else value
+
+
+def note_assignment(thing: Any, key: Any, value: Any) -> None:
+    """The text of a kernel or macro assigns to a place. Unless it allocates, that is not a value made on demand."""
+    is_allocated = isinstance(value, Variable) or (isinstance(value, Tile) and value.buffer.scope != "global")
+    if value is not None and not is_allocated:
+        tracer.current().assigned[id(thing), key] = thing
 
 
 def _settle(snapshot: Snapshot, key: Any) -> None:
@@ -115,7 +124,7 @@ class Watch:
         self._trace = tracer.current()
         self._block: Block = self._trace.block
         self._block.is_watched = True
-        self._snapshots = snapshots.take(reach)
+        self._reach, self._snapshots = reach, snapshots.take(reach)
 
     def changes(self) -> list[Change]:
         found = []
@@ -124,24 +133,42 @@ class Watch:
             if snapshot.is_reshaped(after) or self._has_new_keys(snapshot, after):
                 found.append(Change(snapshot))
             for key, new in after.items():
-                if (old := snapshot.old(key)) is not new and self._matters(snapshot, old, new):
+                if (old := snapshot.old(key)) is not new and self._matters(snapshot, key, old, new):
                     found.append(Change(snapshot, key))
+            if type(snapshot) is snapshots.Attributes:
+                found += [Change(snapshot, key) for key in snapshot.before if key not in after]
         return found
 
+    def first_numbers(self) -> list[tuple[Snapshot, Any, Any]]:
+        """The new entries and attributes that helper functions have given a number."""
+        return [
+            (snapshot, key, new)
+            for snapshot in self._snapshots
+            if type(snapshot) in (snapshots.Entries, snapshots.Attributes)
+            for key, new in snapshot.read().items()
+            if isinstance(new, int | float) and snapshot.old(key) is MISSING and not self._is_assigned(snapshot, key)
+        ]
+
+    def _is_assigned(self, snapshot: Snapshot, key: Any) -> bool:
+        return (id(snapshot.thing), key) in self._trace.assigned
+
     def _has_new_keys(self, snapshot: Snapshot, after: dict[Any, Any]) -> bool:
-        """A dict that only helper functions use may grow: that is a cache."""
+        """A dict that only helper functions use may grow, if it can be a cache."""
         if type(snapshot) is not snapshots.Entries or len(after) <= len(snapshot.before):
             return False
+        if not hasattr(snapshot.thing, "__missing__") and not snapshots.reaches_a_cache(self._reach):
+            return True
         direct = snapshots.take(self._trace.reaches.values(), through_functions=False)
         return any(each.thing is snapshot.thing for each in direct)
 
-    def _matters(self, snapshot: Snapshot, old: Any, new: Any) -> bool:
+    def _matters(self, snapshot: Snapshot, key: Any, old: Any, new: Any) -> bool:
         """A place's first value holds everywhere, and so does an object that is made on demand."""
-        if (
-            old is MISSING
-            or is_same(old, new)
-            or (old is None and not (is_number(new) or isinstance(new, str | Unknown)))
-        ):
+        if is_same(old, new):
+            return False
+        is_scalar = is_number(new) or isinstance(new, str | Unknown)
+        if old is MISSING:
+            return is_scalar and type(snapshot) is snapshots.Attributes and self._is_assigned(snapshot, key)
+        if old is None and not is_scalar and not self._is_assigned(snapshot, key):
             return False
         is_checked = self._trace.own_names.get(id(snapshot.thing))
         return not (is_checked and is_checked(new))
@@ -165,11 +192,11 @@ class Watch:
             if key is MISSING:
                 name = type(snapshot.thing).__name__
                 self._forget_contents(snapshot.thing, f"the run-time {what} at {where} changes this {name}")
-            elif (value := snapshot.read().get(key, MISSING)) is not MISSING and not isinstance(value, Unknown):
+            elif isinstance(value := snapshot.read().get(key, MISSING), Unknown):
+                self._trace.cleanup.callback(_settle, snapshot, key)
+            elif value is not MISSING or type(snapshot) is snapshots.Attributes:
                 problem = f"the run-time {what} at {where} assigns {snapshot.describe(key)}"
                 self._put(snapshot, key, Unknown(value, problem))
-            elif value is not MISSING:
-                self._trace.cleanup.callback(_settle, snapshot, key)
 
     def _forget_contents(self, container: Any, problem: str) -> None:
         """In every place that holds the container, or a tuple with it."""
