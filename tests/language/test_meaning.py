@@ -116,6 +116,45 @@ def test_a_partial_warp_works_among_the_lanes_that_are_there(target, threads, ho
     assert_equal(out, expected)
 
 
+@pytest.mark.needs("warps")
+def test_lanes_that_a_loop_parts_reduce_among_themselves(target):
+    @T.prim_func
+    def loops(A: T.Tensor(52, "int32"), Out: T.Tensor((6, 32), "int32")):
+        with T.Kernel(1, threads=32):
+            t, later, steps = T.get_thread_binding(), T.alloc_var("int32"), T.alloc_var("int32")
+            for k in range(t, 52, 32):
+                Out[0, t] = T.warp_reduce_sum(A[k])
+            for _ in range(2):
+                if later:
+                    Out[1, t] = T.warp_reduce_sum(A[t])
+                later = t < 9
+            for _ in range(2):
+                if t < 5:
+                    break
+                steps += 1
+            if steps == 0:
+                Out[2, t] = T.warp_reduce_sum(A[t])
+            for k in range(2):
+                if t < 3 * k:
+                    continue
+                Out[4, t] = T.warp_reduce_sum(A[t])
+            for _ in range(2):
+                Out[5, t] = T.warp_reduce_sum(A[t])
+                if t >= 11:
+                    break
+            for _ in range(2):
+                Out[3, t] = T.warp_reduce_sum(A[t])
+                if t >= 7:
+                    T.thread_return()
+
+    a, out, t = integers((52,), low=1, high=20), np.zeros((6, 32), np.int32), np.arange(32)
+    target.run(loops, a, out)
+    assert_equal(out[0], np.where(t < 20, a[32:].sum(), a[:32].sum()))
+    assert_equal(out[1:3], [(t < count) * a[:count].sum() for count in (9, 5)])
+    assert_equal(out[[3, 5]], [np.where(t < count, a[:count].sum(), a[:32].sum()) for count in (7, 11)])
+    assert_equal(out[4], np.where(t < 3, a[:32].sum(), a[3:32].sum()))
+
+
 def test_whole_warps_pay_nothing_for_a_branch():
     @T.prim_func
     def rows(A: T.Tensor((4, 32), "int32"), B: T.Tensor(4, "int32")):
@@ -127,12 +166,14 @@ def test_whole_warps_pay_nothing_for_a_branch():
     assert not smalti.ir.walk.contains(rows.kernels[0].body, smalti.ir.Vote)
 
 
-def test_lanes_that_a_loop_parts_cannot_be_reduced():
+def test_lanes_that_a_while_parts_cannot_be_reduced():
     @T.prim_func
     def tail(A: T.Tensor(48, "int32")):
         with T.Kernel(1, threads=32):
-            for i in T.serial(T.get_thread_binding(), 48, 32):
+            i = T.alloc_var("int32", T.get_thread_binding())
+            while i < 48:
                 A[i] = T.warp_reduce_sum(A[i])
+                i += 32
 
     with pytest.raises(smalti.KernelFault, match="does not reach"):
         INTERPRET.run(tail, np.ones(48, np.int32))

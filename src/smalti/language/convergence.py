@@ -1,10 +1,11 @@
 """Which lanes of a warp reach the present statement, for the shuffles and votes that name no lanes themselves.
 
-Some may be missing because the block does not end with a whole warp, because a branch parts them, or because they have
-returned. Where none of that can be seen in the program, the warp is taken to be whole, at no cost.
+Some may be missing because the block does not end with a whole warp, because a branch or a loop parts them, or because
+they have returned. Where none of that can be seen, the warp is taken to be whole, at no cost.
 """
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -36,16 +37,99 @@ def note_return() -> None:
     tracer.launch().has_lost_lanes |= any(_Divergence().parts(condition) for condition, _ in sides)
 
 
+def review() -> Callable[[], bool]:
+    """Call it as a loop's body begins. At its end, the result says whether a later step has lanes missing after all."""
+    block, launch = tracer.current().block, tracer.current().launch
+    had_lost_lanes = launch is not None and launch.has_lost_lanes
+
+    def misjudged() -> bool:
+        if launch is None or block.members is None:
+            return False
+        divergence = _Divergence()
+        launch.parted |= divergence.carried(block.body())
+        exits = filter(None, map(_exit, block.statements))
+        block.is_broken = any(kind == "break" and divergence.parts(stays) for kind, stays in exits)
+        return block.is_broken or launch.has_lost_lanes != had_lost_lanes or any(map(divergence.parts, block.agreed))
+
+    return misjudged
+
+
+def end_step() -> None:
+    """Allow for the breaks that follow a loop's last shuffle or vote."""
+    if (block := tracer.current().block).members is not None:
+        _within(block)
+
+
 def _within(block: Block | None) -> ir.Expr | None:
     """The lanes that take the branches around a block. A vote just ahead of each branch finds them."""
     if block is None or block.kind == "kernel":
         return None
     if block.members is None:
         mask = _within(block.parent)
-        if block.side and _Divergence().parts(block.side[0]):
+        if block.side and _parts(block.side[0], block):
             mask = _ballot(block.side[0], mask, block.side[1])
-        block.members = (mask,)
+        elif block.is_broken or (block.counter and _parts(block.counter[2] - block.counter[1], block)):
+            mask = _still_looping(block, mask)
+        block.members, block.scanned = (mask,), 0
+    if block.kind == "loop":
+        block.members = (_after_exits(block, block.members[0]),)
     return block.members[0]
+
+
+def _exit(statement: ir.Statement) -> tuple[str, ir.Expr] | None:
+    """For a branch of which one side ends with `break` or `continue`: which, and the condition of the other side."""
+    if isinstance(statement, ir.If):
+        stays = values.negate(statement.condition), statement.condition
+        for side, condition in zip(walk.bodies(statement), stays, strict=False):
+            if side and isinstance(last := side[-1], ir.Jump) and last.kind != "return":
+                return last.kind, condition
+    return None
+
+
+def _after_exits(loop: Block, mask: ir.Expr | None) -> ir.Expr | None:
+    """The lanes that are left in a step, after the statements that are new since the last call."""
+    for position, statement in enumerate(loop.statements[loop.scanned :], loop.scanned):
+        if (found := _exit(statement)) and _parts(found[1], loop):
+            (kind, stays), lanes, ahead = found, ir.Var("lanes", UINT32), loop.late.setdefault(position, [])
+            ahead.append(ir.Vote(lanes, "ballot", stays, mask, span=statement.span))
+            if kind == "break" and loop.coming and mask is not None:
+                kept = values.apply("not", [values.apply("xor", [mask, lanes], UINT32)], UINT32)
+                coming = values.apply("and", [ir.Load(loop.coming, ()), kept], UINT32)
+                ahead.append(ir.Store(loop.coming, (), coming, span=statement.span))
+            mask = lanes
+    loop.scanned = len(loop.statements)
+    return mask
+
+
+def _parts(node: ir.Expr, block: Block) -> bool:
+    """Whether it differs in a warp. If not, the loops around the block are told, to check it at their ends."""
+    if _Divergence().parts(node):
+        return True
+    for outer in block.outward():
+        outer.agreed.append(node)
+    return False
+
+
+def _still_looping(loop: Block, among: ir.Expr | None) -> ir.Var:
+    """The lanes that run this step. They vote, as it begins, on which of them will run the next."""
+    assert loop.parent
+    span = tracer.here()
+    enters: ir.Expr = ir.TRUE
+    goes_on = enters
+    if loop.counter:
+        var, start, stop = loop.counter
+        enters, goes_on = values.less(start, stop), values.less(var + 1, stop)
+    coming = loop.coming = ir.Buffer("coming", UINT32, (), "local", span)
+    first = _ballot(enters, among, loop.parent)
+    loop.parent.statements.append(ir.Store(coming, (), first, span=span))
+    lanes, staying = ir.Var("lanes", UINT32), ir.Var("staying", UINT32)
+    loop.late[0] = [
+        ir.Let(lanes, ir.Load(coming, ()), span=span),
+        ir.Vote(staying, "ballot", goes_on, lanes, span=span),
+        ir.Store(coming, (), staying, span=span),
+        *loop.late.get(0, ()),
+    ]
+    return lanes
 
 
 def _ballot(condition: ir.Expr, among: ir.Expr | None, block: Block) -> ir.Var:
@@ -59,11 +143,23 @@ class _Divergence:
 
     def __init__(self) -> None:
         self._launch = tracer.launch()
-        self._sources: set[ir.Expr | ir.Buffer] = set()
+        self._sources: set[ir.Expr | ir.Buffer] = {*self._launch.parted}
         for block in reversed(list(tracer.current().block.outward())):
+            if block.counter and self.parts(block.counter[1]):
+                self._sources.add(block.counter[0])
             self._follow(block.body(), False)
 
-    def _follow(self, body: ir.Body, is_parted: bool) -> None:
+    def carried(self, body: ir.Body, is_parted: bool = False) -> set[ir.Buffer]:
+        """Follow a loop's body through all its steps. Gives the variables that then differ."""
+        before = None
+        while before != (len(self._sources), is_parted):
+            before = len(self._sources), is_parted
+            is_parted |= self._follow(body, is_parted)
+        return {source for source in self._sources if isinstance(source, ir.Buffer)}
+
+    def _follow(self, body: ir.Body, is_parted: bool) -> bool:
+        """Gives whether only some lanes may leave the step of the loop that holds this body."""
+        jumps = False
         for statement in body:
             differs = any(map(self.parts, walk.expressions(statement)))
             if isinstance(statement, ir.Store) and statement.buffer.scope in ("local", "fragment"):
@@ -74,8 +170,13 @@ class _Divergence:
                 self._sources.update(set(walk.bound(statement)) - self._launch.warp_totals)
             elif isinstance(statement, ir.Atomic) and statement.operation != "load":
                 self._sources.update(walk.bound(statement))
+            jumps |= is_parted and isinstance(statement, ir.Jump) and statement.kind != "return"
             for inner in walk.bodies(statement):
-                self._follow(inner, is_parted or differs)
+                if isinstance(statement, ir.For | ir.While):
+                    self.carried(inner, is_parted or differs)
+                else:
+                    jumps |= self._follow(inner, is_parted or differs)
+        return jumps
 
     def parts(self, node: ir.Expr) -> bool:
         thread = self._launch.thread

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from smalti import ir
 from smalti.ir import LoopKind, index, values
-from smalti.language import hints, layouts, scalars, signs, state, tracer
+from smalti.language import convergence, hints, layouts, scalars, signs, state, tracer
 from smalti.language.branches import decide
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
@@ -59,32 +59,43 @@ class Running:
         self._entry = tracer.current().block
 
     def steps(self, reach: state.Reach, keep_names: Callable[[], Callable[[], None]]) -> Iterator[Any]:
-        """A run-time loop that changes Python's state is traced again, as a later step would find that state."""
         trace = tracer.current()
         for item in self._items:
             trace.step()
             if not self.at_run_time:
                 yield item
                 continue
-            watch, rewind, restore_names = state.Watch(reach), trace.mark(), keep_names()
+            yield from self._body(item, reach, keep_names())
+
+    def _body(self, item: Any, reach: state.Reach, restore_names: Callable[[], None]) -> Iterator[Any]:
+        """It is traced again if a later step would find other Python state, or other lanes in its warp."""
+        trace = tracer.current()
+        watch, rewind, misjudged = state.Watch(reach), trace.mark(), convergence.review()
+
+        def start_over() -> None:
+            watch.undo()
+            rewind()
+            restore_names()
+            trace.block.members = None
+
+        yield item
+        if misjudged():
+            start_over()
             yield item
-            if firsts := watch.first_numbers():  # a cache keeps them in the next step, and a count does not
-                watch.undo()
-                rewind()
-                restore_names()
-                for snapshot, key, number in firsts:
-                    snapshot.put(key, number)
-                watch = state.Watch(reach)
-                self.test_again()
-                yield item
-            if changes := watch.changes():
-                watch.undo()
-                rewind()
-                restore_names()
-                watch.forget(changes)
-                self.test_again()
-                yield item
-                watch.end()
+        if firsts := watch.first_numbers():  # a cache keeps them in the next step, and a count does not
+            start_over()
+            for snapshot, key, number in firsts:
+                snapshot.put(key, number)
+            watch = state.Watch(reach)
+            self.test_again()
+            yield item
+        if changes := watch.changes():
+            start_over()
+            watch.forget(changes)
+            self.test_again()
+            yield item
+            watch.end()
+        convergence.end_step()
 
     def test_again(self) -> None:
         """Evaluate what runs between two steps."""
@@ -171,13 +182,14 @@ class _Serial(Loop):
         if index.constant(stride) != 1:
             origin, start, stop = start, origin, _count(start, stop, stride)
         var = ir.Var.ranging("i", stop, start)
-        span = trace.open("loop").span
+        block = trace.open("loop")
+        block.counter = var, start, stop
         first, last, _ = self.bounds
         ends_below = signs.is_negative(last) or (type(last) is int and last == 0)
         yield Step(origin + var * stride, var, signs.is_negative(first) and ends_below)
         body = trace.close()
         if body and not index.proves_ordered(stop, start):
-            trace.emit(ir.For(var, start, stop, body, self.kind, self.stages, span=span))
+            trace.emit(ir.For(var, start, stop, body, self.kind, self.stages, span=block.span))
 
 
 def _count(start: ir.Expr, stop: ir.Expr, stride: ir.Expr) -> ir.Expr:

@@ -43,6 +43,11 @@ class Block:
     is_watched: bool = False  # for changes of Python's state
     side: tuple[ir.Expr, Block] | None = None  # of a branch: its condition, and the block that will hold it
     members: tuple[ir.Expr | None] | None = None  # the lanes of a warp that run it, once that has been asked
+    counter: tuple[ir.Var, ir.Expr, ir.Expr] | None = None  # of a serial loop: its variable, start and stop
+    is_broken: bool = False  # of a loop: whether only some lanes of a warp may break out of it
+    coming: ir.Buffer | None = None  # and if it may lose lanes, the variable with those of its next step
+    scanned: int = 0  # how many of its statements `members` allows for
+    agreed: list[ir.Expr] = field(default_factory=list)  # what a warp's lanes were taken to agree on, inside it
     loop: Any = None  # what the loop that made it wants to remember
 
     def body(self) -> ir.Body:
@@ -78,6 +83,7 @@ class Launch:
     tiled: set[ir.Buffer] = field(default_factory=set)  # the roots that a tile operation or parallel loop touches
     spare: set[ir.Var] = field(default_factory=set)  # bindings and results that may turn out to have no use
     has_lost_lanes: bool = False  # whether only some lanes of a warp may have returned
+    parted: set[ir.Buffer] = field(default_factory=set)  # variables that a loop's step leaves different in a warp
     warp_totals: set[ir.Var] = field(default_factory=set)  # the results of warp reductions
     tile_loops: set[Span | None] = field(default_factory=set)  # where tile operations became loops over elements
     generator: Any = None  # the state of T.rng_init
