@@ -226,3 +226,16 @@ def test_a_misspelt_keyword_does_not_pass_for_a_size():
     assert fill(size=2, causal=True).tolist() == [2, 2]
     with pytest.raises(ArgumentError, match="Did you mean 'causal'"):
         fill(size=2, casual=True)
+
+
+def test_a_programs_text_does_not_say_where_it_was_written():
+    """Tuning records are keyed by it."""
+
+    @T.prim_func
+    def doubled(values: T.Tensor((4, 8)), out: T.Tensor((4, 8))):
+        with T.Kernel(1):
+            held = T.alloc_fragment((4, 8), "float32")
+            T.clear(held)
+            T.atomic_add(out, values)
+
+    assert "test_jit.py" not in smalti.ir.show(doubled)

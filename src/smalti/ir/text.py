@@ -48,7 +48,7 @@ class _Text:
 
     def kernel(self, kernel: Kernel) -> Iterator[str]:
         known = set(self.names)
-        yield f"kernel {kernel.name}({self.fields(kernel, 'name', 'body')}):"
+        yield f"kernel {kernel.name}({self.fields(kernel, 'name', 'body', 'tile_loops')}):"
         yield from (f"  {self.declare(buffer)}" for buffer in walk.buffers(kernel.body) if buffer not in known)
         yield from self.body(kernel.body, 1)
 
