@@ -169,14 +169,18 @@ def test_a_scatter_by_a_permutation_gives_the_bits_of_plain_stores(target):
 @on(INTERPRET, CPU, HOPPER, GPU)
 def test_colliding_updates_in_other_spellings(target):
     @T.prim_func
-    def program(x: T.Tensor(256, "int32"), out: T.Tensor((3, 16), "int32"), halves: T.Tensor(16, "bfloat16")):
+    def program(
+        x: T.Tensor(256, "int32"), out: T.Tensor((3, 16), "int32"), halves: T.Tensor(16, "bfloat16"), sums: T.Tensor(16)
+    ):
         with T.Kernel(1):
             T.clear(out)
             T.clear(halves)
+            T.clear(sums)
             for i in T.Parallel(256):
                 out[0, i // 16] = T.max(T.max(out[0, i // 16], x[i]), 100 - x[i])
                 out[1, i // 16] = T.if_then_else(x[i] > 50, out[1, i // 16] + x[i], out[1, i // 16])
                 halves[i // 16] += T.float32(x[i] % 4)
+                sums[i // 16] = T.fma(T.float32(x[i]), T.float32(x[i]), sums[i // 16])
                 old = out[2, i // 16]
                 if x[i] > 50:
                     out[2, i // 16] = old + x[i]
@@ -184,7 +188,8 @@ def test_colliding_updates_in_other_spellings(target):
                     out[2, i // 16] = old - x[i]
 
     x = SOURCE.reshape(16, 16)
-    out, halves = target.run(program, SOURCE)
+    out, halves, sums = target.run(program, SOURCE)
+    assert_equal(sums, (x * x).sum(1))
     assert_equal(out, [np.maximum(x, 100 - x).max(1), (x * (x > 50)).sum(1), np.where(x > 50, x, -x).sum(1)])
     assert_equal(halves, (x % 4).sum(1))
 
@@ -231,3 +236,25 @@ def test_the_simulator_finds_a_plain_read_beside_another_steps_atomic():
 
     with pytest.raises(smalti.KernelFault, match="race"):
         HOPPER.run(program, *FLOATS.copy())
+
+
+@on(INTERPRET, CPU)
+def test_steps_that_leave_a_pivot_alone_are_not_refused(target):
+    @T.prim_func
+    def program(distances: T.Tensor((16, 16), "int32"), rows: T.Tensor((4, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            for pivot in T.serial(16):
+                for i, j in T.Parallel(16, 16):
+                    distances[i, j] = T.min(distances[i, j], distances[i, pivot] + distances[pivot, j])
+            for row in T.serial(4):
+                if row == 0:
+                    continue
+                for i in T.Parallel(64):
+                    rows[row, i] = rows[0, 63 - i]
+
+    expected = SOURCE.reshape(16, 16) * (1 - np.eye(16, dtype="int32"))
+    target.run(program, distances := expected.copy(), rows := SOURCE.reshape(4, 64).copy())
+    for pivot in range(16):
+        expected = np.minimum(expected, expected[:, [pivot]] + expected[pivot])
+    assert_equal(distances, expected)
+    assert_equal(rows[1:], [SOURCE[63::-1]] * 3)

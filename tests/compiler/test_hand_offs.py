@@ -17,8 +17,8 @@ def zeros(*shape):
 
 
 @on(INTERPRET, HOPPER, AMPERE, GPU)
-@pytest.mark.parametrize("thread", [0, 77])
-def test_one_thread_releases_and_acquires_for_all(target, thread):
+@pytest.mark.parametrize(("thread", "leaves"), [(0, False), (77, False), (0, True)])
+def test_one_thread_releases_and_acquires_for_all(target, thread, leaves):
     @T.prim_func
     def program(source: ROW, passed: ROW, flag: WORD, out: ROW):
         with T.Kernel(2, threads=128) as block:
@@ -31,7 +31,11 @@ def test_one_thread_releases_and_acquires_for_all(target, thread):
                 if leads:
                     while T.atomic_load(flag[0], "acquire") == 0:
                         pass
-                T.copy(passed, out)
+                    if leaves:
+                        T.thread_return()
+                if T.get_thread_binding() == 100:
+                    for at in T.serial(256):
+                        out[at] = passed[at]
 
     assert_equal(target.run(program, SOURCE, zeros(256), zeros(1)), SOURCE)
 
@@ -146,3 +150,62 @@ def test_a_tile_operation_cannot_use_a_variable_that_only_some_threads_set():
 
     with pytest.raises(smalti.CompileError, match="only some threads"):
         smalti.compile(program, target="simulate/sm_90a")
+
+
+@on(HOPPER, GPU)
+def test_warps_that_wait_for_each_other(target):
+    @T.prim_func
+    def program(tickets: T.Tensor(2, "int32"), flags: T.Tensor(9, "int32"), out: T.Tensor(10, "int32")):
+        with T.Kernel(2, threads=128) as block:
+            thread = T.get_thread_binding()
+            warp = block * 4 + thread // 32
+            if thread % 32 == 0:
+                if warp > 0:
+                    while T.atomic_load(flags[warp], "acquire") == 0:
+                        pass
+                out[warp + 1] = out[warp] + 1
+                T.atomic_store(flags[warp + 1], 1, "release")
+            if thread % 32 == 0:
+                ticket = T.atomic_add(tickets[0], 1)
+                while T.atomic_load(tickets[1], "acquire") != ticket:
+                    pass
+                out[9] = out[9] * 2 + 1
+                T.atomic_store(tickets[1], ticket + 1, "release")
+
+    target.run(program, zeros(2), zeros(9), out := zeros(10))
+    assert_equal(out, [*range(9), 255])
+
+
+@on(HOPPER, GPU)
+def test_a_lock_that_one_thread_takes_for_its_block_and_a_search_that_is_no_lock(target):
+    @T.prim_func
+    def program(source: ROW, lock: WORD, table: T.Tensor(1024, "int32"), out: ROW):
+        with T.Kernel(3, threads=256):
+            thread, tile = T.get_thread_binding(), T.alloc_shared(256, "int32")
+            slot = T.alloc_var("int32", thread)
+            while T.atomic_cas(table[slot], 0, 1) != 0:
+                slot += 256
+            tile[thread] = source[thread]
+            mirrored = tile[255 - thread]
+            T.atomic_add(table[1023], 1)
+            while thread == 0 and T.atomic_cas(lock[0], 0, 1, memory_order="acquire") != 0:
+                pass
+            out[thread] = out[thread] + mirrored
+            if thread == 0:
+                T.atomic_exchange(lock[0], 0, memory_order="release")
+
+    target.run(program, SOURCE, zeros(1), zeros(1024), out := zeros(256))
+    assert_equal(out, 3 * SOURCE[::-1])
+
+
+def test_a_tensor_that_is_made_from_a_pointer_may_be_any_other():
+    @T.prim_func
+    def program(source: ROW, same: ROW, pointer: T.ptr, out: ROW):
+        with T.Kernel(1, threads=256):
+            T.copy(source, T.make_tensor(pointer, (256,), "int32"))
+            for i in T.Parallel(256):
+                out[i] = same[255 - i]
+
+    body = smalti.lower(program, target="cuda/sm_80").kernel_source.partition("program_kernel")[2]
+    assert "sm_sync_block()" in body
+    assert "__restrict__ same" not in body

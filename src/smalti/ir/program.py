@@ -47,6 +47,12 @@ class Kernel:
     workspaces: tuple[Buffer, ...] = ()  # those that the schedule added
     fix_up: "Kernel | None" = None  # a launch that must follow this one, still in the form of a traced kernel
 
+    def may_alias(self, first: Buffer, second: Buffer) -> bool:
+        """For two root buffers. A tensor that is made from a pointer may be any other."""
+        is_pointed = first.address is not None or second.address is not None
+        is_declared = first in self.aliased and second in self.aliased
+        return is_declared or (is_pointed and first.scope == second.scope == "global")
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Program:

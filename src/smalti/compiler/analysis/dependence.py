@@ -111,15 +111,10 @@ class Dependences:
         )
 
     def is_written(self, root: Buffer) -> bool:
-        """Whether the kernel itself may change a buffer. A tensor that is made from a pointer may be any other."""
+        """Whether the kernel itself may change a buffer."""
         if root in self._written or root.scope != "global":
             return root in self._written
-        return any(self._may_alias(root, other) for other in self._written)
-
-    def _may_alias(self, first: Buffer, second: Buffer) -> bool:
-        """For two different root buffers."""
-        is_declared = first in self._kernel.aliased and second in self._kernel.aliased
-        return is_declared or (first.scope == second.scope == "global" and bool(first.address or second.address))
+        return any(self._kernel.may_alias(root, other) for other in self._written)
 
     @functools.cached_property
     def blocks_may_wait(self) -> bool:
@@ -179,7 +174,7 @@ class Dependences:
                     elif other is root:
                         distances = (self._distance(a, b, loop, least) for a in earlier[root] for b in later[root])
                     else:
-                        distances = [least] if self._may_alias(root, other) else []
+                        distances = [least] if self._kernel.may_alias(root, other) else []
                     if (distance := min((each for each in distances if each is not None), default=None)) is not None:
                         found.append(Edge(source, sink, distance, f"both touch {root.name}"))
         return min(found, key=lambda edge: edge.distance, default=None)
@@ -220,11 +215,11 @@ class Dependences:
         found: set[Statement] = set()
 
         def is_free(copy: ir.Copy, loops: Body, later: Body) -> bool:
-            others = list(users[copy.target.buffer.root])
+            others = list(users[root := copy.target.buffer.root])
             others.remove(copy)  # once: the expander repeats statements
             regions = [copy.source, *(each for step in others for side in effects.step_effects(step) for each in side)]
             return not (
-                copy.target.buffer.root in self._kernel.aliased
+                any(self._kernel.may_alias(root, other) for other in users if other is not root)
                 or any(effects.may_overlap(copy.target, region) for region in regions)
                 or any(_summary(step).releases >= SyncScope.DEVICE for step in later)
                 or any(

@@ -114,7 +114,11 @@ class DevicePrinter(Statements):
             if statement.ordering().acquires >= ir.SyncScope.DEVICE and not isinstance(statement, ir.Barrier):
                 return set()
         tensors = (each for each in (*self.program.parameters, *self.program.workspaces) if isinstance(each, ir.Buffer))
-        return {tensor for tensor in tensors if tensor not in changing and tensor not in self.kernel.aliased}
+        return {
+            tensor
+            for tensor in tensors
+            if not any(tensor is other or self.kernel.may_alias(tensor, other) for other in changing)
+        }
 
     def _shared_declarations(self) -> list[str]:
         lines = []

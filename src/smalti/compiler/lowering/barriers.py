@@ -20,7 +20,7 @@ from smalti import ir
 from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.dependence import Dependences
-from smalti.compiler.lowering.exclusion import critical_section, is_for_one_thread, polled
+from smalti.compiler.lowering.exclusion import critical_section, is_for_one_thread, waits_for
 from smalti.compiler.lowering.hazards import Access, Hazards
 from smalti.compiler.prepare.divergence import distribute
 from smalti.ir import Body, Buffer, Statement, SyncScope, Var, walk
@@ -52,6 +52,7 @@ class _Facts:
         self.context, self.hazards, self.dependences = context, Hazards(kernel, context.chip), Dependences(kernel)
         self.has_channels = effects.has_added_roles(kernel.body)  # whose mbarriers come with their own fences
         self.arrives_after_copies = any(arrive.after_copies for arrive in walk.find(kernel.body, ir.Arrive))
+        self.polls = any(walk.contains(loop.body, ir.Atomic) for loop in walk.find(kernel.body, ir.While))
         self.publishes = any(map(_publishes, walk.statements(kernel.body)))
         accesses = self.hazards.within(kernel.body, kernel.thread)
         self.accesses, shared = accesses, [access for access in accesses if access.root.scope == "shared"]
@@ -118,7 +119,9 @@ class _Placer:
         result: list[Statement] = []
         position = 0
         while position < len(body):
-            group = _hand_roles(body, position) or critical_section(body, position) or body[position : position + 1]
+            group = (
+                _hand_roles(body, position) or self._critical_section(body, position) or body[position : position + 1]
+            )
             position += len(group)
             if isinstance(group[0], ir.Role):
                 placed, state = self._roles(group, state)
@@ -126,6 +129,11 @@ class _Placer:
                 placed, state = self._step(group[0], state) if len(group) == 1 else self._undivided(group, state)
             result += walk.located(placed, group[0].span)
         return tuple(result), state
+
+    def _critical_section(self, body: Body, start: int) -> Body:
+        if not self._facts.polls:
+            return ()
+        return critical_section(body, start, self._thread, self._facts.dependences.uniformity)
 
     def _undivided(self, steps: Body, state: _State) -> tuple[Body, _State]:
         """Statements that get no barrier among them."""
@@ -306,16 +314,16 @@ def _hand_roles(body: Body, start: int) -> Body:
     """The roles from here to the last that synchronises by hand, if this one does. They run side by side."""
     run = itertools.takewhile(lambda step: isinstance(step, ir.Role), body[start:])
     roles = tuple(step for step in run if isinstance(step, ir.Role))
-    if not roles:
-        return ()
-    awaited, meets = polled(roles[0]), effects.meets_others(roles[:1])
-    partners = (
-        at
-        for at, role in enumerate(roles)
-        if (meets and effects.meets_others((role,)))
-        or (role.first != roles[0].first and awaited & effects.writes(role))
-    )
-    return roles[: 1 + max(partners, default=-1)]
+    last = -1
+    for position, role in enumerate(roles):
+        if position > max(last, 0):
+            break
+        for later in range(position, len(roles)):
+            other = roles[later]
+            is_awaited = other.first != role.first and waits_for(role, other)
+            if is_awaited or (effects.meets_others((role,)) and effects.meets_others((other,))):
+                last = max(last, later)
+    return roles[: last + 1]
 
 
 def _is_asynchronous(step: Statement) -> bool:

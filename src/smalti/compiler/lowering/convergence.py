@@ -20,7 +20,7 @@ from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.uniformity import Uniformity
 from smalti.compiler.layout import SharedLayout
-from smalti.compiler.lowering.exclusion import has_critical_section, is_for_one_thread
+from smalti.compiler.lowering.exclusion import has_critical_section, is_for_one_thread, is_polling
 from smalti.compiler.lowering.hazards import Hazards
 from smalti.compiler.prepare.divergence import only_if, together
 from smalti.compiler.prepare.jumps import returns, returns_as_breaks, skipping
@@ -79,9 +79,13 @@ class _Converger:
         return replace(loop, kind="unrolled")
 
     def _needs_barriers(self, loop: Statement, thread: Var) -> bool:
-        if not isinstance(loop, ir.For | ir.While) or loop.kind == "vector" or has_critical_section(loop):
+        if not isinstance(loop, ir.For | ir.While) or loop.kind == "vector":
+            return False
+        if has_critical_section(loop, thread, self._uniformity):
             return False
         accesses = self._hazards.within((loop,), thread)
+        if is_polling(loop):  # each thread acquires for itself, until the barrier after the loop
+            accesses = frozenset(replace(each, acquires=False, releases=False) for each in accesses)
         return any(
             self._hazards.conflict(a, b) and not (a.is_atomic and b.is_atomic) for a in accesses for b in accesses
         )

@@ -41,14 +41,6 @@ def _orders_memory(step: Statement) -> bool:
     return isinstance(step, ir.Atomic) and step.order != "relaxed"
 
 
-def _must_follow(earlier: Access, later: Access) -> bool:
-    """For an acquire and what follows it, or a release and what precedes it. Two of one kind need no order."""
-    if earlier.acquires and later.releases:
-        return earlier != later
-    other = later if earlier.acquires else earlier
-    return not (other.acquires or other.releases)
-
-
 class Hazards:
     def __init__(self, kernel: ir.Kernel, chip: Chip) -> None:
         self._kernel, self._chip = kernel, chip
@@ -67,13 +59,12 @@ class Hazards:
 
     def share_memory(self, first: Buffer, second: Buffer) -> bool:
         if first not in self._spans or second not in self._spans:
-            is_declared = first in self._kernel.aliased and second in self._kernel.aliased
-            return first is second or is_declared or (first.address is not None and first.address is second.address)
+            return first is second or self._kernel.may_alias(first, second)
         (a, b), (c, d) = self._spans[first], self._spans[second]
         return a < d and c < b
 
     def conflict(self, earlier: Access, later: Access) -> bool:
-        if (earlier.acquires or later.releases) and _must_follow(earlier, later):
+        if (earlier.acquires or later.releases) and earlier != later:
             return True
         if not (earlier.writes or later.writes):
             return False

@@ -3,12 +3,12 @@
 Updates become atomics. A step that is still seen to read what another one writes has no right value, and is refused.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from smalti import ir
+from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.steps import StepAccess, element_tables, meet, tells_the_step, written_buffers
-from smalti.compiler.prepare.updates import with_atomics
+from smalti.compiler.prepare.updates import operation_of, with_atomics
 from smalti.errors import CompileError
 from smalti.ir import Body, Expr, Statement, Var, index, values, walk
 
@@ -29,7 +29,9 @@ def settle_collisions(kernel: ir.Kernel) -> ir.Kernel:
             for number, var in enumerate(sorted(sizes, key=lambda var: var.name))
         }
         for number in range(_SAMPLE_STEPS):
-            _check_samples(body, samples | dict.fromkeys((kernel.thread, *kernel.blocks), 0), suspects, number)
+            _Sampler(suspects, samples, number).follow(
+                body, samples | dict.fromkeys((kernel.thread, *kernel.blocks), 0)
+            )
     return kernel if body == kernel.body else replace(kernel, body=body)
 
 
@@ -41,31 +43,40 @@ def _is_suspect(loop: ir.Parallel) -> bool:
     )
 
 
-def _check_samples(body: Body, known: dict[Var, ir.Index], suspects: set[ir.Parallel], number: int) -> None:
-    """Follow this step of each serial loop, or its last, and refuse a parallel loop that collides there."""
-    for step in body:
-        if not walk.contains([step], ir.Parallel, ir.Let):
-            continue
-        if isinstance(step, ir.Parallel):
-            for loop in walk.find(walk.substitute((step,), known), ir.Parallel) if step in suspects else ():
-                _refuse_collisions(loop)
-        elif isinstance(step, ir.Let):
-            known[step.var] = value if not (value := walk.substitute(step.value, known)).loads else step.var
-        elif isinstance(step, ir.If):
-            for arm in _possible(step, walk.substitute(step.condition, known)):
-                _check_samples(arm, known, suspects, number)
+@dataclass(frozen=True, slots=True)
+class _Sampler:
+    """Follows one block, and one step of each serial loop, and refuses a parallel loop that collides there."""
+
+    suspects: set[ir.Parallel]
+    sizes: dict[Var, ir.Index]
+    step: int
+
+    def follow(self, body: Body, known: dict[Var, ir.Index]) -> None:
+        """Where it is not sure that the sample gets to a statement, only the sizes stay known."""
+        for step in body:
+            if isinstance(step, ir.Parallel):
+                for loop in walk.find(walk.substitute((step,), known), ir.Parallel) if step in self.suspects else ():
+                    _refuse_collisions(loop)
+            elif isinstance(step, ir.Let) and not (value := walk.substitute(step.value, known)).loads:
+                known = {**known, step.var: value}
+            elif walk.contains([step], ir.Parallel):
+                self._enter(step, known)
+            if effects.jumps_out((step,)):
+                known = self.sizes
+
+    def _enter(self, step: Statement, known: dict[Var, ir.Index]) -> None:
+        if isinstance(step, ir.If):
+            condition = walk.substitute(step.condition, known)
+            for arm, is_taken in (step.body, condition), (step.otherwise, values.negate(condition)):
+                if is_taken is not ir.FALSE:
+                    self.follow(arm, known if is_taken is ir.TRUE else self.sizes)
         elif isinstance(step, ir.For):
             start, stop = walk.substitute((step.start, step.stop), known)
-            if values.less(start, stop) is not ir.FALSE:
-                known[step.var] = start + (number if values.less(start + number, stop) is ir.TRUE else 0)
-                _check_samples(step.body, known, suspects, number)
+            if (runs := values.less(start, stop)) is not ir.FALSE:
+                number = self.step if values.less(start + self.step, stop) is ir.TRUE else 0
+                self.follow(step.body, {**known, step.var: start + number} if runs is ir.TRUE else self.sizes)
         else:
-            _check_samples(walk.bodies(step)[0], known, suspects, number)
-
-
-def _possible(branch: ir.If, condition: Expr) -> Iterator[Body]:
-    yield from [branch.body] if condition is not ir.FALSE else []
-    yield from [branch.otherwise] if condition is not ir.TRUE else []
+            self.follow(walk.bodies(step)[0], self.sizes if isinstance(step, ir.While) else known)
 
 
 def _refuse_collisions(loop: ir.Parallel) -> None:
@@ -81,12 +92,29 @@ def _refuse_collisions(loop: ir.Parallel) -> None:
         found = list(zip(checked, element_tables(loop, checked, exactly=True) or (), strict=False))
         for reader, read in ((access, table) for access, table in found if not access.writes):
             writers = ((access, table) for access, table in found if access.writes and meet(table, read))
-            if any(access.indices != reader.indices or _tells_steps_apart(access, loop) for access, _ in writers):
+            if any(_spoils(writer, reader, loop) for writer, _ in writers):
                 raise CompileError(
                     f"a step of this T.Parallel reads an element of {root.name} that another step writes",
                     reader.statement.span,
                     "Write to another buffer, or read from a copy, or use a reduction, an atomic or T.serial.",
                 )
+
+
+def _spoils(writer: StepAccess, reader: StepAccess, loop: ir.Parallel) -> bool:
+    """A pivot row that many steps read may well be left as it is by a minimum, as in Floyd and Warshall's algorithm."""
+    if writer.indices == reader.indices:
+        return _tells_steps_apart(writer, loop)
+    store = writer.statement
+    assert isinstance(store, ir.Store)
+    is_extreme = (
+        operation_of(store.value) in ("min", "max") and ir.Load(store.buffer, store.indices) in store.value.operands
+    )
+    is_chosen = any(_tests_element(each, writer) for each in _conditions_around(store, loop))
+    return tells_the_step(reader.indices, loop) or not (is_extreme or is_chosen)
+
+
+def _conditions_around(store: ir.Store, loop: ir.Parallel) -> list[Expr]:
+    return [branch.condition for branch in walk.find(loop.body, ir.If) if store in walk.statements([branch])]
 
 
 def _tests_element(condition: Expr, access: StepAccess) -> bool:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from smalti import ir
 from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.steps import are_apart, written_buffers
-from smalti.ir import Body, Expr, Statement, Var, build, index, values, walk
+from smalti.ir import Body, Expr, Region, Statement, Var, build, index, values, walk
+from smalti.ir.dtypes import FLOAT64
 
 _COMBINERS = ("min", "max", "and", "or", "xor")
 
@@ -55,13 +56,18 @@ class _Rewriter:
                     named = {**named, step.var: update._replace(operands=tuple(held))}
                 yield step
                 continue
-            after = {var: each for var, each in named.items() if _roots(each.old).isdisjoint(effects.writes(step))}
+            after = {var: update for var, update in named.items() if not _may_change(step, update.old)}
             if isinstance(step, ir.Store) and step in self._stores:
                 yield from _atomics(step, named) or (step,)
             else:
                 inside = named if isinstance(step, ir.If) else after
                 yield walk.with_bodies(step, lambda inner: self.body(inner, inside))  # noqa: B023
             named = after
+
+
+def _may_change(step: Statement, value: Expr) -> bool:
+    elements = [Region.at(load.buffer, *load.indices) for load in walk.loads([value])]
+    return any(effects.may_overlap(element, region) for element in elements for region in walk.effects(step).writes)
 
 
 def _roots(value: Expr) -> set[ir.Buffer]:
@@ -76,8 +82,12 @@ def _atomics(store: ir.Store, named: dict[Expr, _Update]) -> Body | None:
             return None
         return walk.located(build.when(condition, first, second), store.span)
     update = _update(store.value, ir.Load(store.buffer, store.indices), named)
-    if update is None or any(store.buffer.root in _roots(each) for each in (*update.operands, *store.indices)):
+    if update is None:
         return None
+    if any(store.buffer.root in _roots(each) for each in (*update.operands, *store.indices)):
+        is_scatter = any(each.loads for each in store.indices)  # other stores are left for `_refuse_collisions`
+        if not is_scatter or len(update.operands) > 1:
+            return None
     operands, dtype = update.operands, store.buffer.dtype
     if not (dtype.is_float and update.operation == "add"):
         operands = tuple(values.cast(each, dtype) for each in operands)
@@ -91,11 +101,14 @@ def _update(value: Expr, old: ir.Load, named: dict[Expr, _Update]) -> _Update | 
     if isinstance(value, ir.Sum):
         sides = [(term, value - term) for term, weight in index.linear(value)[0].items() if weight == 1]
         return _combined("add", sides, old, named)
-    name = value.kind if isinstance(value, ir.Atom) else value.name if isinstance(value, ir.Op) else ""
+    name = operation_of(value)
     if name == "cast":
         inner = _update(value.operands[0], old, named)
         is_alike = value.dtype.is_float == old.dtype.is_float == value.operands[0].dtype.is_float
         return inner if is_alike and (value.dtype is old.dtype or _holds(value.dtype, old.dtype)) else None
+    if name == "fma" and value.dtype.bits <= 32:
+        factors = tuple(values.cast(each, FLOAT64) for each in value.operands[:2])  # their product is exact
+        return _combined("add", [(value.operands[2], values.apply("mul", factors, FLOAT64))], old, named)
     if name == "sub":
         first, second = value.operands
         return _combined("add", [(first, values.apply("neg", (second,), value.dtype))], old, named)
@@ -103,6 +116,10 @@ def _update(value: Expr, old: ir.Load, named: dict[Expr, _Update]) -> _Update | 
         first, second = value.operands
         return _combined(name, [(first, second), (second, first)], old, named)
     return None
+
+
+def operation_of(value: Expr) -> str:
+    return value.kind if isinstance(value, ir.Atom) else value.name if isinstance(value, ir.Op) else ""
 
 
 def _holds(wide: ir.dtypes.DType, narrow: ir.dtypes.DType) -> bool:
