@@ -8,7 +8,7 @@ import pytest
 import smalti
 
 _PROGRAM = """\
-import collections, dataclasses, functools, itertools, types
+import collections, dataclasses, functools, itertools, random, types
 import numpy as np
 import smalti.language as T
 
@@ -103,6 +103,22 @@ REFUSED = {
     "pop in an expression": "xs = [1, 2]; Out[1] = xs.pop() if A[0] > 100 else 0; Out[0] = xs[-1]",
     "set": f"s = set(); {NEVER}s.add(1); Out[0] = 1 in s",
     "array": f"xs = np.ones(1, int); {NEVER}xs[0] = 2; Out[0] = xs[0]",
+    "large array": f"xs = np.ones(1 << 15, int); {NEVER}xs[777] = 2; Out[0] = xs[777]",
+    "tensor": f"import torch; xs = torch.ones(2); {NEVER}xs[0] = 2; Out[0] = int(xs[0])",
+    "tensor for inference": (
+        f"import torch; with torch.inference_mode():\n    xs = torch.ones(2)\n    {NEVER}    xs[0] = 2; "
+        "Out[0] = int(xs[0])"
+    ),
+    "generator": "rng = random.Random(0); for i in range(4):\n    Out[i] = rng.randrange(9)",
+    "NumPy's generator": f"rng = np.random.default_rng(0); {NEVER}rng.random(); Out[0] = int(rng.integers(9))",
+    "default generator": "for i in range(4):\n    Out[i] = random.getrandbits(9)",
+    "default generator's method": "draw = random.getrandbits; for i in range(4):\n    Out[i] = draw(9)",
+    "NumPy's default generator": "for i in range(4):\n    Out[i] = np.random.randint(9)",
+    "torch's default generator": "import torch; for i in range(4):\n    Out[i] = int(torch.randint(9, ()))",
+    "new entry of a helper, beside a cache": (
+        "global d; d = dict(); def put():\n    d[0] = 2; def get():\n    return d.get(0, 1); "
+        f"{NEVER}put(), cached(2); Out[0] = get()"
+    ),
     "iterator": "it = itertools.count(); for i in range(4):\n    Out[i] = next(it)",
     "none": f"xs = [None]; {NEVER}xs[0] = 2; Out[0] = xs[0] is None",
     "attribute": f"box = Box(); {NEVER}box.size = 2; Out[0] = box.size",

@@ -9,9 +9,20 @@ import array
 import collections
 import dis
 import functools
+import pickle
+import random
 import sys
 from collections.abc import Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -23,7 +34,8 @@ _ATOMS = frozenset((bool, int, float, str, bytes, type(None)))
 _CONTAINERS = (tuple, list, dict, set, collections.deque, collections.UserDict, collections.UserList)
 _OPAQUE_MODULES = ("array", "builtins", "itertools")
 _WRAPPED = ("__func__", "__self__", "fget", "fset", "func", "args", "keywords")
-_LARGEST_ARRAY = 1 << 16  # bytes
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_RANDOM_MODULES = ("numpy", "numpy.random", "random", "torch")
 
 
 class Snapshot:
@@ -153,22 +165,49 @@ class Cell(Snapshot):
 
 
 class Opaque(Snapshot):
-    """Of a set or a small array, which is not restored; or of an iterator, which is always taken to have moved."""
+    """Of a set, an array, a tensor, a random generator or an iterator. It is not restored."""
 
     def __init__(self, thing: Any) -> None:
         super().__init__(thing)
-        self._state = self._summary()
-
-    def _summary(self) -> object:
-        if isinstance(self.thing, Iterator):
-            return object()
-        return frozenset(self.thing) if isinstance(self.thing, set) else np.asarray(self.thing).tobytes()
+        self._state = _summary(thing)
 
     def read(self) -> dict[Any, Any]:
         return {}
 
     def is_reshaped(self, after: dict[Any, Any]) -> bool:
-        return self._summary() != self._state
+        return _summary(self.thing) != self._state
+
+
+def _is_torch(thing: Any, name: str) -> bool:
+    return issubclass(type(thing), getattr(sys.modules.get("torch"), name, ()))
+
+
+def _is_generator(thing: Any) -> bool:
+    return issubclass(type(thing), _GENERATORS) or _is_torch(thing, "Generator")
+
+
+def _contents(tensor: Any) -> object:
+    """Of a tensor on the host. Reading any other would wait for its device."""
+    return _summary(tensor.contiguous().flatten().view(sys.modules["torch"].uint8).numpy()) if tensor.is_cpu else None
+
+
+def _summary(thing: Any) -> object:
+    """A value that differs once the thing has changed. A module stands for its default random generator."""
+    if isinstance(thing, Iterator | random.SystemRandom):  # always taken to have moved
+        return object()
+    if isinstance(thing, set):
+        return frozenset(thing)
+    if isinstance(thing, MethodType | BuiltinMethodType):
+        return _summary(thing.__self__)
+    if thing is random or isinstance(thing, random.Random):
+        return thing.getstate()
+    if isinstance(thing, ModuleType):
+        return _summary(thing.default_generator) if thing.__name__ == "torch" else pickle.dumps(np.random.get_state())
+    if _is_torch(thing, "Generator"):
+        return _summary(thing.get_state().numpy())
+    if _is_torch(thing, "Tensor"):  # one made in inference mode does not count its changes
+        return _contents(thing) if thing.is_inference() else thing._version
+    return pickle.dumps(thing) if _is_generator(thing) else hash(np.asarray(thing).tobytes())
 
 
 @functools.lru_cache(maxsize=1024)
@@ -180,10 +219,12 @@ def _words(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _looks_up_and_stores(code: CodeType) -> bool:
-    """Whether a function asks if a key is there, and adds one, as that of a cache does."""
+def _use_of_dicts(code: CodeType) -> str | None:
+    """A function that adds keys "caches" if it also asks whether one is there, and else it "stores"."""
     words = {*code.co_names, *(instruction.opname for instruction in dis.get_instructions(code))}
-    return bool(words & {"CONTAINS_OP", "get", "KeyError", "setdefault"} and words & {"STORE_SUBSCR", "setdefault"})
+    if not words & {"STORE_SUBSCR", "setdefault", "update"}:
+        return None
+    return "caches" if words & {"CONTAINS_OP", "get", "KeyError", "setdefault"} else "stores"
 
 
 def _is_library(module: object) -> bool:
@@ -195,6 +236,7 @@ class _Search:
         self.found: list[Snapshot] = []
         self.codes: list[CodeType] = []
         self.modules: dict[int, dict[str, Any]] = {}
+        self.random_modules: list[ModuleType] = []
         self._through_functions = through_functions
         self._seen: set[int] = set()
         self._pending: list[Any] = []
@@ -251,8 +293,12 @@ class _Search:
             self._keep(Attributes(thing))
         elif issubclass(kind, set | bytearray | Iterator | array.array) and kind.__module__ in _OPAQUE_MODULES:
             self.found.append(Opaque(thing))
-        elif kind is np.ndarray:
-            self.found += [Opaque(thing)] if thing.flags.writeable and thing.nbytes <= _LARGEST_ARRAY else []
+        elif issubclass(kind, np.ndarray):
+            self.found += [Opaque(thing)] if thing.flags.writeable else []
+        elif _is_torch(thing, "Tensor") or _is_generator(
+            thing.__self__ if kind in (MethodType, BuiltinMethodType) else thing
+        ):
+            self.found.append(Opaque(thing))
         elif kind is FunctionType:
             if self._through_functions and not _is_library(thing.__module__):
                 self._function(thing)
@@ -262,6 +308,8 @@ class _Search:
         elif issubclass(kind, ModuleType):
             if not _is_library(thing.__name__):
                 self._module(vars(thing))
+            elif thing.__name__ in _RANDOM_MODULES:
+                self.random_modules.append(thing)
         elif issubclass(kind, type):
             if not _is_library(thing.__module__):
                 self._attributes(thing)
@@ -273,11 +321,19 @@ class _Search:
             self._pending.append(vars(thing).get("__wrapped__"))
 
 
-def reaches_a_cache(roots: Iterable[Any]) -> bool:
-    return any(map(_looks_up_and_stores, _Search(roots, through_functions=True).codes))
+def is_a_cache(entries: dict[Any, Any], roots: Iterable[Any]) -> bool:
+    """Judged by the functions that add keys and name this dict; if none names it, by all that add keys."""
+    search = _Search(roots, through_functions=True)
+    places = [*(snapshot.before for snapshot in search.found), *search.modules.values()]
+    names = {name for place in places for name, value in place.items() if value is entries}
+    writers = list(filter(_use_of_dicts, search.codes))
+    naming = [code for code in writers if names & {*code.co_names, *code.co_freevars, *code.co_varnames}]
+    return set(map(_use_of_dicts, naming or writers)) == {"caches"}
 
 
 def take(roots: Iterable[Any], through_functions: bool = True) -> list[Snapshot]:
     """Snapshots of all that these functions can reach; or only of what they can without the help of others."""
     search = _Search(roots, through_functions)
-    return [*search.found, *(Globals(names, search.words) for names in search.modules.values())]
+    draws = any(word.startswith("rand") for word in search.words)  # NumPy and torch are mostly there for other things
+    generators = [Opaque(module) for module in search.random_modules if draws or module.__name__.endswith("random")]
+    return [*search.found, *generators, *(Globals(names, search.words) for names in search.modules.values())]

@@ -156,7 +156,7 @@ class Watch:
         """A dict that only helper functions use may grow, if it can be a cache."""
         if type(snapshot) is not snapshots.Entries or len(after) <= len(snapshot.before):
             return False
-        if not hasattr(snapshot.thing, "__missing__") and not snapshots.reaches_a_cache(self._reach):
+        if not hasattr(snapshot.thing, "__missing__") and not snapshots.is_a_cache(snapshot.thing, self._reach):
             return True
         direct = snapshots.take(self._trace.reaches.values(), through_functions=False)
         return any(each.thing is snapshot.thing for each in direct)
