@@ -166,7 +166,8 @@ def test_whole_warps_pay_nothing_for_a_branch():
     assert not smalti.ir.walk.contains(rows.kernels[0].body, smalti.ir.Vote)
 
 
-def test_lanes_that_a_while_parts_cannot_be_reduced():
+@pytest.mark.needs("warps")
+def test_lanes_that_a_while_parts_reduce_among_themselves(target):
     @T.prim_func
     def tail(A: T.Tensor(48, "int32")):
         with T.Kernel(1, threads=32):
@@ -175,8 +176,8 @@ def test_lanes_that_a_while_parts_cannot_be_reduced():
                 A[i] = T.warp_reduce_sum(A[i])
                 i += 32
 
-    with pytest.raises(smalti.KernelFault, match="does not reach"):
-        INTERPRET.run(tail, np.ones(48, np.int32))
+    target.run(tail, a := np.ones(48, np.int32))
+    assert_equal(a, np.repeat([32, 16], [32, 16]))
 
 
 _DUMP = "static {}void dump(int* to, int* from, int count) {{ for (int i = 0; i < count; i++) to[i] = from[i]; }}"

@@ -76,7 +76,7 @@ class Running:
             watch.undo()
             rewind()
             restore_names()
-            trace.block.members = None
+            convergence.restart_step()
 
         yield item
         if misjudged():
@@ -161,8 +161,9 @@ class WhileLoop(Running):
         if block.statements:  # the condition needs them before every step
             trace.emit(ir.If(values.negate(condition), (ir.Jump("break"),)))
             condition = ir.TRUE
+        block.test = condition
         yield
-        trace.emit(ir.While(condition, trace.close(), span=block.span))
+        trace.emit(ir.While(ir.TRUE if block.jumped else condition, trace.close(), span=block.span))
 
 
 def _bound(number: Number) -> ir.Expr:

@@ -44,8 +44,10 @@ class Block:
     side: tuple[ir.Expr, Block] | None = None  # of a branch: its condition, and the block that will hold it
     members: tuple[ir.Expr | None] | None = None  # the lanes of a warp that run it, once that has been asked
     counter: tuple[ir.Var, ir.Expr, ir.Expr] | None = None  # of a serial loop: its variable, start and stop
-    is_broken: bool = False  # of a loop: whether only some lanes of a warp may break out of it
-    coming: ir.Buffer | None = None  # and if it may lose lanes, the variable with those of its next step
+    test: ir.Expr = ir.TRUE  # of a `while`: its condition
+    jumped: ir.Buffer | None = None  # of a loop in which only some lanes of a warp may jump: how this one has
+    lanes: ir.Var | None = None  # of a loop that may lose lanes: those that begin this step
+    coming: ir.Buffer | None = None  # and the variable with those of its next step
     scanned: int = 0  # how many of its statements `members` allows for
     agreed: list[ir.Expr] = field(default_factory=list)  # what a warp's lanes were taken to agree on, inside it
     loop: Any = None  # what the loop that made it wants to remember
