@@ -110,6 +110,7 @@ def test_autocast_gives_torchs_dtypes_and_values(place, dtype):
     pairs = [
         (partial(ops.matmul, x, weight.T), partial(functional.linear, x, weight)),
         (partial(ops.gated_matmul, x, weight, weight), lambda: functional.silu(x @ weight.T) * (x @ weight.T)),
+        (partial(ops.swiglu, x, x.float()), lambda: functional.silu(x) * x.float()),
         (partial(ops.attention, x, x, x.float(), None, 0, True), partial(SDPA, x, x, x.float(), None, 0, True)),
         *(
             (partial(getattr(ops, name), *given), partial(getattr(functional, name), *given))
@@ -124,6 +125,13 @@ def test_autocast_gives_torchs_dtypes_and_values(place, dtype):
     with torch.autocast(place.device, torch.bfloat16):
         for ours, theirs in pairs:
             torch.testing.assert_close(ours(), theirs(), rtol=0.03, atol=0.03)
+
+
+def test_targets_may_be_bytes(place):
+    logits, weight = place.random(3, 200, dtype=torch.float32), place.random(200, dtype=torch.float32).abs()
+    labels = torch.tensor([156, 0, 199], device=place.device)  # 156 is the byte of ignore_index
+    expected = functional.cross_entropy(logits, labels, weight)
+    torch.testing.assert_close(ops.cross_entropy(logits, labels.to(torch.uint8), weight), expected)
 
 
 def test_a_second_derivative_is_refused_and_never_zero(place):

@@ -34,6 +34,13 @@ def widened(operation: str, *operands: Array) -> Sequence[Array]:
     return _cast(operands, sys.modules["torch"].float32) if is_listed else operands
 
 
+def promoted(first: Array, second: Array) -> Sequence[Array]:
+    """In the dtype of their product, since autocast leaves some tensors wide and makes others narrow."""
+    if not (is_on(first) and is_torch(second)):
+        return first, second
+    return _cast((first, second), sys.modules["torch"].promote_types(first.dtype, second.dtype))
+
+
 def _cast(operands: Sequence[Array], dtype: object) -> list[Array]:
     float64 = sys.modules["torch"].float64
     return [

@@ -110,7 +110,9 @@ def cross_entropy(
     if weight is not None:
         checked("cross_entropy", FLOATS, weight=weight)
     dtype = float_name("cross_entropy", "dtype", dtype or ("float32" if autocast.is_on(input) else own))
-    label_dtype = checked("cross_entropy", INDICES, target=target)
+    label_dtype = checked("cross_entropy", (*INDICES, "uint8"), target=target)
+    if label_dtype == "uint8":  # which would wrap ignore_index round, and index `weight` as a mask
+        label_dtype, target = "int32", arrays.cast(target, "int32")
     if label_dtype == "int32" and not -(2**31) <= ignore_index < 2**31:
         raise ArgumentError(f"cross_entropy: target is int32, which cannot hold an ignore_index of {ignore_index}")
     if reduction not in ("mean", "sum", "none"):
@@ -152,6 +154,7 @@ _CROSS_ENTROPY = Differentiable(
 
 def swiglu(gate: Array, up: Array) -> Array:
     """silu(gate) * up."""
+    gate, up = autocast.promoted(gate, up)
     checked("swiglu", FLOATS, gate=gate, up=up)
     if up is None or tuple(gate.shape) != tuple(up.shape):
         raise mismatch("swiglu", "gate and up must have one shape", gate=gate, up=up)
