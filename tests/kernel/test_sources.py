@@ -107,3 +107,26 @@ def test_headers_and_flags_are_in_the_cpus_cache_key(tmp_path):
         assert (get := getter(prelude, compile_flags=flags))() == 2 * value
     flags[0] = "-DGAIN=3"
     assert get() == 6
+
+
+def test_headers_are_followed_to_another_folder(tmp_path, monkeypatch):
+    relative, searched = getter('#include "get.h"', compile_flags=["-Iinner"]), getter("#include <get.h>")
+    for value in (1, 2):
+        (folder := tmp_path / str(value) / "inner").mkdir(parents=True)
+        (folder / "get.h").write_text(f"static int get() {{ return {value}; }}\n")
+        monkeypatch.setenv("CPATH", str(folder))
+        assert searched() == searched() == value
+    monkeypatch.delenv("CPATH")
+    for value in (1, 2):
+        monkeypatch.chdir(tmp_path / str(value))
+        assert relative() == relative() == value
+
+
+def test_a_header_whose_name_macros_put_together_is_followed(tmp_path):
+    (tmp_path / "quote.h").write_text("#define QUOTE(x) #x\n#define PATH(x) QUOTE(parts/x##_value.h)\n")
+    (tmp_path / "parts").mkdir()
+    flags = ["-iquote", str(tmp_path), "-imacros", str(tmp_path / "quote.h")]
+    get = getter("#include PATH(the)\nstatic int get() { return VALUE; }", compile_flags=flags)
+    for value in (1, 2):
+        (tmp_path / "parts" / "the_value.h").write_text(f"#define VALUE {value}\n")
+        assert get() == value

@@ -17,7 +17,7 @@ from smalti.kernel.options import Options
 from smalti.kernel.planning import signature_of
 from smalti.runtime.constants import frozen
 from smalti.runtime.plan import Plan
-from smalti.toolchain.headers import includes_anything, user_files
+from smalti.toolchain.headers import includes_anything, search_state, user_files
 
 _MOST = 4096
 _MOST_STATES = 64  # for one call: of the globals and attributes that it reads
@@ -36,7 +36,7 @@ class Traced:
         self._find_files = functools.partial(user_files, preludes, whole.flags, whole.link)
         self.files = Files(self._find_files())
         self.has_files = bool(self.files.stamps) or includes_anything(preludes)
-        self._are_all_found = False
+        self._found_in: object = None  # the search state in which no more files can appear
         tensors = (each for each in program.parameters if isinstance(each, ir.Buffer))
         self.shapes = hash(tuple((each.shape, each.strides, each.dtype) for each in tensors))
         self._lock = forks.Lock()
@@ -63,12 +63,13 @@ class Traced:
             return self._kernel
 
     def files_are_unchanged(self) -> bool:
-        """Until the kernel is built, a header that was missing may still appear."""
-        if not self._are_all_found:
+        """Until the kernel is built, a header that was missing may still appear. From another folder, any may."""
+        state = search_state() if self.files.stamps else ()
+        if state != self._found_in:
             is_built = self._kernel is not None and self._kernel.is_built
             if self._find_files() != self.files.stamps.keys():
                 return False
-            self._are_all_found = is_built
+            self._found_in = state if is_built else None
         return self.files.are_unchanged()
 
     def is_like(self, other: "Traced") -> bool:

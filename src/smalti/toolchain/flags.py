@@ -14,6 +14,8 @@ _WITH_VALUE = {
     "-U": "-U --undefine-macro",
     "-I": "-I --include-path -isystem --system-include",
     "--pre-include=": "-include --pre-include",
+    "-iquote": "-iquote",
+    "-imacros": "-imacros --imacros",
     "--std=": "-std --std",
     "--maxrregcount=": "-maxrregcount --maxrregcount",
     "--ftz=": "-ftz --ftz",
@@ -35,7 +37,7 @@ _IGNORED = re.compile(
 
 @dataclass(frozen=True, slots=True)
 class Flags:
-    """`compiler` is spelt so that both NVRTC and nvcc take it."""
+    """`compiler` is spelt so that both NVRTC and nvcc take it, but for -iquote and -imacros, which neither has."""
 
     compiler: tuple[str, ...]
     options: Options
@@ -65,7 +67,7 @@ def translate(flags: Iterable[str] | str | None, options: Options) -> Flags:
             ptxas += _ptxas_flags(value)
         elif meaning == "--maxrregcount=":
             ptxas.append(meaning + value)
-        elif meaning == "-I" or (meaning == "--pre-include=" and os.path.exists(value)):
+        elif meaning in ("-I", "-iquote") or (meaning in ("--pre-include=", "-imacros") and os.path.exists(value)):
             compiler.append(meaning + os.path.abspath(value))  # nvcc runs in another folder
         elif meaning:
             compiler.append(meaning + value)
@@ -91,6 +93,8 @@ def _split(word: str) -> tuple[str, str]:
     name, _, value = word.partition("=")
     if name not in _MEANING and re.match(r"-([DUIL]|O\d|l|t\d)", word):
         return word[:2], word[2:]
+    if name not in _MEANING and (joined := re.fullmatch(r"(-iquote|-imacros|-isystem)(.+)", word)):
+        return joined[1], joined[2]
     return name, value
 
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Set
 from pathlib import Path
 
 from smalti.libraries import places
@@ -18,6 +18,8 @@ _DEFINED_TEXT = re.compile(r'^[ \t]*#[ \t]*define[ \t]+\w+[ \t=]+["<]([^">\n\0]+
 _TESTED = re.compile(r'__has_include[ \t]*\([ \t]*["<]([^">\n\0]+)[">]')
 _COMMENT = re.compile(r'("[^"\n]*"|//[^\n]*)|/\*.*?\*/', re.DOTALL)  # or what could seem to open one
 _SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
+_HEADER_NAME = re.compile(r"(?<![\w./-])[\w./-]+\.(?:h|hh|hpp|hxx|cuh|inc|inl|def|c|cu)\b")
+_WORD = re.compile(r"\w+")
 
 
 def includes_anything(source: str) -> bool:
@@ -82,8 +84,32 @@ def user_files(source: str, flags: Iterable[str] | str | None, link: object) -> 
     linked = [os.path.abspath(item) for item in items if isinstance(item, str | os.PathLike)]
     texts = [source, *(item.text for item in items if isinstance(item, CudaSource))]
     texts += [f'#include "{path}"' for path in linked if path.endswith(".cu")]
-    headers, vacant, _ = _headers("\n".join(texts), flags) if flags or any(texts) else ({}, set(), True)
+    text = "\n".join(texts)
+    headers, vacant, is_complete = _headers(text, flags) if flags or any(texts) else ({}, set(), True)
+    if not is_complete:
+        code = "\n".join([text, *translate(flags, Options()).values("-D"), *(each for _, each in headers.values())])
+        words, folders = set(_WORD.findall(code)), {*_search_path(flags), *(Path(path).parent for path in headers)}
+        names = {*_HEADER_NAME.findall(code), *(path for folder in folders for path in _nameable(words, folder))}
+        headers, vacant, _ = _headers(text + "".join(f'\n#include "{name}"' for name in sorted(names)), flags)
     return {*linked, *headers, *vacant}
+
+
+def search_state() -> tuple[str | None, ...]:
+    """What decides where headers are looked for, besides the flags."""
+    return os.getcwd(), *map(os.environ.get, _SEARCH_VARIABLES)
+
+
+def _search_path(flags: Iterable[str] | str | None) -> list[Path]:
+    translated = translate(flags, Options())
+    folders = os.pathsep.join(os.environ.get(name, "") for name in _SEARCH_VARIABLES).split(os.pathsep)
+    return [Path.cwd(), *map(Path, filter(None, [*translated.values("-iquote"), *translated.values("-I"), *folders]))]
+
+
+def _nameable(words: Set[str], top: Path) -> Iterator[str]:
+    """The files that a macro could name: every header in the folders whose names are made of these words."""
+    for folder, inner, files in os.walk(top.absolute()):
+        inner[:] = [name for name in inner if words >= set(_WORD.findall(name))]
+        yield from (os.path.join(folder, name) for name in files if _HEADER_NAME.fullmatch(name))
 
 
 def _headers(source: str, flags: Iterable[str] | str | None) -> tuple[dict[str, tuple[str, str]], set[str], bool]:
@@ -91,10 +117,9 @@ def _headers(source: str, flags: Iterable[str] | str | None) -> tuple[dict[str, 
 
     Where a macro names a header, any quoted text in a definition may be its name.
     """
-    translated = translate(flags, Options())
-    folders = os.pathsep.join(os.environ.get(name, "") for name in _SEARCH_VARIABLES).split(os.pathsep)
-    search = [Path.cwd(), *map(Path, translated.values("-I")), *map(Path, filter(None, folders))]
-    forced = "".join(f'#include "{name}"\n' for name in translated.values("--pre-include="))
+    translated, search = translate(flags, Options()), _search_path(flags)
+    first_files = [*translated.values("-imacros"), *translated.values("--pre-include=")]
+    forced = "".join(f'#include "{name}"\n' for name in first_files)
     defined = "".join(f"#define {value}\n" for value in translated.values("-D"))
     found: dict[str, tuple[str, str]] = {}
     vacant: set[str] = set()

@@ -58,7 +58,10 @@ class HostCompiler:
 def _for_preprocessor(flags: Sequence[str]) -> list[str]:
     translated = translate(flags, Options())
     forced = [word for name in translated.values("--pre-include=") for word in ("-include", name)]
-    return [*(flag for flag in translated.compiler if flag.startswith(("-D", "-U", "-I"))), *forced]
+    return [
+        *(flag for flag in translated.compiler if flag.startswith(("-D", "-U", "-I", "-iquote", "-imacros"))),
+        *forced,
+    ]
 
 
 def host_compiler() -> HostCompiler:
