@@ -12,11 +12,13 @@ import dataclasses
 import enum
 import functools
 import gc
+import io
 import itertools
 import logging
 import math
 import operator
 import os
+import random
 import sys
 import threading
 import types
@@ -109,6 +111,39 @@ def module_that_is_imported_inside():
 
     with mock.patch.dict(sys.modules, settings=(other := module("A = B = 1"))):
         yield from changing(read, setting(other, "A"), setting(other, "B"))
+
+
+@case
+def files_in_memory():
+    text, data = io.StringIO("2"), io.BytesIO(b"1")
+    changes = lambda: text.write("3"), lambda: data.write(b"4"), lambda: text.seek(0)
+    yield from changing(lambda: int(text.getvalue()) * int(data.getvalue()) + text.tell(), *changes)
+
+
+@case
+def answers_of_a_mock():
+    spy = mock.Mock(return_value=2, **{"child.return_value": 1})
+    changes = setting(spy, "return_value"), setting(spy.child, "return_value"), setting(spy, "side_effect", lambda: 9)
+    yield from changing(lambda: spy() + spy.child(), *changes)
+
+
+@case
+def patched_functions_of_libraries():
+    half, modules = Fraction(1, 2), [np]
+
+    def read():
+        return math.erf(0) + oct(8).count("1") + sum(each.cbrt(8) for each in modules) + [half][0].as_integer_ratio()[0]
+
+    yield read
+    with contextlib.ExitStack() as patches:
+        for name, patch in {
+            "math.erf": lambda _: 5,
+            "builtins.oct": lambda _: "111",
+            "numpy.cbrt": lambda _: 9,
+            "fractions.Fraction.as_integer_ratio": lambda _: (7, 1),
+        }.items():
+            patches.enter_context(mock.patch(name, patch))
+            yield
 
 
 @case
@@ -543,6 +578,25 @@ def test_a_kernel_follows_what_it_read(generator):
     assert len(set(seen)) > 1 or generator in QUIET
     assert all(map(operator.ne, seen, seen[1:])) or generator in QUIET
     assert len(traces) == (2 if generator in QUIET else 2 * len(seen))
+
+
+OWN, NUMPYS = random.Random(), np.random.default_rng()
+
+
+@pytest.mark.parametrize(
+    ("draw", "seed"),
+    [
+        (lambda: random.random(), random.seed),
+        (lambda: OWN.uniform(0, 1), OWN.seed),
+        (lambda: np.random.rand(), np.random.seed),
+        (lambda: NUMPYS.random(), lambda n: setattr(NUMPYS.bit_generator, "state", np.random.PCG64(n).state)),
+    ],
+)
+def test_each_call_draws_as_python_does(draw, seed):
+    def sequence(function):
+        return [(seed(start), function(), function()) for start in (1, 2, 1)]
+
+    assert [sequence(run) for run in in_each_style(draw, [])] == [sequence(draw)] * 2
 
 
 @dataclasses.dataclass(frozen=True)

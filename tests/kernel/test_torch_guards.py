@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -105,11 +106,51 @@ def test_torchs_settings_count_whichever_function_reads_them():
     assert scale(one).item() == 4
     with torch.autocast("cpu"):
         assert scale(one).item() == 5
+    bits = scaling(lambda: torch.finfo().bits)
+    assert bits(one).item() == 32
     torch.set_default_dtype(torch.float64)
     try:
-        assert scale(one).item() == 8
+        assert (scale(one).item(), bits(one).item()) == (8, 64)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_torchs_generators_count():
+    own, one = torch.Generator(), torch.ones(1)
+    for read in (lambda: torch.rand(1), lambda: torch.rand(1, generator=own), own.initial_seed, torch.initial_seed):
+        scale, seen = scaling(read), []
+        for function in (lambda: scale(one), read):  # noqa: B023
+            for seed in (1, 2):
+                torch.default_generator.manual_seed(seed), own.manual_seed(seed)
+                seen += float(function()), float(function())
+        assert seen[:4] == seen[4:]
+
+
+def test_a_tensor_that_another_thread_reads_counts():
+    gain, one = torch.tensor(2.0), torch.ones(1)
+    with ThreadPoolExecutor(1) as pool:
+        scale = scaling(lambda: pool.submit(lambda: gain.item()).result())
+        assert scale(one).item() == 2
+        gain.fill_(3)
+        assert scale(one).item() == 3
+
+
+def test_the_hooks_of_a_module_that_is_called_count():
+    class Plain(torch.nn.Module):
+        def forward(self, x):
+            return x
+
+    plain, one, traces = Plain(), torch.ones(1), []
+    scale = scaling(lambda: plain(1), traces)
+    assert (scale(one).item(), scale(one).item(), len(traces)) == (1, 1, 1)
+    for register, hook in [
+        (plain.register_forward_hook, lambda _, given, result: 3 * result),
+        (plain.register_forward_pre_hook, lambda _, given: 3),
+        (torch.nn.modules.module.register_module_forward_hook, lambda _, given, result: 3 * result),
+    ]:
+        with register(hook):
+            assert scale(one).item() == 3
+        assert scale(one).item() == 1
 
 
 def test_tensors_count_as_bounds_and_by_their_gradients_and_added_attributes():

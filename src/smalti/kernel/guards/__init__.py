@@ -2,11 +2,12 @@
 
 - `bytecode` says what a function does with the objects that it reaches,
 - `flow` follows those objects from the call's arguments, globals and closures, through the user's helpers,
-- `objects` guards those that it loses sight of, `tensors` the values that were read, `settings` torch's state, and
-  `files` the user's headers,
+- `objects` guards those that it loses sight of, `tensors` the values that were read, `settings` torch's state,
+  `states` that of generators, and `files` the user's headers,
 - `steps` writes the guards down for native code, and `graphs` hands them on to torch.compile.
 
-They may fail though the program would be the same. That costs a trace, and no build.
+They may fail though the program would be the same. That costs a trace, and no build. After a trace that drew random
+numbers, or may have read a tensor in another thread, they always fail.
 """
 
 import sys
@@ -38,9 +39,12 @@ class Watch:
 
             self._tensors = ReadTensors()
         self._before, self._flow = self._follow()
+        self._is_unrepeatable = False
 
     def run(self, trace: Callable[[], _Result]) -> _Result:
         result: _Result = self._tensors.run(trace) if self._tensors else trace()
+        has_drawn = self._flow.has_drawn() or (self._tensors is not None and self._tensors.has_drawn)
+        self._is_unrepeatable = has_drawn or self._flow.may_read_tensors_unseen()
         return result
 
     def reads(self, holder: object, attribute: str | None) -> bool:
@@ -51,6 +55,8 @@ class Watch:
 
         So a cache or a counter that tracing itself fills does not make each call trace again.
         """
+        if self._is_unrepeatable:
+            return [self._finish(self._before, [lambda: False])]
         found = [self._finish(self._before, conditions)]
         given = {each.name: each.value for each in (*self._arguments, *self._keywords.values()) if each}
         if not found[0].hold((), given) and self._flow.could_have_made(self._before.changes()):

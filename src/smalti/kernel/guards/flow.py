@@ -23,6 +23,7 @@ from smalti.kernel.guards.objects import Escapes
 from smalti.kernel.guards.steps import Node, Steps
 from smalti.language import source
 from smalti.language.functions import macro
+from smalti.runtime.frameworks import is_torch
 
 Values: TypeAlias = Iterable[Node | None]
 
@@ -72,6 +73,14 @@ class Flow:
         """Whether the trace may be what changed these names, each with whether it is a global. Else a thread did."""
         named = self._escapes.names | {"cell_contents"}
         return all(name in self._stored or not (is_global or name in named) for name, is_global in changes)
+
+    def has_drawn(self) -> bool:
+        """Whether a random generator that the call can reach has moved on since it was followed."""
+        return any(read(generator) != state for generator, read, state in self._escapes.generators)
+
+    def may_read_tensors_unseen(self) -> bool:
+        """Reads of a tensor are seen only in the thread that traces."""
+        return self._escapes.has_threads and any(is_torch(node.value) for node in self._steps.nodes.values())
 
     def follow(self, function: Node, arguments: Sequence[Values], keywords: Mapping[str, Values]) -> None:
         """Guard all that a call may read, and all of its result."""
@@ -155,8 +164,6 @@ class Flow:
     def _global(self, frame: _Frame, name: str) -> Values:
         if found := self._steps.entry(frame.globals, name):
             return [found]
-        if callable(builtin := vars(builtins).get(name)):
-            return [self._steps.constant(builtin)]
         return [self._steps.entry(self._steps.constant(vars(builtins)), name)]
 
     def _module(self, name: str) -> Values:
@@ -180,11 +187,9 @@ class Flow:
         value, kind, steps = node.value, type(node.value), self._steps
         if issubclass(kind, ModuleType):
             found = vars(value).get(name, _ABSENT)
-            if _is_stable(value) and (callable(found) or isinstance(found, ModuleType)):
-                return [steps.constant(found)]
             if kinds.is_own(value):
-                return _UNKNOWN
-            if kind is ModuleType and found is not _ABSENT:
+                return [steps.constant(found)] if callable(found) or isinstance(found, ModuleType) else _UNKNOWN
+            if found is not _ABSENT and (kind is ModuleType or _member(kind, name) is None):
                 return [steps.entry(steps.constant(vars(value)), name)]
         elif kinds.is_own(value if issubclass(kind, type) else kind) and name != "__wrapped__":
             return self.escape([node])
@@ -352,11 +357,6 @@ def _intercepts_store(kind: type, name: str | None) -> bool:
     setter = _member(kind, "__setattr__" if name else "__setitem__")
     member = name and _member(kind, name)
     return _is_users(setter) or (hasattr(member, "__set__") and not inspect.ismemberdescriptor(member))
-
-
-def _is_stable(module: ModuleType) -> bool:
-    """Whether its functions and classes are taken never to be replaced."""
-    return kinds.is_library(module) and not kinds.is_foreign(module)
 
 
 def _is_users(value: object) -> bool:

@@ -40,7 +40,8 @@ import numpy as np
 
 from smalti.kernel.guards import kinds
 from smalti.kernel.guards.bytecode import formatted_attributes
-from smalti.kernel.guards.settings import probe_of
+from smalti.kernel.guards.settings import guard_default_dtype, probe_of
+from smalti.kernel.guards.states import is_generator, state_reader
 from smalti.kernel.guards.steps import Node, Steps
 from smalti.language.buffers import NoNumber
 from smalti.language.scalars import Value
@@ -75,6 +76,9 @@ _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items())
 _GETTERS = (operator.attrgetter, operator.methodcaller)
 _FUNCTION_MAKERS = (functools.partialmethod, functools.singledispatchmethod)
 _TORCH_MEMBERS = ("_parameters", "_buffers", "_modules")
+_TORCH_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_MOCK_PARTS = ("_mock_return_value", "_mock_side_effect", "_mock_wraps")
+_FOR_THREADS = frozenset(("concurrent", "asyncio", "multiprocessing", "queue", "_queue"))
 
 
 class Escapes:
@@ -92,7 +96,9 @@ class Escapes:
         self._is_reflective = False  # whether any attribute may be read by a computed name
         self._may_construct = False  # whether the class of any instance may be called
         self.may_probe = False  # whether any object may be asked for an attribute that it does not have
-        self.names = {"forward"}  # which calling a torch.nn.Module reads
+        self.names = {"forward", *_TORCH_HOOKS}  # which calling a torch.nn.Module reads
+        self.generators: list[tuple[object, Callable[[Any], object], object]] = []  # with a reader, and what it gave
+        self.has_threads = False  # whether work may be handed to another thread
 
     def add(self, node: Node | None) -> None:
         if node is None or node in self._seen:
@@ -121,6 +127,7 @@ class Escapes:
             self._states[node] = state
             if self.may_probe:
                 self._guard_additions(node)
+            self._guard_patches(node)
             is_foreign = any(map(_is_outsider, type(node.value).__mro__))
             for name in sorted(self._readable(node) - done):
                 done.add(name)
@@ -144,6 +151,9 @@ class Escapes:
         value, kind, steps = node.value, type(node.value), self._steps
         if issubclass(kind, NoNumber):  # a buffer belongs to the trace that made it
             return
+        self.has_threads |= not self.is_remote and _hands_work_on(value)
+        if kinds.is_definition(value) and str(getattr(value, "__module__", "")).partition(".")[0] == "torch":
+            guard_default_dtype(steps)
         if kind is FunctionType and (not kinds.is_library(value) or kinds.is_foreign(value)):
             self._run(node)
             self._hold(node)
@@ -185,6 +195,21 @@ class Escapes:
                 if members := steps.attribute(node, name):
                     steps.length(members)
 
+    def _guard_patches(self, node: Node) -> None:
+        """The functions that are named in a library's module, or in a library's class, may be replaced."""
+        value, steps = node.value, self._steps
+        holders = (
+            [value] if isinstance(value, ModuleType) else (value if isinstance(value, type) else type(value)).__mro__
+        )
+        for holder in holders:
+            if kinds.is_library(holder) and not kinds.is_own(holder):
+                for name in sorted(self.names.intersection(members := vars(holder))):
+                    if isinstance(members[name], FunctionType) or (
+                        holder is value and _is_native_function(members[name])
+                    ):
+                        found = steps.attribute(steps.constant(holder), name)
+                        self.add(found if found and _is_patch(found.value) else None)
+
     def _guard_library_function(self, node: Node) -> None:
         """A decorator's wrapper is the library's, and what it wraps may be the user's."""
         function, steps = node.value, self._steps
@@ -223,7 +248,15 @@ class Escapes:
         parts = [name for base in kind.__mro__ for name in _PARTS.get(base, ())]
         for name in parts:
             self.add(steps.attribute(node, name))
-        if issubclass(kind, _CONTAINERS):
+        if _is_mock(value):
+            self._guard_mock(node)
+        elif _is_torch_module(value):
+            hooks = vars(sys.modules["torch.nn.modules.module"])
+            for name in _TORCH_HOOKS:
+                self.add(steps.constant(hooks[f"_global{name}"]))
+        if kind is collections.OrderedDict and not value:
+            steps.length(node)
+        elif issubclass(kind, _CONTAINERS):
             self.add(steps.call(_items, node))
         elif issubclass(kind, _BYTES):
             steps.call(bytes, node)
@@ -238,6 +271,9 @@ class Escapes:
             self.add(steps.call(np.asarray, node))
         elif issubclass(kind, weakref.ref):
             self.add(steps.call(_result, node))
+        elif read := state_reader(value):
+            if (state := steps.call(read, node)) and is_generator(value):
+                self.generators.append((value, read, state.value))
         elif kind is contextvars.ContextVar:
             self.add(steps.call(kind.get, steps.same(node)))
         elif not parts and not _is_its_attributes(kind):
@@ -245,6 +281,12 @@ class Escapes:
         if any(map(_looks_inside, kind.__mro__[:-1])):
             self._whole.add(node)
         return self._hold(node)
+
+    def _guard_mock(self, node: Node) -> None:
+        """It keeps what it answers under other names, and the mocks that it has made among its children."""
+        for name in _MOCK_PARTS:
+            self.add(self._steps.attribute(node, name))
+        self.add(self._steps.call(_named_children, node))
 
     def _hold(self, node: Node) -> None:
         """Its attributes are to be guarded, and those of its classes. One that is added later may hide another."""
@@ -314,6 +356,30 @@ def _calls_overrides(base: type) -> bool:
 
 def _is_torch_module(value: object) -> bool:
     return "torch" in sys.modules and issubclass(type(value), sys.modules["torch"].nn.Module)
+
+
+def _is_mock(value: object) -> bool:
+    return "unittest.mock" in sys.modules and issubclass(type(value), sys.modules["unittest.mock"].NonCallableMock)
+
+
+def _named_children(mock: Any) -> list[object]:
+    """A MagicMock makes a child for each special method that is looked at, so those have no end."""
+    return [child for name, child in mock._mock_children.items() if not name.startswith("__")]
+
+
+def _is_native_function(value: object) -> bool:
+    return isinstance(value, BuiltinFunctionType | np.ufunc)
+
+
+def _is_patch(value: object) -> bool:
+    return isinstance(value, FunctionType) and not kinds.is_library(value)
+
+
+def _hands_work_on(value: object) -> bool:
+    """Whether it is a thread, a pool or a queue, or the class or function that makes one."""
+    maker = value if isinstance(value, type | FunctionType) else type(value)
+    bases = maker.__mro__ if isinstance(maker, type) else (maker,)
+    return any(base is threading.Thread or kinds.module_of(base).partition(".")[0] in _FOR_THREADS for base in bases)
 
 
 def _callables_in(native: object) -> list[object]:

@@ -1,7 +1,7 @@
 """Which of PyTorch's tensors a trace reads the values of. Most that it can reach are weights, which it does not."""
 
 import contextlib
-import operator
+import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from smalti.kernel.guards.settings import guard_default_dtype
 from smalti.kernel.guards.steps import Guards, Steps
 
 _METADATA = frozenset(
@@ -32,12 +33,14 @@ class ReadTensors(torch.overrides.TorchFunctionMode):
         self._read: dict[tuple[int, bool], weakref.ref[torch.Tensor]] = {}
         self._made: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self._has_computed = False
+        self.has_drawn = False  # random numbers
 
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         name = getattr(function, "__name__", "")
         name = getattr(function.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
+        self.has_drawn |= _draws(name)
         given = {id(tensor): tensor for tensor in _tensors((arguments, keywords))}
         read = _tensors((arguments[1:], keywords)) if name in _METADATA else given.values()
         self._read |= {(id(each), name == "data_ptr"): weakref.ref(each) for each in read if id(each) not in self._made}
@@ -55,8 +58,8 @@ class ReadTensors(torch.overrides.TorchFunctionMode):
             return trace()
 
     def guard(self, steps: Steps) -> None:
-        if self._has_computed and (dtype := steps.call(operator.call, steps.constant(torch.get_default_dtype))):
-            steps.same(dtype)
+        if self._has_computed:
+            guard_default_dtype(steps)
         for (key, is_address), reference in self._read.items():
             if (tensor := reference()) is not None:
                 node = steps.nodes.get(key) or steps.constant(tensor)
@@ -67,6 +70,13 @@ class ReadTensors(torch.overrides.TorchFunctionMode):
 def were_values_read(guards: Guards, given: Mapping[str, Any], tensor: torch.Tensor) -> bool:
     guards.hold((), dict(given))
     return any(isinstance(each, _Values) and each.address == id(tensor) for each in guards.kept)
+
+
+@functools.cache
+def _draws(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in overloads)
 
 
 def _tensors(value: object) -> Iterator[torch.Tensor]:
