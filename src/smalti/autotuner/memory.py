@@ -65,7 +65,7 @@ class Memory:
         self, choice: Choice, arguments: Sequence[Any], keywords: Mapping[str, Any], checks: Sequence[object]
     ) -> None:
         """`checks` are the user's functions and objects that the verdict came from. All that they read is guarded."""
-        guards = Watch(lambda: None, (), {}, checks).guards([])[-1]
+        guards = Watch(lambda: None, (), {}, checks, is_seeded=True).guards([])[-1]
         entry = choice, self._fingerprint(choice, arguments, keywords), guards
         self._choices = [entry, *self._choices[: _MOST_PROGRAMS - 1]]
 

@@ -23,7 +23,10 @@ _Result = TypeVar("_Result")
 
 
 class Watch:
-    """One trace of `function`, whose run-time arguments are None here. All of `others` is guarded too."""
+    """One trace of `function`, whose run-time arguments are None here. All of `others` is guarded too.
+
+    With `is_seeded` the caller fixes the state of random generators, so that is not guarded.
+    """
 
     def __init__(
         self,
@@ -31,8 +34,10 @@ class Watch:
         arguments: Sequence[Argument | None],
         keywords: Mapping[str, Argument | None],
         others: Sequence[object],
+        is_seeded: bool = False,
     ) -> None:
         self._function, self._arguments, self._keywords, self._others = function, arguments, keywords, others
+        self._is_seeded = is_seeded
         self._tensors: Any = None
         if "torch" in sys.modules:
             from smalti.kernel.guards.tensors import ReadTensors
@@ -74,6 +79,8 @@ class Watch:
         arguments = [[each and steps.argument(each)] for each in self._arguments]
         keywords = {name: [each and steps.argument(each)] for name, each in self._keywords.items()}
         flow.follow(steps.constant(self._function), arguments, keywords)
+        if not self._is_seeded:
+            flow.guard_generators()
         return steps, flow
 
     def _finish(self, steps: Steps, conditions: Sequence[Callable[[], bool]]) -> Guards:

@@ -76,7 +76,11 @@ class Flow:
 
     def has_drawn(self) -> bool:
         """Whether a random generator that the call can reach has moved on since it was followed."""
-        return any(read(generator) != state for generator, read, state in self._escapes.generators)
+        return any(read(node.value) != state for node, read, state in self._escapes.generators)
+
+    def guard_generators(self) -> None:
+        for node, read, _ in self._escapes.generators:
+            self._steps.call(read, node)
 
     def may_read_tensors_unseen(self) -> bool:
         """Reads of a tensor are seen only in the thread that traces."""

@@ -97,7 +97,7 @@ class Escapes:
         self._may_construct = False  # whether the class of any instance may be called
         self.may_probe = False  # whether any object may be asked for an attribute that it does not have
         self.names = {"forward", *_TORCH_HOOKS}  # which calling a torch.nn.Module reads
-        self.generators: list[tuple[object, Callable[[Any], object], object]] = []  # with a reader, and what it gave
+        self.generators: list[tuple[Node, Callable[[Any], object], object]] = []  # with a reader, and what it gave
         self.has_threads = False  # whether work may be handed to another thread
 
     def add(self, node: Node | None) -> None:
@@ -272,8 +272,10 @@ class Escapes:
         elif issubclass(kind, weakref.ref):
             self.add(steps.call(_result, node))
         elif read := state_reader(value):
-            if (state := steps.call(read, node)) and is_generator(value):
-                self.generators.append((value, read, state.value))
+            if is_generator(value):
+                self.generators.append((node, read, read(value)))
+            else:
+                steps.call(read, node)
         elif kind is contextvars.ContextVar:
             self.add(steps.call(kind.get, steps.same(node)))
         elif not parts and not _is_its_attributes(kind):

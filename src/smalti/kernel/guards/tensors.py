@@ -74,8 +74,8 @@ def were_values_read(guards: Guards, given: Mapping[str, Any], tensor: torch.Ten
 
 @functools.cache
 def _draws(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else ()
+    packet: Any = getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     return any(torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in overloads)
 
 
