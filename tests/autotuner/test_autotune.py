@@ -248,7 +248,7 @@ def test_compiled_candidates_run_in_the_worker_and_equal_ones_once(monkeypatch):
     configs = [{"chunk": 16, "flaw": FAULTING}, {"chunk": 8}, {"chunk": 8, "unused": 1}]
     with pytest.warns(AutotuneWarning, match="a planted fault"):
         result = tuned(configs, build, "cpu", warmup=0, rep=1).tune(100)
-    assert sent == [trials.compare, trials.compare, trials.time]
+    assert sent == [trials.compare] * 3 + [trials.time]  # the one that works also runs on smaller inputs
     assert result.candidates[1].latency == result.candidates[2].latency > 0
     assert_array_equal(result.kernel(numbers(100)), 2 * numbers(100))
 

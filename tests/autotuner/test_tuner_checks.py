@@ -327,3 +327,64 @@ def test_a_vote_is_taken_again_when_only_the_losers_programs_change(is_argument)
     for size in (8, 10):
         (limit if is_argument else outer).size = size
         assert np.count_nonzero(tuned(values, limit)) == size
+
+
+@pytest.mark.parametrize("reference", [None, lambda weights, gradient: 0.9 * weights - 1e-4 * gradient])
+def test_a_small_update_out_of_place_is_checked(reference):
+    def descend(chunk):
+        @T.prim_func
+        def step(weights: T.Tensor((64,)), gradient: T.Tensor((64,)), out: T.Tensor((64,))):
+            with T.Kernel(1, threads=32):
+                for i in T.Parallel(64):
+                    out[i] = 0.9 * weights[i] - T.if_then_else(i < 64 // chunk * chunk, 1e-4 * gradient[i], 0)
+
+        return step
+
+    assert winner(descend, [4, 8, 24], inputs=lambda _: list(numbers(2, 64)), ref_prog=reference) == 8
+
+
+def spoiling(shape, axis, chunk):
+    """A copy. Unless `chunk` divides the length of `axis`, 1e-4 is added to the last line across it."""
+
+    @T.prim_func
+    def copy(values: T.Tensor(shape), out: T.Tensor(shape)):
+        with T.Kernel(1, threads=32):
+            for i, j in T.Parallel(*shape):
+                out[i, j] = values[i, j] + T.if_then_else((i, j)[axis] >= shape[axis] // chunk * chunk, 1e-4, 0)
+
+    return copy
+
+
+@pytest.mark.parametrize("reference", [None, np.copy])
+@pytest.mark.parametrize(("axis", "scale"), [(0, 1e-5), (1, 1e-5), (0, 0)])
+def test_a_line_of_tiny_values_or_zeros_is_checked(axis, scale, reference):
+    values = numbers(129, 16)
+    values[-1] *= scale
+    values = np.ascontiguousarray(np.moveaxis(values, 0, axis))
+    arguments = values.shape, axis
+    assert winner(spoiling, [1, 3, 128], *arguments, inputs=lambda _: [values], ref_prog=reference) == 3
+
+
+def test_a_line_that_no_config_gets_exactly_is_taken_for_rounding_error(clock):
+    values = numbers(129, 16)
+    values[-1] = 0
+    for is_searched in (True, False):
+        clock.clear()
+        assert winner(spoiling, [2, 128], values.shape, 0, inputs=lambda _: [values], ref_prog=np.copy) == 128
+        assert bool(clock) == is_searched
+
+
+def test_other_values_of_a_scalar_are_checked():
+    def reference(values, count):
+        return values * (np.arange(32) < count)
+
+    def prefix(chunk):
+        @T.prim_func
+        def keep(values: T.Tensor((32,)), count: T.int32, out: T.Tensor((32,))):
+            with T.Kernel(1, threads=32):
+                for i in T.Parallel(32):
+                    out[i] = T.if_then_else(i < count // chunk * chunk, values[i], 0)
+
+        return keep
+
+    assert winner(prefix, [1, 8], inputs=lambda _: [numbers(32), 16], ref_prog=reference) == 1

@@ -38,7 +38,9 @@ def gelu(dtype):
     ("compute", "dtype"), [(attention, torch.bfloat16), (softmax, torch.half), (gelu, torch.float32)]
 )
 def test_rounding_errors_pass(compute, dtype, given):
-    assert not Tolerance(**given).mismatch(compute(dtype), compute(torch.float64))
+    actual, expected = compute(dtype), compute(torch.float64)
+    assert not Tolerance(**given).mismatch(actual, expected)
+    assert not Tolerance(**given, by_line=True).mismatch(actual, expected)
 
 
 def test_rounding_errors_of_large_results_pass():

@@ -5,14 +5,14 @@ import hashlib
 import importlib
 import importlib.util
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from smalti.autotuner.settings import AutotuneError, Settings
 from smalti.kernel.kernel import Kernel
-from smalti.profiler.compare import dtype_name, raw_bytes, widened
+from smalti.profiler.compare import Pair, dtype_name, raw_bytes, widened
 from smalti.profiler.kernels import Profiler
 from smalti.profiler.places import torch_module
 from smalti.profiler.results import with_values
@@ -23,6 +23,7 @@ from smalti.runtime.frameworks import is_torch
 from smalti.runtime.plan import ScalarParameter, TensorParameter
 
 _SHRINKING = {"float16": 2.0**-8, "bfloat16": 2.0**-20, "float32": 2.0**-20, "float64": 2.0**-20}
+_CLOSE_CORRELATION = 0.99
 
 
 class Inputs:
@@ -79,7 +80,43 @@ class Inputs:
                     varied[index] = with_values(value, widened(value) * factor)
             elif not is_chosen and isinstance(value, int | float) and value == 0 and parameter.dtype != POINTER:
                 varied[index] = type(value)(1)
-        return varied if any(new is not old for new, old in zip(varied, inputs, strict=True)) else None
+        return _if_changed(varied, inputs)
+
+
+def shrunk(inputs: Sequence[Any], outputs: Iterable[Any]) -> list[Any] | None:
+    """With those scaled down that an output closely follows, so that the rest of `x + step` shows. None if none is."""
+    smaller = list(inputs)
+    for output in outputs:
+        for index, value in enumerate(inputs):
+            factor = hasattr(value, "__dlpack__") and _SHRINKING.get(dtype_name(value))
+            if factor and tuple(value.shape) == tuple(output.shape) and _are_correlated(value, output):
+                smaller[index] = with_values(value, widened(value) * factor)
+    return _if_changed(smaller, inputs)
+
+
+def with_other_scalars(kernel: Kernel, inputs: Sequence[Any]) -> list[Any] | None:
+    """The winner serves any value of a scalar. An even count hides a wrong tail, and a factor of 1 a lost product."""
+    others = list(inputs)
+    for index, (parameter, value) in enumerate(zip(kernel.plan.given, inputs, strict=True)):
+        if isinstance(parameter, ScalarParameter) and isinstance(value, int | float | np.integer | np.floating):
+            if "float" in parameter.dtype and value == 1:
+                others[index] = 0.75
+            elif "int" in parameter.dtype and parameter.dtype != POINTER and 2 < value < 2**31 and value % 2 == 0:
+                others[index] = value - 1
+    return _if_changed(others, inputs)
+
+
+def _if_changed(changed: list[Any], inputs: Sequence[Any]) -> list[Any] | None:
+    return changed if any(new is not old for new, old in zip(changed, inputs, strict=True)) else None
+
+
+def _are_correlated(one: Any, other: Any) -> bool:
+    if 0 in one.shape or dtype_name(other) not in _SHRINKING:
+        return False
+    pair = Pair(one, other)
+    with np.errstate(all="ignore"):
+        left, right = pair.actual - pair.actual.mean(), pair.expected - pair.expected.mean()
+        return bool(abs((left * right).sum()) > _CLOSE_CORRELATION * ((left**2).sum() * (right**2).sum()) ** 0.5)
 
 
 def _hides(parameter: TensorParameter, value: Any, is_chosen: bool) -> bool:

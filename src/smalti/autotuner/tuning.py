@@ -32,7 +32,7 @@ from smalti.runtime.devices import CPU, Device, current_device, devices
 from smalti.runtime.plan import TensorParameter
 
 _MISSING = object()
-_VARIED_IGNORED = "varied inputs ignored"  # a part of the cache's entry, present if no candidate passed on those
+_IGNORED = "ignored checks"  # a part of the cache's entry: the occasions of those that no candidate passed
 
 
 def arguments_of(config: Config) -> Config:
@@ -85,10 +85,10 @@ class Tuning:
             outcome = Outcome(winner.config, winner.latency or 0.0, ref_latency, candidates)
             assert winner.kernel
             parts = {"record": records.encode(outcome, self.configs, self._evidence(winner.kernel, inputs, device))}
-            return parts | ({_VARIED_IGNORED: b""} if searcher.checker.ignores_varied_inputs() else {})
+            return parts | ({_IGNORED: "\n".join(ignored).encode()} if (ignored := searcher.checker.ignored()) else {})
 
         @functools.cache
-        def holds(record: bytes, ignores_varied: bool) -> bool:
+        def holds(record: bytes, ignored: bytes) -> bool:
             try:
                 outcome, evidence = records.decode(record, self.configs)
                 with warnings.catch_warnings(action="ignore", category=PerformanceWarning):
@@ -96,10 +96,11 @@ class Tuning:
                     winner = Candidate(outcome.config, kernel=kernel, code=kernel.code(device))
             except Exception:  # a damaged record, or a config that no longer builds, which the search reports
                 return False
-            return evidence == self._evidence(kernel, inputs, device) and self._passes(winner, inputs, ignores_varied)
+            skipped = ignored.decode(errors="replace").splitlines()
+            return evidence == self._evidence(kernel, inputs, device) and self._passes(winner, inputs, skipped)
 
         def is_fresh(parts: Mapping[str, bytes]) -> bool:
-            return holds(parts.get("record", b""), _VARIED_IGNORED in parts)
+            return holds(parts.get("record", b""), parts.get(_IGNORED, b""))
 
         return records.decode(toolchain.cached(self._key(device), search, is_fresh)["record"], self.configs)[0]
 
@@ -112,17 +113,17 @@ class Tuning:
             parts.append(digest(inputs.for_kernel(winner)) if inputs.are_supplied else "")
         return digest(parts)
 
-    def _passes(self, winner: Candidate, inputs: Inputs, ignores_varied: bool) -> bool:
+    def _passes(self, winner: Candidate, inputs: Inputs, skipped: Sequence[str]) -> bool:
         """Check a recalled winner again. No key could cover all that a reference or a manual check may read."""
         if not (self.settings.ref_prog or self.settings.manual_check_prog):
             return True
-        checker = Checker(inputs, self.settings, run_here, folder="")
+        checker = Checker(inputs, self.settings, run_here, "", skipped)
         checker.expect(filter(None, [winner.kernel]))
         try:
             checker.check(winner)
         except TrialFailed:
             return False
-        return ignores_varied or not checker.ignores_varied_inputs()
+        return not checker.ignored()
 
     def _switches(self) -> list[str]:
         """The keys of the schedule switches to search."""

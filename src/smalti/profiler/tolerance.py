@@ -19,17 +19,23 @@ _ATOL_PER_SIZE = 0.04
 _GIVEN_ATOL_PER_SIZE = 0.25
 _NEAR_MISS = 0.05  # of the largest value nearby
 _SHORTEST_ROW = 16  # fewer values give no reliable size
+_FEWEST_WRONG_IN_A_LINE = 12  # cancellation may make fewer wrong by chance
 _SAMPLES = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
 class Tolerance:
-    """None stands for a default that depends on the result. docs/tuning.md has the rules."""
+    """None stands for a default that depends on the result. docs/tuning.md has the rules.
+
+    With `by_line`, it asks instead that each row and column be right at its own size, however small, zero included.
+    A right kernel may fail that where a whole line cancels, as the first query's gradient does in causal attention.
+    """
 
     rtol: float | None = None
     atol: float | None = None
     max_mismatched_ratio: float | None = None
     inputs_are_whole: bool = False
+    by_line: bool = False
 
     def __post_init__(self) -> None:
         if not all(value is None or value >= 0 for value in (self.rtol, self.atol, self.max_mismatched_ratio)):
@@ -54,9 +60,10 @@ class Tolerance:
         with np.errstate(all="ignore"):
             if "float" not in dtype and "complex" not in dtype:
                 return self._integer_mismatch(pair)
-            if (how := self._float_mismatch(pair, dtype, None)) and (other := perturbed()) is not None:
+            compare = self._line_mismatch if self.by_line else self._float_mismatch
+            if (how := compare(pair, dtype, None)) and (other := perturbed()) is not None:
                 if not shape_mismatch(actual, other):
-                    how = self._float_mismatch(pair, dtype, abs(Pair(actual, other).expected - pair.expected))
+                    how = compare(pair, dtype, abs(Pair(actual, other).expected - pair.expected))
         return how
 
     def _integer_mismatch(self, pair: Pair) -> str:
@@ -81,12 +88,25 @@ class Tolerance:
             sensitivity = _rows(sensitivity, pair.shape)
             is_noise = xp.amax(sensitivity, 1)[:, None] > peak / 4
             absolute = xp.where(is_noise, atol, absolute + 4 * sensitivity)
-        underflow = max(float(facts.smallest_subnormal), float(np.finfo(np.float32).tiny) if facts.bits <= 32 else 0)
-        limit = absolute.clip(min=underflow).clip(max=atol) + rtol * magnitude
+        limit = absolute.clip(min=_underflow(facts)).clip(max=atol) + rtol * magnitude
         largest = xp.maximum(xp.minimum(peak, 10 * size), xp.exp(xp.log(size).mean()))
         near = limit + max(_NEAR_MISS, float(facts.eps)) * xp.where(xp.isfinite(largest), largest, 0)
         text = f"rtol={rtol}, and atol={atol} cut to the size of the results"
         return self._beyond(pair, limit.reshape(-1), near.reshape(-1), text)
+
+    def _line_mismatch(self, pair: Pair, dtype: str, sensitivity: Any) -> str:
+        """A line is wrong if most of its elements are, of those that are not zero on both sides."""
+        facts, atol = float_facts(dtype), self.atol or 0
+        share = max(_NEAR_MISS, 2 * float(facts.eps), self.rtol or 0)
+        limit = share * abs(pair.expected) + max(_underflow(facts), atol if atol > _DEFAULT else 0)
+        limit = limit if sensitivity is None else limit + 4 * sensitivity
+        wrong = (abs(pair.actual - pair.expected) > limit).reshape(pair.shape)
+        counted = (((pair.actual != 0) | (pair.expected != 0)) & (abs(pair.expected) < np.inf)).reshape(pair.shape)
+        for axis in range(len(pair.shape)):
+            count = wrong.sum(axis)
+            if lines := int(((count >= _FEWEST_WRONG_IN_A_LINE) & (2 * count > counted.sum(axis))).sum()):
+                return f"in {lines} of the lines along axis {axis}, most elements are off by more than {share:.0%}"
+        return ""
 
     def _beyond(self, pair: Pair, limit: Any, near: Any, text: str) -> str:
         """By default a few elements may miss `limit`, but none may miss `near`."""
@@ -96,6 +116,10 @@ class Tolerance:
             return how
         how = pair.mismatch(near, "rounding explains", 0)
         return how and f"{how}. If ties may fall either way, give max_mismatched_ratio"
+
+
+def _underflow(facts: Any) -> float:
+    return max(float(facts.smallest_subnormal), float(np.finfo(np.float32).tiny) if facts.bits <= 32 else 0)
 
 
 def _rows(flat: Any, shape: tuple[int, ...]) -> Any:
