@@ -7,6 +7,7 @@ function that it has reached. It does not enter the objects and functions of lib
 import argparse
 import array
 import collections
+import contextlib
 import dis
 import functools
 import pickle
@@ -186,9 +187,14 @@ def _is_generator(thing: Any) -> bool:
     return issubclass(type(thing), _GENERATORS) or _is_torch(thing, "Generator")
 
 
-def _contents(tensor: Any) -> object:
-    """Of a tensor on the host. Reading any other would wait for its device."""
-    return _summary(tensor.contiguous().flatten().view(sys.modules["torch"].uint8).numpy()) if tensor.is_cpu else None
+def _tensor_summary(tensor: Any) -> object:
+    """Its count of changes. One made in inference mode has none, so it is read, if it is plain and on the host."""
+    torch = sys.modules["torch"]
+    with contextlib.suppress(RuntimeError):
+        return tensor._version
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
+        return None
+    return _summary(tensor.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8).numpy())
 
 
 def _summary(thing: Any) -> object:
@@ -205,8 +211,8 @@ def _summary(thing: Any) -> object:
         return _summary(thing.default_generator) if thing.__name__ == "torch" else pickle.dumps(np.random.get_state())
     if _is_torch(thing, "Generator"):
         return _summary(thing.get_state().numpy())
-    if _is_torch(thing, "Tensor"):  # one made in inference mode does not count its changes
-        return _contents(thing) if thing.is_inference() else thing._version
+    if _is_torch(thing, "Tensor"):
+        return _tensor_summary(thing)
     return pickle.dumps(thing) if _is_generator(thing) else hash(np.asarray(thing).tobytes())
 
 
