@@ -170,7 +170,7 @@ def test_a_scatter_by_a_permutation_gives_the_bits_of_plain_stores(target):
 def test_colliding_updates_in_other_spellings(target):
     @T.prim_func
     def program(
-        x: T.Tensor(256, "int32"), out: T.Tensor((3, 16), "int32"), halves: T.Tensor(16, "bfloat16"), sums: T.Tensor(16)
+        x: T.Tensor(256, "int32"), out: T.Tensor((4, 16), "int32"), halves: T.Tensor(16, "bfloat16"), sums: T.Tensor(16)
     ):
         with T.Kernel(1):
             T.clear(out)
@@ -181,6 +181,7 @@ def test_colliding_updates_in_other_spellings(target):
                 out[1, i // 16] = T.if_then_else(x[i] > 50, out[1, i // 16] + x[i], out[1, i // 16])
                 halves[i // 16] += T.float32(x[i] % 4)
                 sums[i // 16] = T.fma(T.float32(x[i]), T.float32(x[i]), sums[i // 16])
+                out[3, i // 16] += x[i] * 0.5
                 old = out[2, i // 16]
                 if x[i] > 50:
                     out[2, i // 16] = old + x[i]
@@ -190,7 +191,8 @@ def test_colliding_updates_in_other_spellings(target):
     x = SOURCE.reshape(16, 16)
     out, halves, sums = target.run(program, SOURCE)
     assert_equal(sums, (x * x).sum(1))
-    assert_equal(out, [np.maximum(x, 100 - x).max(1), (x * (x > 50)).sum(1), np.where(x > 50, x, -x).sum(1)])
+    assert_equal(out[3], (x // 2).sum(1))
+    assert_equal(out[:3], [np.maximum(x, 100 - x).max(1), (x * (x > 50)).sum(1), np.where(x > 50, x, -x).sum(1)])
     assert_equal(halves, (x % 4).sum(1))
 
 

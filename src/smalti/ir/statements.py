@@ -146,8 +146,8 @@ class Store(Statement):
 class Atomic(Statement):
     """Update one global or shared element atomically; `result` gets what it held (0 outside a global tensor).
 
-    "load" ignores `value`; "cas" stores it only if the element equals `expected`. An "add" of a wider float than the
-    element's is made in that type, and rounded once.
+    "load" ignores `value`; "cas" stores it only if the element equals `expected`. An "add" of a float of another
+    type than the element's is made in that type, and rounded once.
     """
 
     operation: Literal["add", "min", "max", "and", "or", "xor", "exchange", "cas", "load", "store"]
@@ -165,7 +165,7 @@ class Atomic(Statement):
 
     @property
     def is_wide(self) -> bool:
-        return self.operation == "add" and self.value.dtype.is_float and self.value.dtype.bits > self.buffer.dtype.bits
+        return self.operation == "add" and self.value.dtype.is_float and self.value.dtype is not self.buffer.dtype
 
     def effects(self) -> Effects:
         element = (Region.at(self.buffer, *self.indices),)

@@ -89,7 +89,7 @@ def _atomics(store: ir.Store, named: dict[Expr, _Update]) -> Body | None:
         if not is_scatter or len(update.operands) > 1:
             return None
     operands, dtype = update.operands, store.buffer.dtype
-    if not (dtype.is_float and update.operation == "add"):
+    if update.operation != "add" or not all(each.dtype.is_float for each in operands):
         operands = tuple(values.cast(each, dtype) for each in operands)
     return tuple(ir.Atomic(update.operation, store.buffer, store.indices, each, span=store.span) for each in operands)
 
@@ -104,6 +104,9 @@ def _update(value: Expr, old: ir.Load, named: dict[Expr, _Update]) -> _Update | 
     name = operation_of(value)
     if name == "cast":
         inner = _update(value.operands[0], old, named)
+        if inner and old.dtype.is_integer and value.dtype.is_float != value.operands[0].dtype.is_float:
+            is_one_sum = inner.operation == "add" and len(inner.operands) == 1 and value.dtype is old.dtype
+            return inner if is_one_sum or (value.dtype.is_float and not inner.operands) else None
         is_alike = value.dtype.is_float == old.dtype.is_float == value.operands[0].dtype.is_float
         return inner if is_alike and (value.dtype is old.dtype or _holds(value.dtype, old.dtype)) else None
     if name == "fma" and value.dtype.bits <= 32:
@@ -134,6 +137,8 @@ def _combined(
         inner = _update(own, old, named)
         if inner is None or inner.operation not in ("", operation):
             continue
+        if old.dtype.is_integer and any(each.dtype.is_float for each in inner.operands):
+            return None
         operands, dtype = (*inner.operands, operand), old.dtype
         if dtype.is_float and inner.operands and operation == "add" and operand.dtype is not dtype:
             last = values.cast(inner.operands[-1], operand.dtype)  # each atomic would round to the element's type
