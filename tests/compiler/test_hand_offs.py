@@ -209,3 +209,24 @@ def test_a_tensor_that_is_made_from_a_pointer_may_be_any_other():
     body = smalti.lower(program, target="cuda/sm_80").kernel_source.partition("program_kernel")[2]
     assert "sm_sync_block()" in body
     assert "__restrict__ same" not in body
+
+
+@on(HOPPER, GPU)
+def test_the_producer_is_sent_a_condition_only_when_its_tile_has_landed(target):
+    tiles = T.Tensor((4, 16, 64), "int32")
+
+    @T.prim_func
+    def program(first: tiles, second: tiles, out: tiles):
+        with T.Kernel(1, threads=128):
+            deciding, chosen = T.alloc_shared((16, 64), "int32"), T.alloc_shared((16, 64), "int32")
+            for step in T.serial(4):
+                T.copy(first[step, :, :], deciding)
+                if deciding[3, 5] > 0:
+                    T.copy(second[step, :, :], chosen)
+                    for i, j in T.Parallel(16, 64):
+                        out[step, i, j] = chosen[15 - i, j]
+
+    first, second = integers((4, 16, 64), "int32"), integers((4, 16, 64), "int32", seed=1)
+    first[:, 3, 5] = 1, 0, 0, 1
+    target.run(program, first, second, out := zeros(4, 16, 64), pass_configs={"smalti.producer": True})
+    assert_equal(out, second[:, ::-1] * first[:, 3:4, 5:6])

@@ -20,7 +20,8 @@ from smalti.ir.dtypes import INT32
 
 _TEXTS = {
     "relu": "max.s32.relu $y, $a, $a;",
-    "xor_32": "lop3.b32 $y, $a, $b, 0, 0x3c;",  # ptxas would see through a plain xor with zero
+    # With its bytes reversed: ptxas sees through a plain xor with zero, and crashes on some lop3 with a constant.
+    "xor_32": "{{ .reg .b32 t; xor.b32 t, $a, $b; prmt.b32 $y, t, t, 0x0123; }}",
     "xor_64": "xor.b64 $y, $a, $b;",
     "wide": "mov.b{0} $y, $a;",  # so that LLVM does not redo a sum in 16 bits, and find a minus in it
     "subtract": "{{ .reg .b{0} t; not.b{0} t, $b; add.s{0} t, t, 1; add.s{0} $y, $a, t; }}",

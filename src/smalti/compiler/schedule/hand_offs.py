@@ -113,7 +113,9 @@ class HandOffPlanner:
                     body = (*sending, *walk.located([leaving], step.span), *new.body)
                     edits.instead[step] = replace(new, condition=ir.TRUE, body=body)
                 else:
-                    edits.before[step][:0] = sending
+                    waits = [at for at, op in enumerate(edits.before[step]) if isinstance(op, ir.ConsumerWait)]
+                    position = max(waits, default=-1) + 1  # what is sent may be read from a loaded tile
+                    edits.before[step][position:position] = sending
                     edits.instead[step] = _with_expressions(new, received)
         return layouts
 
