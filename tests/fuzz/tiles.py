@@ -105,7 +105,7 @@ def view(w):
 
 def parallel(w, shape, partial=0):
     """The header of a parallel loop, and its points. For `partial` percent, one extent is cut short at run time."""
-    points = list(zip("ijk", shape, strict=False))
+    points = list(zip("ijklm", shape, strict=False))
     order = points[::-1] if w.chance(5) else list(points)
     if w.chance(partial):
         name, size = order[dim := w.between(0, len(order) - 1)]
