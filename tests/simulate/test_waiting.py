@@ -58,9 +58,8 @@ def test_the_wrong_parity():
 
 
 def test_half_a_warp_at_a_barrier():
-    lowered = program(
-        [], _made(1), when(values.less(THREAD, 16), here(ir.Barrier())), ir.MbarrierWait(READY, lift(0))
-    )  # here
+    barrier = here(ir.Barrier())  # here
+    lowered = program([], _made(1), when(values.less(THREAD, 16), barrier), ir.MbarrierWait(READY, lift(0)))
     assert "threads 0-15" in fault_of("deadlock", lowered).problem
 
 

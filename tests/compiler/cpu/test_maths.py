@@ -89,7 +89,9 @@ def test_narrow_floats_widen_exactly_and_round_once(name):
 
 @pytest.mark.parametrize("name", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
 def test_floats_saturate_as_integers(name):
-    limits = np.iinfo(name)
+    """Into 8 bits they saturate at 32 and then wrap, as in TileLang."""
+    limits = np.iinfo(name.replace("8", "32"))
     values = np.array([-1e30, -300.5, -1.9, -0.9, 0.9, 100.7, 300.5, 2.0**31, 2.0**32, 2.0**63, 1e30] * 9, np.float32)
-    expected = [min(max(int(value), limits.min), limits.max) for value in values]
+    saturated = [min(max(int(value), limits.min), limits.max) for value in values]
+    expected = np.array(saturated, limits.dtype).astype(name).tolist()
     assert mapped(lambda x: x, np.append(values, np.float32("nan")), name).tolist() == [*expected, 0]
