@@ -105,6 +105,11 @@ def loads(roots: Iterable[Expr]) -> list[Load]:
     return [node for node in nodes(roots, only_loading=True) if isinstance(node, Load)]
 
 
+def operation_of(node: Expr) -> str:
+    """The name of an operation or of an atom's kind; nothing for any other node."""
+    return node.name if isinstance(node, Op) else node.kind if isinstance(node, Atom) else ""
+
+
 def certain_loads(roots: Iterable[Expr]) -> list[Load]:
     """The loads that no condition can skip."""
     seen: dict[Expr, None] = {}

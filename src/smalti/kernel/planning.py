@@ -114,7 +114,7 @@ def _formula(node: ir.Expr, program: ir.Program) -> Formula:
             terms: list[Formula] = [_scaled(_formula(term, program), weight) for term, weight in node.terms]
             return combine("+", terms[1:] + [node.offset] * bool(node.offset), terms[0])
         if isinstance(node, ir.Atom | ir.Op):
-            name = node.kind if isinstance(node, ir.Atom) else node.name
+            name = walk.operation_of(node)
             if (
                 result := _operation(name, [_formula(operand, program) for operand in node.operands], node)
             ) is not None:

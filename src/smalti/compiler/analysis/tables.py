@@ -50,7 +50,7 @@ def evaluate(expression: Expr, known: Mapping[Var, Any]) -> Any:
             result = sum(value * weight for value, (_, weight) in zip(operands, node.terms, strict=True)) + node.offset
         else:
             assert isinstance(node, Atom | Op)
-            name = node.kind if isinstance(node, Atom) else node.name
+            name = walk.operation_of(node)
             with np.errstate(divide="ignore"):
                 result = operands[0] if name == "cast" else _FUNCTIONS.get(name, np.logical_not)(*operands)
         results[node] = result

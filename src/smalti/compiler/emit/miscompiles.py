@@ -62,7 +62,7 @@ class Detours:
     def of(self, node: ir.Expr) -> Detour | None:
         if isinstance(node, ir.Sum):
             return self._of_sum(node)
-        if not (name := _name(node)) or not node.operands[-1].dtype.is_integer or self._folds(node):
+        if not (name := walk.operation_of(node)) or not node.operands[-1].dtype.is_integer or self._folds(node):
             return None
         first, last = node.operands[0], node.operands[-1]
         has_zero = 0 in map(index.constant, node.operands)
@@ -102,12 +102,14 @@ class Detours:
             return False
         if isinstance(node, ir.Load):
             return node.buffer.root in self._extremes
-        is_choice = _name(node) in ("min", "max") or (_name(node) == "select" and _may_order(node.operands[0]))
+        is_choice = walk.operation_of(node) in ("min", "max") or (
+            walk.operation_of(node) == "select" and _may_order(node.operands[0])
+        )
         return is_choice or node in self._extremes or any(map(self._may_be_extreme, node.operands))
 
 
 def _is_sum(node: ir.Expr) -> bool:
-    return isinstance(node, ir.Sum) or _name(node) in ("add", "sub", "mul")
+    return isinstance(node, ir.Sum) or walk.operation_of(node) in ("add", "sub", "mul")
 
 
 def _is_integer_variable(buffer: ir.Buffer) -> bool:
@@ -115,7 +117,9 @@ def _is_integer_variable(buffer: ir.Buffer) -> bool:
 
 
 def _may_order(condition: ir.Expr) -> bool:
-    return _name(condition) not in ("eq", "ne") and (_name(condition) != "not" or _may_order(condition.operands[0]))
+    return walk.operation_of(condition) not in ("eq", "ne") and (
+        walk.operation_of(condition) != "not" or _may_order(condition.operands[0])
+    )
 
 
 def _sources(node: ir.Expr) -> set[ir.Expr | ir.Buffer]:
@@ -132,10 +136,6 @@ def _chosen_by_branches(body: ir.Body, stores: list[ir.Store]) -> Iterator[ir.Bu
         for each in (*branch.body, *branch.otherwise) if _may_order(branch.condition) else ():
             if isinstance(each, ir.Store) and (sources := held.get(each.buffer.root)):
                 yield from [each.buffer.root] if is_named or sources & _sources(branch.condition) else []
-
-
-def _name(node: ir.Expr) -> str:
-    return node.name if isinstance(node, ir.Op) else node.kind if isinstance(node, ir.Atom) else ""
 
 
 def _signed(node: ir.Expr) -> int | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from smalti import ir
 from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.steps import StepAccess, element_tables, meet, tells_the_step, written_buffers
-from smalti.compiler.prepare.updates import operation_of, with_atomics
+from smalti.compiler.prepare.updates import with_atomics
 from smalti.errors import CompileError
 from smalti.ir import Body, Expr, Statement, Var, index, values, walk
 
@@ -91,8 +91,8 @@ def _refuse_collisions(loop: ir.Parallel) -> None:
                 checked.append(access._replace(conditions=(*certain, *inside)))
         found = list(zip(checked, element_tables(loop, checked, exactly=True) or (), strict=False))
         for reader, read in ((access, table) for access, table in found if not access.writes):
-            writers = ((access, table) for access, table in found if access.writes and meet(table, read))
-            if any(_spoils(writer, reader, loop) for writer, _ in writers):
+            writers = (access for access, table in found if access.writes and meet(table, read))
+            if any(_spoils(writer, reader, loop) for writer in writers):
                 raise CompileError(
                     f"a step of this T.Parallel reads an element of {root.name} that another step writes",
                     reader.statement.span,
@@ -107,7 +107,8 @@ def _spoils(writer: StepAccess, reader: StepAccess, loop: ir.Parallel) -> bool:
     store = writer.statement
     assert isinstance(store, ir.Store)
     is_extreme = (
-        operation_of(store.value) in ("min", "max") and ir.Load(store.buffer, store.indices) in store.value.operands
+        walk.operation_of(store.value) in ("min", "max")
+        and ir.Load(store.buffer, store.indices) in store.value.operands
     )
     is_chosen = any(_tests_element(each, writer) for each in _conditions_around(store, loop))
     return tells_the_step(reader.indices, loop) or not (is_extreme or is_chosen)

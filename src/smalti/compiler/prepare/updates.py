@@ -101,7 +101,7 @@ def _update(value: Expr, old: ir.Load, named: dict[Expr, _Update]) -> _Update | 
     if isinstance(value, ir.Sum):
         sides = [(term, value - term) for term, weight in index.linear(value)[0].items() if weight == 1]
         return _combined("add", sides, old, named)
-    name = operation_of(value)
+    name = walk.operation_of(value)
     if name == "cast":
         inner = _update(value.operands[0], old, named)
         if inner and old.dtype.is_integer and value.dtype.is_float != value.operands[0].dtype.is_float:
@@ -119,10 +119,6 @@ def _update(value: Expr, old: ir.Load, named: dict[Expr, _Update]) -> _Update | 
         first, second = value.operands
         return _combined(name, [(first, second), (second, first)], old, named)
     return None
-
-
-def operation_of(value: Expr) -> str:
-    return value.kind if isinstance(value, ir.Atom) else value.name if isinstance(value, ir.Op) else ""
 
 
 def _holds(wide: ir.dtypes.DType, narrow: ir.dtypes.DType) -> bool:
