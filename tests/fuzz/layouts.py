@@ -30,7 +30,7 @@ def running_total(w, stepping):
             w.write(f"T.reduce_{kind}({source}, {total}[{choice}, :], dim={dim - 2}, clear=False)")
         else:
             part = _fragment(w, (size,), dtype, True)
-            w.write(f"T.reduce_{kind}({source}, {part}, dim={dim})")
+            w.write(f"T.reduce_{kind}({source}, {part}, dim={dim - 2})")
             w.write(f"for i in T.Parallel({size}):", f"    {update.format(total.at(choice, 'i'), part.at('i'))}")
         if w.chance(10):
             tensors.store(w, total)
