@@ -235,6 +235,13 @@ def test_handing_data_to_another_block(send, receive, sender):
         assert_array_equal(run(lowered, flag=flag)["out"][:32], np.arange(32)[::-1])
 
 
+@pytest.mark.parametrize("sender", [0, 1])
+def test_the_block_that_acquired_a_flag_may_clear_it(sender):
+    receiving = when(values.equal(BLOCK, 1 - sender), _until(FLAG, 1, "acquire"), put(FLAG, 0, 0))
+    lowered = program([FLAG], when(values.equal(BLOCK, sender), _signal("release")), receiving, threads=1, blocks=2)
+    assert run(lowered, flag=np.zeros(1, np.int32))["flag"][0] == 0
+
+
 def test_blocks_that_take_turns_see_all_earlier_turns():
     """Each hears only from the one before it."""
     step = (
@@ -249,7 +256,7 @@ def test_blocks_that_take_turns_see_all_earlier_turns():
     assert_array_equal(arrays["out"][:12], [sum(range(12 - thread)) for thread in range(12)])
 
 
-def test_the_last_block_to_finish_may_read_all_parts():
+def test_the_last_block_to_finish_may_read_all_parts_and_reset_the_counter():
     ticket = ir.Var("ticket", dtypes.INT32)
     lowered = program(
         [DATA, OUT, FLAG],
@@ -257,6 +264,7 @@ def test_the_last_block_to_finish_may_read_all_parts():
         ir.Fence("device"),
         ir.Atomic("add", FLAG, (lift(0),), lift(1), ticket),
         when(values.equal(ticket, 19), ir.Fence("device"), repeat(20, lambda i: put(OUT, i, get(DATA, i)), "serial")),
+        when(values.equal(ticket, 19), put(FLAG, 0, 0)),
         threads=1,
         blocks=20,
     )

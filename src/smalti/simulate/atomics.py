@@ -73,22 +73,28 @@ def _account(
     return found
 
 
-def _pass_messages(statement: ir.Atomic, group: ConvergentGroup, memory: Memory, offsets: Array) -> None:
-    handoff, first = group.block.cluster.handoff, group.block.first
-    operation, order = statement.operation, statement.order
-    audiences: dict[MemoryScope, int | None] = {"device": group.block.launch.rank.number}
-    if statement.scope == "system" and memory.is_common:
-        audiences["system"] = None
+def _audiences(statement: ir.Atomic, group: ConvergentGroup, memory: Memory) -> dict[MemoryScope, int | None]:
+    own: dict[MemoryScope, int | None] = {"device": group.block.launch.rank.number}
+    return {**own, "system": None} if statement.scope == "system" and memory.is_common else own
+
+
+def _receive(statement: ir.Atomic, group: ConvergentGroup, memory: Memory, offsets: Array) -> None:
+    block, acquires = group.block, statement.order in ("acquire", "acq_rel", "seq_cst")
     for part, offset in by_value(group, offsets):
-        threads = part.lanes.ids + first
-        found = {scope: memory.messages.get((offset, rank), {}) for scope, rank in audiences.items()}
-        for scope, message in found.items():
-            if message and operation != "store":
-                handoff.receive(threads, message, order in ("acquire", "acq_rel", "seq_cst"), scope)
-        for scope, rank in audiences.items() if operation != "load" else ():
-            told = handoff.message(threads, order in ("release", "acq_rel", "seq_cst"), scope)
-            if told or found[scope]:
-                memory.messages[offset, rank] = told if operation == "store" else join(found[scope], told)
+        for scope, rank in _audiences(statement, group, memory).items():
+            if message := memory.messages.get((offset, rank)):
+                block.cluster.handoff.receive(part.lanes.ids + block.first, message, acquires, scope)
+
+
+def _send(statement: ir.Atomic, group: ConvergentGroup, memory: Memory, offsets: Array) -> None:
+    """A release covers its own access too, so this comes after that is noted."""
+    block, releases = group.block, statement.order in ("release", "acq_rel", "seq_cst")
+    for part, offset in by_value(group, offsets):
+        for scope, rank in _audiences(statement, group, memory).items():
+            found = memory.messages.get((offset, rank), {})
+            told = block.cluster.handoff.message(part.lanes.ids + block.first, releases, scope)
+            if told or found:
+                memory.messages[offset, rank] = told if statement.operation == "store" else join(found, told)
 
 
 def atomic(statement: ir.Atomic, expressions: Expressions) -> Iterator[Step]:
@@ -107,10 +113,15 @@ def atomic(statement: ir.Atomic, expressions: Expressions) -> Iterator[Step]:
         values, expected = (lanes.each(numeric.cast(each, dtype)) for each in (value, comparand(group)))
         found, poison = np.empty(lanes.count, place.dtype), np.zeros(lanes.count, np.uint8)
         for part, rows, memory, offsets in place.locate(group, index(group), 1, operation != "load"):
-            if orders or memory.is_common:
-                _pass_messages(statement, part, memory, offsets)
+            passes_messages = orders or memory.is_common
+            if passes_messages and operation != "store":
+                _receive(statement, part, memory, offsets)
+            if memory.shadow and result and operation != "load":
+                memory.shadow.follow_updates(memory.shadow.cells(offsets, place.size))
             stains = None if given is None else given[rows]
             marks = _account(place, part, memory, offsets, place.size, operation, stains, statement.scope)
+            if passes_messages and operation != "load":
+                _send(statement, part, memory, offsets)
             poison[rows] = 0 if marks is None else marks
             cells = memory.raw.view(place.dtype)
             found[rows] = _apply(statement, cells, offsets // place.size, values[rows], expected[rows])

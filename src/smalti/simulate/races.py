@@ -260,6 +260,11 @@ class Shadow:
             for did in (_UPDATED, _UPDATED_NEARBY) if nearby else (_UPDATED,):
                 self._note(actor, cells, did)
 
+    def follow_updates(self, cells: Array) -> None:
+        """A ticket observes the atomic updates before it, so what is ordered after the ticket is after them too."""
+        if self._ranks == 1 and _UPDATED in self._others:
+            self._others[_UPDATED][cells] = 0
+
     def write(self, actor: Actor, cells: Array, changed: Array) -> Array | None:
         """A write, which is harmless in the cells that it leaves as they are.
 
