@@ -62,6 +62,12 @@ def test_a_text_that_was_never_seen_is_not_mistaken_for_the_source(tmp_path):
         names["other"](1)
 
 
+def test_a_macro_inside_a_program_of_a_new_file(tmp_path):
+    inner = "@T.macro\n        def doubled(x):\n            return T.float32(x) * 3\n        with T.Kernel(1):"
+    (path := tmp_path / "kernels.py").write_text(MODULE.replace("    with T.Kernel(1):", f"    {inner}", 1))
+    assert results(runpy.run_path(str(path))) == [18, 12, 12]
+
+
 def getter(prelude, **keywords):
     @smalti.jit(target="cpu", **keywords)
     def get():

@@ -68,6 +68,7 @@ def twin(function: FunctionType) -> Callable[[object], Callable[..., Any]]:
     """What makes the rewritten function for a scope. That shares the closure, and takes all arguments by position."""
     with _lock:
         code = _find(function).rewritten(function.__code__)
+        _keep(code, _text(function))  # the functions that it defines may be compiled otherwise than in their file
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
     def make(scope: object) -> Callable[..., Any]:
@@ -115,10 +116,15 @@ def _text(function: FunctionType) -> str:
         versions = [text for text in versions if code in _compiled(text, code.co_filename, code.co_flags & _POSTPONED)]
     if not versions:
         raise _moved(function)
-    for inner in _within(code):
-        if _texts.setdefault(id(inner), versions[0]) is versions[0]:
-            weakref.finalize(inner, _texts.pop, id(inner), None)
+    _keep(code, versions[0])
     return versions[0]
+
+
+def _keep(code: CodeType, text: str) -> None:
+    for inner in _within(code):
+        if id(inner) not in _texts:
+            _texts[id(inner)] = text
+            weakref.finalize(inner, _texts.pop, id(inner), None)
 
 
 def _within(code: CodeType) -> Iterator[CodeType]:
