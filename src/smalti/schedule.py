@@ -22,6 +22,7 @@ SWITCHES = {
     "persistence": "have each block loop over tiles",
     "cluster_split": "share the steps of each tile among the blocks of a cluster",
     "tile_counter": "have such blocks take their tiles from a counter",
+    "next_tile": "have such blocks load the next tile's first operands into a second slot",
     "turns": "have warpgroups take turns at the tensor cores",
     "pairing": "compute two 16-bit floats with each instruction, where the results are the same",
     "batching": "make the global loads of several steps of a loop before the first is used",

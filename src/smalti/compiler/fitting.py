@@ -15,7 +15,7 @@ from smalti.ir import walk
 
 Pass = Callable[[ir.Kernel, Context], ir.Kernel]
 
-_FALLBACKS = ("transform", "tile_counter", "persistence", "epilogue", "tcgen05", "producer", "operands")
+_FALLBACKS = ("next_tile", "transform", "tile_counter", "persistence", "epilogue", "tcgen05", "producer", "operands")
 """What to do without, one more each time, while shared memory does not suffice. After those, a stage goes."""
 
 _LAST_RESORTS = (hold_tiles, hold_operands)

@@ -50,6 +50,7 @@ from smalti.compiler.schedule.expander.mbarriers import lower_channels
 from smalti.compiler.schedule.expander.roles import split_roles
 from smalti.compiler.schedule.late_reduction import reduce_late
 from smalti.compiler.schedule.loads import limit_stages
+from smalti.compiler.schedule.next_tile import load_next_tile
 from smalti.compiler.schedule.prefetch import prefetch
 from smalti.compiler.schedule.producer import add_producer
 from smalti.compiler.schedule.products import add_products_role
@@ -104,6 +105,7 @@ PASSES: tuple[Pass, ...] = (
     rotate,
     defer_waits,
     schedule_tiles,
+    load_next_tile,
     split_roles,
     expand_loops,
     sink_waits,
