@@ -68,7 +68,7 @@ def changes_of(path):
     return {f"{each.__name__}_of_{path}": each for each in (hook, own_forward, subclass)}
 
 
-for path in "mlp.gate_proj", "mlp.act_fn", "mlp", "input_layernorm", "self_attn":
+for path in "mlp.gate_proj", "mlp.act_fn", "mlp", "input_layernorm", "self_attn", "self_attn.v_proj":
     CHANGES |= changes_of(path)
 
 

@@ -60,8 +60,10 @@ def test_jax_gets_the_same_results_and_gradients_as_torch(place):
         assert distance <= 0.01 * expected.float().norm()
 
 
-def test_jax_differentiates_groups_and_the_fused_loss_as_torch_does(place):
+def test_jax_differentiates_groups_and_the_fusions_as_torch_does(place):
     def loss(x, experts, weight, offs, labels):
+        normal, x = ops.add_rms_norm(x, None, weight[0])
+        x = x + sum(ops.qkv_matmul(normal, weight[:64], *experts))
         return ops.linear_cross_entropy(ops.grouped_matmul(x, experts, offs=offs), weight, labels)
 
     leaves = [place.random(*shape).div(4).requires_grad_() for shape in ((9, 64), (2, 64, 64), (264, 64))]
@@ -193,6 +195,7 @@ MISTAKES = {
     "batch axes must broadcast": lambda: ops.matmul(ones(2, 1, 1), ones(3, 1, 1)),
     "activation is one of relu": lambda: ops.matmul(ones(1, 1), ones(1, 1), activation="tanh"),
     "both weights": lambda: ops.gated_matmul(ones(2, 8), ones(4, 8), ones(5, 8)),
+    "each weight": lambda: ops.qkv_matmul(ones(2, 8), ones(4, 8), ones(4, 8), ones(4, 7)),
     "a scale covers": lambda: ops.scaled_matmul(*ones(2, 4, 4).to(torch.float8_e4m3fn), *ones(2, 2, 2).float()),
     "an offset for each group": lambda: ops.grouped_matmul(ones(4, 4), ones(2, 4, 4), offs=ones(3, dtype=NUMBER)),
     r"must be, \[3\]": lambda: ops.rms_norm(ones(2, 3), 3, ones(4)),

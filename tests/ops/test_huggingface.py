@@ -113,6 +113,7 @@ def test_every_part_is_replaced_and_other_models_stay_stock(place, kind, monkeyp
 
     for name in "matmul", "gated_matmul", "rms_norm", "add_rms_norm", "rotary", "attention", "cross_entropy":
         monkeypatch.setattr(ops, name, partial(counted, name, getattr(ops, name)))
+    monkeypatch.setattr(ops, "qkv_matmul", partial(counted, "qkv_matmul", ops.qkv_matmul))
     stock, given = small_model(place, kind), tokens(place, 1, 9)
     ours = copy.deepcopy(ops.accelerate(ops.accelerate(copy.deepcopy(stock))))
     assert ours.state_dict().keys() == stock.state_dict().keys()
@@ -131,6 +132,9 @@ def test_every_part_is_replaced_and_other_models_stay_stock(place, kind, monkeyp
         "cross_entropy": 1,
     }
     torch.testing.assert_close(found.hidden_states, expected.hidden_states, atol=0.1, rtol=0.02)
+    calls.clear()
+    ours(given)
+    assert (calls["qkv_matmul"], calls["add_rms_norm"]) == (0 if kind == "qwen2" else 2, 4)  # Qwen2's have biases
 
 
 def test_a_saved_model_loads_as_a_stock_one(tmp_path):

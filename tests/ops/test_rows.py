@@ -42,6 +42,15 @@ def test_a_residual_addition_with_its_norm(place):
         place.compare(lambda *x: torch.cat(ops.add_rms_norm(*x, 1e-5)), lambda *x: torch.cat(stock(*x)), *inputs)
 
 
+def test_a_norm_with_no_residual_passes_its_input_on(place):
+    inputs = place.random(5, 576), place.random(576)
+    place.compare(
+        lambda x, gain: torch.cat(ops.add_rms_norm(x, None, gain, 1e-5)),
+        lambda x, gain: torch.cat([functional.rms_norm(x, (576,), gain, 1e-5), x]),
+        *inputs,
+    )
+
+
 def test_the_gradients_of_both_terms_accumulate_apart(place):
     terms = [place.random(2, 3, 576).requires_grad_() for _ in range(2)]
     for _ in range(2):

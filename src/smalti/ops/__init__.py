@@ -9,7 +9,8 @@ from smalti.ops.decoding import decode_attention
 from smalti.ops.experts import mixture_of_experts, route
 from smalti.ops.grouped import grouped_matmul
 from smalti.ops.logits import linear_cross_entropy
-from smalti.ops.products import gated_matmul, matmul
+from smalti.ops.products import matmul
+from smalti.ops.projections import gated_matmul, qkv_matmul
 from smalti.ops.quantization import QuantizedWeight, dequantize, quantize, quantized_matmul
 from smalti.ops.rows import add_rms_norm, cross_entropy, layer_norm, rms_norm, softmax, swiglu
 from smalti.ops.sampling import sample
@@ -34,6 +35,7 @@ __all__ = [
     "linear_cross_entropy",
     "matmul",
     "mixture_of_experts",
+    "qkv_matmul",
     "quantize",
     "quantized_matmul",
     "rms_norm",

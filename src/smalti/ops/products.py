@@ -120,37 +120,3 @@ def _backward(
 
 
 _MATMUL = Differentiable("matmul", _forward, lambda given, made: (*given[:2], *made[1:]), _backward)
-
-
-@operation
-def gated_matmul(input: Array, gate_weight: Array, up_weight: Array) -> Array:
-    """swiglu(input @ gate_weight.T, input @ up_weight.T), in one kernel."""
-    input, gate_weight, up_weight = autocast.narrowed(input, gate_weight, up_weight)
-    named = {"input": input, "gate_weight": gate_weight, "up_weight": up_weight}
-    checked("gated_matmul", FLOATS, **named)
-    shape = tuple(gate_weight.shape)
-    if len(shape) != 2 or tuple(up_weight.shape) != shape or tuple(input.shape[-1:]) != shape[1:]:
-        raise mismatch("gated_matmul", "input must be [..., k], and both weights [n, k]", **named)
-    rows = dense(input.reshape(math.prod(input.shape[:-1]), shape[1]))
-    out = _GATED_MATMUL((), rows, dense(gate_weight), dense(up_weight))
-    return out.reshape((*input.shape[:-1], shape[0]))
-
-
-def _gated_forward(settings: Settings, training: bool, rows: Array, gates: Array, ups: Array) -> Arrays:
-    multiples = multiple(gates.shape[0]), multiple(gates.shape[1])
-    form = arrays.dtype_name(rows.dtype), arrays.chip(rows, "blackwell"), arrays.precision(rows), multiples
-    out, gate, up = products.gated_product(*form, training)(rows, gates, ups)
-    return out, gate, up
-
-
-def _gated_backward(settings: Settings, needed: Sequence[bool], gradient: Array, *kept: Array) -> Arrays:
-    rows, gates, ups, gate, up = kept
-    of_gate, of_up = gated_backward("silu", gradient, gate, up)
-    linear = False, True, None
-    by_gate, of_gates, _ = _backward(linear, (needed[0], needed[1], False), of_gate[None], rows[None], gates[None])
-    _, of_ups, _ = _backward(linear, (False, needed[2], False), of_up[None], rows[None], ups[None])
-    of_rows = multiply(of_up[None], False, ups[None], False, addend=by_gate) if needed[0] else None
-    return tuple([None if each is None else each[0] for each in (of_rows, of_gates, of_ups)])
-
-
-_GATED_MATMUL = Differentiable("gated_matmul", _gated_forward, lambda given, made: (*given, *made[1:]), _gated_backward)

@@ -23,9 +23,12 @@ def rms_norm(
 
 @operation
 def add_rms_norm(input: Array, residual: Array, weight: Array = None, eps: float | None = None) -> tuple[Array, Array]:
-    """The RMS norm of input + residual over the last axis, and that sum. Autocast changes no dtype here."""
-    checked("add_rms_norm", FLOATS, input=input, residual=residual)
-    if not input.ndim or tuple(input.shape) != tuple(residual.shape):
+    """The RMS norm of input + residual over the last axis, and that sum. Autocast changes no dtype here.
+
+    If `residual` is None the sum is input, and the kernel of the backward pass adds the gradient that reaches it.
+    """
+    checked("add_rms_norm", FLOATS, "residual", input=input, residual=residual)
+    if not input.ndim or (residual is not None and tuple(input.shape) != tuple(residual.shape)):
         raise mismatch("add_rms_norm", "input and residual must have one shape", input=input, residual=residual)
     epsilon = _FLOAT32_EPSILON if eps is None else eps
     settings, gain, _ = _norm_arguments("add_rms_norm", input, input.shape[-1], weight, None, epsilon)
@@ -79,8 +82,9 @@ def _norm_backward(settings: Settings, needed: Sequence[bool], gradient: Array, 
 
 
 def _add_norm_forward(settings: Settings, training: bool, values: Array, residual: Array, gain: Array) -> Arrays:
-    out, summed, moments = norms.norm(*settings)(arrays.rows_of(values), arrays.rows_of(residual), gain, None)
-    return out.reshape(values.shape), summed.reshape(values.shape), moments
+    kernel = norms.norm(*settings[:-2], residual is not None, settings[-1])
+    out, summed, moments = kernel(arrays.rows_of(values), arrays.rows_of(residual), gain, None)
+    return out.reshape(values.shape), values if residual is None else summed.reshape(values.shape), moments
 
 
 def _add_norm_backward(
@@ -90,7 +94,7 @@ def _add_norm_backward(
     kernel = norms.norm_backward(*settings[:-1])
     of_values, of_gain, _ = kernel(arrays.rows_of(gradient), arrays.rows_of(passing), arrays.rows_of(summed), *kept)
     of_values = of_values.reshape(summed.shape)
-    return of_values, of_values, of_gain if needed[2] else None
+    return of_values, of_values if needed[1] else None, of_gain if needed[2] else None
 
 
 _NORM = Differentiable("norm", _norm_forward, lambda given, made: (*given[:2], made[1]), _norm_backward)

@@ -17,6 +17,7 @@ from transformers.integrations import sdpa_attention
 from transformers.utils.import_utils import is_tracing
 
 from smalti import ops
+from smalti.ops.huggingface.layers import is_bare
 from smalti.ops.huggingface.stock import (
     are_operands,
     assume,
@@ -125,7 +126,7 @@ def attention_class(stock: Any) -> type:
             if chosen is sdpa_attention.sdpa_attention_forward and sdpa.hold():
                 return _attend
             return lambda module, query, key, value, mask, **rest: chosen(
-                module, query, key, value, _built(mask), **rest
+                _itself(module), query, key, value, _built(mask), **rest
             )
 
     ours, needed = twin(stock, "forward", {"apply_rotary_pos_emb": rotate, "ALL_ATTENTION_FUNCTIONS": Registry()})
@@ -134,10 +135,36 @@ def attention_class(stock: Any) -> type:
     def forward(self: Any, *arguments: Any, **keywords: Any) -> Any:
         from_hub = getattr(self, "_kernel_funcs", {}).values()  # the rotation, which `kernelize` may have replaced
         if assumptions.hold() and all(only_runs_forward(each) for each in from_hub):
-            return ours(self, *arguments, **keywords)
+            return ours(_projected(self, keywords.get("hidden_states")), *arguments, **keywords)
         return stock.forward(self, *arguments, **{name: _built(value) for name, value in keywords.items()})
 
     return subclass(stock, assume(*needed, *rotation.bindings, *sdpa.bindings), forward=forward)
+
+
+class _Projected:
+    """Stands in for an attention module whose first three layers have been applied to `hidden` already."""
+
+    def __init__(self, module: Any, hidden: Tensor, results: tuple[Tensor, ...]) -> None:
+        self.module = module
+        self.q_proj = lambda given: results[0] if given is hidden else module.q_proj(given)
+        self.k_proj = lambda given: results[1] if given is hidden else module.k_proj(given)
+        self.v_proj = lambda given: results[2] if given is hidden else module.v_proj(given)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+
+def _projected(module: Any, hidden: Any) -> Any:
+    layers = module.q_proj, module.k_proj, module.v_proj
+    if not (torch.is_grad_enabled() and all(is_bare(each) for each in layers)):
+        return module
+    weights = [each.weight for each in layers]
+    fits = are_operands(hidden, *weights) and all(each.ndim == 2 for each in weights)
+    return _Projected(module, hidden, ops.qkv_matmul(hidden, *weights)) if fits else module
+
+
+def _itself(module: Any) -> Any:
+    return module.module if isinstance(module, _Projected) else module
 
 
 def _can_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
@@ -184,6 +211,6 @@ def _attend(
         mask = _built(mask)
         if not (fits and (mask is None or (is_ordinary(mask) and not mask.requires_grad))):
             options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
-            return sdpa_attention.sdpa_attention_forward(module, query, key, value, mask, **options, **others)
+            return sdpa_attention.sdpa_attention_forward(_itself(module), query, key, value, mask, **options, **others)
         options = {"attn_mask": mask, "is_causal": bool(causal and mask is None and query.shape[2] > 1)}
     return ops.attention(query, key, value, scale=scaling, enable_gqa=True, **options).transpose(1, 2), None

@@ -64,7 +64,7 @@ def _can_normalise(norm: Any, values: Tensor) -> bool:
 
 
 def decoder_layer_class(stock: Any) -> type:
-    """The addition that follows attention is done by the norm that follows it."""
+    """The addition that follows attention is done by the norm that follows it, and both norms add its gradient."""
     stock_norm = getattr(sys.modules[stock.__module__], stock.__name__.replace("DecoderLayer", "RMSNorm"))
     parts = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
     assumptions = assume(uses_only(stock, "forward", parts))
@@ -75,7 +75,13 @@ def decoder_layer_class(stock: Any) -> type:
         is_usual = not arguments and "attention_mask" in keywords and "position_embeddings" in keywords
         if not (is_usual and assumptions.hold() and is_exchanged(norm, stock_norm) and only_runs_forward(norm)):
             return stock.forward(self, hidden_states, *arguments, **keywords)
-        attended, _ = self.self_attn(hidden_states=self.input_layernorm(hidden_states), **keywords)
+        first = self.input_layernorm
+        is_plain = torch.is_grad_enabled() and is_exchanged(first, stock_norm) and only_runs_forward(first)
+        if is_plain and _can_normalise(first, hidden_states):
+            normal, hidden_states = ops.add_rms_norm(hidden_states, None, first.weight, first.variance_epsilon)
+        else:
+            normal = first(hidden_states)
+        attended, _ = self.self_attn(hidden_states=normal, **keywords)
         is_alike = (attended.dtype, attended.shape) == (hidden_states.dtype, hidden_states.shape)
         if is_alike and is_ordinary(attended) and _can_normalise(norm, hidden_states):
             normal, summed = ops.add_rms_norm(attended, hidden_states, norm.weight, norm.variance_epsilon)
