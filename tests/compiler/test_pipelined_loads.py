@@ -166,3 +166,38 @@ def test_a_deferred_wait_may_follow_a_gemm_on_slices_of_one_tile(target):
     x, w = integers((64, 256), "float16", -2, 2), integers((256, 64), "float16", -2, 2, seed=1)
     assert_equal(target.run(product, x, w), wide(x) @ wide(w))
     assert "deferred_wait" in applied(product)
+
+
+def patches(stack, is_flat):
+    """The left operand is loaded in one shape and multiplied in another. `is_flat` says which is the view."""
+    height, width, depth = stack
+
+    @T.prim_func
+    def program(
+        image: T.Tensor((13, 21, depth), "float16"), taps: T.Tensor((4, depth, 32), "float16"), out: T.Tensor((64, 32))
+    ):
+        with T.Kernel(1):
+            tile = T.alloc_shared((64, depth) if is_flat else stack, "float16")
+            right, total = T.alloc_shared((depth, 32), "float16"), T.alloc_fragment((64, 32), "float32")
+            T.clear(total)
+            for step in T.Pipelined(4, num_stages=2):
+                T.copy(image[step * 2 - 1, step * 3 - 1, 0], T.reshape(tile, stack))
+                T.copy(taps[step, :, :], right)
+                T.gemm(T.reshape(tile, (64, depth)), right, total)
+                for i, j in T.Parallel(64, 32):
+                    total[i, j] += T.reshape(tile, (height, width * depth))[j % height, i]
+            T.copy(total, out)
+
+    return program
+
+
+@on(HOPPER, AMPERE, GPU)
+@pytest.mark.parametrize("stack, is_flat", [((4, 16, 128), False), ((8, 8, 32), True), ((16, 4, 64), False)])
+def test_a_reshaped_operand_is_pipelined_and_read_by_wgmma(target, stack, is_flat):
+    program, (height, width, depth) = patches(stack, is_flat), stack
+    image, taps = integers((13, 21, depth), "float16", -2, 2), integers((4, depth, 32), "float16", -2, 2, seed=1)
+    padded = np.pad(wide(image), ((1, 16), (1, 16), (0, 0)))
+    tiles = np.stack([padded[step * 2 :, step * 3 :][:height, :width] for step in range(4)])
+    added = tiles.reshape(4, height, -1).sum(0)[np.arange(32) % height, :64].T
+    assert_equal(target.run(program, image, taps), (tiles.reshape(4, 64, depth) @ wide(taps)).sum(0) + added)
+    assert applied(program) >= {"sunk_waits", "producer" if width % 8 == 0 else "prefetch"}

@@ -27,7 +27,7 @@ from smalti.compiler.prepare.bare_barriers import drop_barrier_names
 from smalti.compiler.prepare.blackwell import tile_blackwell_operations
 from smalti.compiler.prepare.factors import keep_factors
 from smalti.compiler.prepare.forwarding import forward_tiles
-from smalti.compiler.prepare.fragments import place_fragments, remove_views
+from smalti.compiler.prepare.fragments import place_fragments
 from smalti.compiler.prepare.jumps import remove_jumps
 from smalti.compiler.prepare.kept import protect_operands
 from smalti.compiler.prepare.layouts import assign_layouts
@@ -41,6 +41,7 @@ from smalti.compiler.prepare.tf32 import round_operands
 from smalti.compiler.prepare.uniform_control import make_control_uniform
 from smalti.compiler.prepare.unstaging import hold_operands, hold_tiles
 from smalti.compiler.prepare.variants import specialise
+from smalti.compiler.prepare.views import remove_views, reshape_operands
 from smalti.compiler.retreats import retreated
 from smalti.compiler.schedule.deferred_wait import defer_waits
 from smalti.compiler.schedule.dependent_launch import overlap_launch, with_early_tensors
@@ -76,6 +77,7 @@ PASSES: tuple[Pass, ...] = (
     find_roles,
     make_control_uniform,
     drop_barrier_names,
+    reshape_operands,
     keep_factors,
     reduce_row_updates,
     tile_blackwell_operations,

@@ -8,7 +8,7 @@ from smalti.compiler.analysis import effects, tables
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.uniformity import Uniformity
 from smalti.compiler.layout import replicated
-from smalti.ir import Body, Buffer, Expr, Statement, build, index, values, walk
+from smalti.ir import Buffer, Statement, walk
 
 _REPLICATED = 64  # elements: a larger fragment is not worth holding whole in every thread
 
@@ -74,37 +74,3 @@ def _scattered(kernel: ir.Kernel) -> set[Buffer]:
     stores = (step for step, _ in effects.steps(kernel.body) if isinstance(step, ir.Store))
     apart = (store for store in stores if store in in_roles or not uniformity.is_uniform(store))
     return {buffer for buffer in effects.writes(*apart) if buffer.scope == "fragment"}
-
-
-def remove_views(kernel: ir.Kernel, context: Context) -> ir.Kernel:
-    """Index a fragment itself wherever a view of it was indexed."""
-    if not any(map(_is_view, walk.buffers(kernel.body))):
-        return kernel
-    return replace(kernel, body=_Unviewer()(kernel.body))
-
-
-def _is_view(buffer: Buffer) -> bool:
-    return buffer.scope == "fragment" and buffer.base is not None
-
-
-class _Unviewer(walk.Rewriter):
-    def _element(self, view: Buffer, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
-        return index.unflatten(index.flatten(self(indices), view.shape), view.root.shape)
-
-    def load(self, node: ir.Load) -> Expr:
-        if not _is_view(node.buffer):
-            return super().load(node)
-        return values.reinterpret(ir.Load(node.buffer.root, self._element(node.buffer, node.indices)), node.dtype)
-
-    def statement(self, statement: Statement) -> Body:
-        if isinstance(statement, ir.Copy) and any(
-            _is_view(side.buffer) for side in (statement.source, statement.target)
-        ):
-            statement = build.as_loop(statement)
-        if not isinstance(statement, ir.Store) or not _is_view(statement.buffer):
-            return super().statement(statement)
-        root = statement.buffer.root
-        value = values.reinterpret(values.cast(self(statement.value), statement.buffer.dtype), root.dtype)
-        return (
-            replace(statement, buffer=root, indices=self._element(statement.buffer, statement.indices), value=value),
-        )
