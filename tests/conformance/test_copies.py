@@ -368,3 +368,23 @@ def test_a_copy_onto_itself_reads_before_it_writes(target, scope):
     expected[1:, 8:] = values[:-1, :-8]
     target.run(shift, values)
     assert_equal(values, expected)
+
+
+def test_a_safe_value_in_a_block_holds_only_there(target):
+    @T.prim_func
+    def padded(given: T.Tensor((5, 6), "int32"), out: T.Tensor((3, 8, 8), "int32")):
+        with T.Kernel(1, threads=32):
+            tiles = T.alloc_shared((3, 8, 8), "int32")
+            with T.sblock("outer"):
+                T.annotate_safe_value({given: -1})
+                with T.sblock("inner"):
+                    T.annotate_safe_value({given: -99})
+                    T.copy(given[0, 0], tiles[0, :, :])
+                for i, j in T.Parallel(8, 8):
+                    tiles[1, i, j] = given[i, j]
+            T.copy(given[0, 0], tiles[2, :, :])
+            T.copy(tiles, out)
+
+    given = integers((5, 6), "int32", 1, 50)
+    expected = [np.pad(given, ((0, 3), (0, 2)), constant_values=value) for value in (-99, -1, 0)]
+    assert_equal(target.run(padded, given), np.stack(expected))

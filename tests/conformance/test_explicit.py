@@ -208,3 +208,39 @@ def test_the_last_block_to_finish_sums_the_parts(target):
     values, state = integers((4,)), np.zeros(6, np.int32)
     target.run(total, values, state)
     assert_equal(state[5], 2 * values.sum())
+
+
+@pytest.mark.needs("hopper")
+@pytest.mark.parametrize(("columns", "signal"), [(64, "mbarrier"), (31, "mbarrier"), (64, "barrier")])
+def test_each_block_of_a_cluster_sends_a_tile_to_the_next(target, columns, signal):
+    @T.prim_func
+    def ring(given: T.Tensor((8, 16, columns)), out: T.Tensor((8, 16, columns))):
+        with T.Kernel(8, threads=256, cluster_dims=4) as block:
+            own, received = T.alloc_shared((16, 64), "float32"), T.alloc_shared((16, 64), "float32")
+            full, after = T.alloc_cluster_barrier([1]), (block + 1) % 4
+            T.cluster_sync()
+            with T.ws(1):
+                T.copy(given[block, :, :], own[:, :columns])
+                arrival = full[0] if signal == "mbarrier" else None
+                T.copy_cluster(own[:, :columns], received[:, :columns], dst_block=after, remote_barrier=arrival)
+            if signal == "mbarrier":
+                T.mbarrier_wait_parity(full[0], 0)
+            else:
+                T.cluster_sync()
+            T.copy(received[:, :columns], out[block, :, :])
+
+    given = normal((8, 16, columns), "float32")
+    assert_equal(target.run(ring, given), np.roll(given.reshape(2, 4, 16, columns), 1, axis=1).reshape(given.shape))
+
+
+@pytest.mark.needs("hopper")
+def test_the_blocks_of_a_mask_get_what_the_first_of_them_loads(target):
+    @T.prim_func
+    def shared_load(given: T.Tensor((8 * 16, 64), "float16"), out: T.Tensor((8 * 16, 64), "float16")):
+        with T.Kernel(8, threads=128, cluster_dims=4) as block:
+            tile = T.alloc_shared((16, 64), "float16")
+            T.copy_cluster(given[block * 16, 0], tile, cluster_mask=0b1010)
+            T.copy(tile, out[block * 16, 0])
+
+    given = normal((8 * 16, 64), "float16")
+    assert_equal(target.run(shared_load, given), given.reshape(8, 16, 64)[[0, 1, 2, 1, 4, 5, 6, 5]].reshape(-1, 64))

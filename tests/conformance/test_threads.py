@@ -283,3 +283,22 @@ def test_calls_of_c_functions(target):
 
     values = integers((32,))
     assert_equal(target.run(triple, values), values * 3)
+
+
+SCALING = """extern "C" __global__ void __launch_bounds__(32) scale(const int* given, int* out, int size) {
+  const int at = (blockIdx.x * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+  if (at < size) out[at] = given[at] * 3 + threadIdx.y;
+}"""
+
+
+@pytest.mark.needs("cuda")
+@pytest.mark.parametrize("threads", [(32, 1), (8, 4)])
+def test_a_kernel_that_is_written_in_cuda(target, threads):
+    size = T.dynamic("size")
+
+    @T.prim_func
+    def scaled(given: T.Tensor((size,), "int32"), out: T.Tensor((size,), "int32")):
+        T.CUDASourceCodeKernel(T.ceildiv(size, 32), threads=threads, source_code_or_path=SCALING, entry_name="scale")
+
+    given = integers((70,))
+    assert_equal(target.run(scaled, given), given * 3 + np.arange(70) % 32 // threads[0])

@@ -47,7 +47,7 @@ def test_a_script_and_its_children_run_unedited(tmp_path):
 HALF_A_UNIT = """\
 import numpy as np
 import smalti
-import tilelang.language as T
+import {}.language as T
 
 @T.prim_func
 def product(a: T.Tensor((16, 8)), b: T.Tensor((8, 8)), out: T.Tensor((16, 8))):
@@ -63,9 +63,12 @@ kernel.build("cuda/sm_90a")
 """
 
 
-@pytest.mark.parametrize(("settings", "expected"), [({}, 1025), ({"smalti.round_tf32": False}, 1024)])
-def test_float32_is_cut_to_tf32_only_if_asked_and_tilelangs_headers_are_not_needed(tmp_path, settings, expected):
-    done = command(tmp_path, "run", HALF_A_UNIT.format(settings))
+@pytest.mark.parametrize(
+    ("package", "settings", "expected"),
+    [("smalti", {}, 1025), ("tilelang", {}, 1024), ("tilelang", {"smalti.round_tf32": True}, 1025)],
+)
+def test_only_tilelangs_gemm_cuts_float32_to_tf32_and_needs_none_of_its_headers(tmp_path, package, settings, expected):
+    done = command(tmp_path, "run", HALF_A_UNIT.format(package, settings))
     assert (done.returncode, done.stdout) == (0, f"{expected}.0\n"), done.stderr
 
 

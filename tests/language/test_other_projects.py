@@ -167,7 +167,7 @@ def test_c_code_loads_by_a_descriptor():
 @pytest.mark.parametrize(
     ("name", "remedy"),
     [("dot", "T.gemm"), ("where", "T.if_then_else"), ("reduce_mx", "T.reduce_max"), ("shared", "T.alloc_shared"),
-     ("copy_cluster", "multicasts"), ("quux", "docs/language.md")],
+     ("quux", "docs/language.md")],
 )  # fmt: skip
 def test_suggestions(name, remedy):
     with pytest.raises(smalti.CompileError, match=remedy):

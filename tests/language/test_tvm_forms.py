@@ -31,17 +31,11 @@ def test_kernels_are_made_of_thread_bindings(target):
     assert_equal(z, expected[::-1].ravel())
 
 
-def test_frames_that_would_change_their_meaning_are_refused():
-    def safe_value(x: T.Tensor(4, "int32")):
-        with T.Kernel(1), T.sblock():
-            T.annotate_safe_value({x: 1})
-
+def test_a_kernel_under_the_binding_of_a_block_is_refused():
     def kernel_in_a_block(x: T.Tensor(4, "int32")):
         with T.launch_thread("blockIdx.x", 4) as block, T.Kernel(2):
             x[block] = 1
 
-    with pytest.raises(smalti.CompileError, match="whole kernel"):
-        T.prim_func(safe_value)
     with pytest.raises(smalti.CompileError, match="under the binding"):
         T.prim_func(kernel_in_a_block)
 

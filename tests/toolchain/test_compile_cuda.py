@@ -177,3 +177,19 @@ def test_header_digest_follows_nested_and_forced_headers(tmp_path):
             digests.append(header_digest(source, flags))
         assert digests[0] == digests[2] != digests[1]
     assert header_digest("#include NAME") != header_digest("#include NAME")
+
+
+def test_tilelangs_headers_are_found_where_it_keeps_them(tmp_path, monkeypatch):
+    header = tmp_path / "tilelang/src/tl_templates/cuda/common.h"
+    header.parent.mkdir(parents=True)
+    header.write_text("template <class T> concept Any = true;\n__device__ int seven(Any auto x) { return 7 * x; }\n")
+    (tmp_path / "own.h").write_text("#include <tl_templates/cuda/common.h>\n")
+    source, flags = 'extern "C" __global__ void k(int* x) { *x = seven(77); }', ["-include", str(tmp_path / "own.h")]
+    for variable in "TL_TEMPLATE_PATH", "TL_CUTLASS_PATH":
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr("sys.path", [])
+    with pytest.raises(ToolchainError, match="Install TileLang for its headers"):
+        compile_to_ptx(source, "sm_90a", flags=flags)
+    without = header_digest(source, flags)
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    assert ", 539;" in compile_to_ptx(source, "sm_90a", flags=flags).text and header_digest(source, flags) != without

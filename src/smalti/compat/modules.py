@@ -12,6 +12,7 @@ from smalti.errors import SmaltiError, closest
 TILELANG_VERSION = "0.1.16"  # whose names these are
 
 _HELPERS = "smalti.compat.helpers"
+_LANGUAGE = {"smalti.compat.products": "gemm gemm_v1 gemm_v2 wgmma_gemm", "smalti.language": "*"}
 _HINTS = "smalti.compat.layouts"
 _SUPPLY = {"smalti.profiler": "TensorSupplyType", "smalti.compat.testing": "torch_assert_close"}
 _SWIZZLES = {_HINTS: "make_mma_swizzle_layout"}
@@ -36,7 +37,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "cuda.intrinsics": _SWIZZLES,
     "cuda.intrinsics.layout.mma_layout": _SWIZZLES,
     "cuda.intrinsics.sparse_layout": {"smalti.language.sparse": "get_e_factor GROUP_CONFIG"},
-    "cuda.language": {"smalti.language": "*"},
+    "cuda.language": _LANGUAGE,
     "cuda.target": _TARGETS,
     "dtypes": {"smalti.language": "*"},
     "engine": {**_CALLBACKS, "smalti": "lower"},
@@ -49,8 +50,8 @@ _MODULES: dict[str, dict[str, str]] = {
     "jit.adapter": _ADAPTERS,
     "jit.adapter.base": _ADAPTERS,
     "jit.kernel": {"smalti": "JITKernel"},
-    "language": {"smalti.language": "*"},
-    "language.common": {"smalti.language": "*"},
+    "language": _LANGUAGE,
+    "language.common": _LANGUAGE,
     "language.dtypes": {"smalti.language": "*", _HELPERS: "_TORCH_DTYPE_TO_STR"},
     "language.fp8": {_HELPERS: "determine_fp8_type determine_torch_fp8_type"},
     "language.kernel": {"smalti.language": "*"},

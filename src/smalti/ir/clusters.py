@@ -10,6 +10,11 @@ from smalti.ir.statements import Barrier, Body, Region
 _PADDING = 8  # elements, which spread four rows of an accumulator over all the banks
 
 
+def in_block(tile: Buffer, rank: int) -> Buffer:
+    """A shared tile as the cluster's block of this rank has it."""
+    return replace(tile, name=f"{tile.name}_{rank}", base=tile, block=rank)
+
+
 def cluster_sum(tile: Buffer, target: Buffer, corner: tuple[Expr, ...], blocks: int) -> Body:
     """`target` gets the box at `corner` of the sum of all blocks' `tile`, which is added in the order of their ranks.
 
@@ -18,7 +23,7 @@ def cluster_sum(tile: Buffer, target: Buffer, corner: tuple[Expr, ...], blocks: 
     *rows, columns = tile.extents
     shape = *rows, columns + _PADDING * (bool(rows) and columns % (2 * _PADDING) == 0)
     own = build.allocate(f"{tile.name}_partial", tile.dtype, shape, "shared", tile.span)
-    peers = [replace(own, name=f"{own.name}_{rank}", base=own, block=rank) for rank in range(blocks)]
+    peers = [in_block(own, rank) for rank in range(blocks)]
 
     def add(point: tuple[Var, ...]) -> Body:
         parts = (build.load(peer, *map(index.add, corner, point)) for peer in peers)

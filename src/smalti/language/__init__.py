@@ -70,7 +70,7 @@ from smalti.language.blackwell import (
     tcgen05_sf_warp_transpose,
 )
 from smalti.language.branches import Else, If, Then
-from smalti.language.clusters import cluster_sum
+from smalti.language.clusters import cluster_sum, copy_cluster
 from smalti.language.copies import clear, copy, fill, im2col, transpose
 from smalti.language.debugging import assume, device_assert
 from smalti.language.debugging import print_ as print
@@ -182,6 +182,7 @@ from smalti.language.schedules import (
     annotate_ws_schedule,
     ws_op,
 )
+from smalti.language.sources import CUDASourceCodeKernel
 from smalti.language.sparse import gemm_sp
 from smalti.language.vectors import Broadcast, Ramp, Shuffle, extract_lane
 from smalti.language.warps import (

@@ -64,12 +64,40 @@ def thread_binding(start: Number, stop: Number = None, thread: str = "", *, anno
 
 @contextlib.contextmanager
 def sblock(name: str = "", no_realize: bool = False) -> Iterator[None]:
-    """A named group of statements."""
+    """A named group of statements. A safe value that is given in it holds only there."""
     trace = tracer.current()
-    outer, span = {**trace.safe_values}, tracer.here()
+    outer, padded, statements = {**trace.safe_values}, trace.padded, trace.block.statements
+    start, trace.padded = len(statements), set()
     yield
-    if trace.safe_values != outer:
-        fail("a safe value holds for a whole kernel, not for a T.sblock", "Move it above the block.", span)
+    tensors = [each for each in ir.walk.buffers(statements[start:]) if each.scope == "global"]
+    inner = {tensor: trace.safe_value(tensor) for tensor in tensors}
+    trace.safe_values = outer
+    if own := {tensor: value for tensor, value in inner.items() if value is not trace.safe_value(tensor)}:
+        statements[start:] = _Padder(own)(tuple(statements[start:]))
+        trace.tick()
+    trace.padded = padded | trace.padded - own.keys()
+
+
+class _Padder(ir.walk.Rewriter):
+    """Spells out what the loads outside some tensors give."""
+
+    def __init__(self, safe_values: dict[ir.Buffer, ir.Expr]) -> None:
+        super().__init__()
+        self._safe_values = safe_values
+
+    def load(self, node: ir.Load) -> ir.Expr:
+        if node.buffer not in self._safe_values:
+            return super().load(node)
+        indices = self(node.indices)
+        inside = ir.values.all_of(map(ir.values.within, indices, node.buffer.shape))
+        return ir.values.select(inside, ir.Load(node.buffer, indices), self._safe_values[node.buffer])
+
+    def statement(self, statement: ir.Statement) -> ir.Body:
+        if isinstance(statement, ir.Copy) and statement.source.buffer in self._safe_values:
+            if statement.via in ("tma", "async"):
+                fail("an asynchronous copy fills with zeros, not a safe value", "Use T.copy.", statement.span)
+            statement = ir.build.as_loop(statement)
+        return super().statement(statement)
 
 
 def bind(value: Number, type_annotation: Any = None, *, var: Any = None) -> Value:

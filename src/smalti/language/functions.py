@@ -12,7 +12,7 @@ from typing import Any
 
 from smalti import ir
 from smalti.errors import CompileError
-from smalti.language import dtypes, missing, parameters, scalars, source, tracer
+from smalti.language import dtypes, missing, parameters, scalars, source, sources, tracer
 from smalti.language.buffers import Tile
 from smalti.language.scope import Scope
 from smalti.language.tracer import MOST_DEPTH, Trace, fail
@@ -89,10 +89,15 @@ def program(trace: Trace, declared: Sequence[parameters.Parameter], result: Any,
     everything = (*given, *trace.outputs, *trace.workspaces)
     sizes = _sizes(trace, everything)
     _make_names_distinct((*given, *sizes, *trace.outputs, *trace.workspaces))
+    tensors = [each for each in (*given, *trace.outputs) if isinstance(each, ir.Buffer)]
+    kernels = (
+        sources.with_arguments(kernel, tensors) if number in trace.from_source else kernel
+        for number, kernel in enumerate(trace.kernels)
+    )
     return ir.Program(
         trace.name,
         (*given, *trace.outputs),
-        tuple(trace.kernels),
+        tuple(kernels),
         sizes,
         outputs,
         tuple(trace.workspaces),

@@ -13,8 +13,6 @@ _LEFT_OUT = {
     r"\w*gemm_sp\w*": "Use T.gemm_sp.",
     r"ptx_(mma|wgmma|tcgen05|ldmatrix)\w*|mma_\w+|\w+_tcgen05_\w+": "The compiler picks instructions. Use T.gemm.",
     r"env_thread|axis|init|decl_buffer|While|Let|LetStmt|call_intrin": "It is TVM's own. Write it as plain Python.",
-    r"CUDASourceCodeKernel": "Put the source in T.Kernel(prelude=), and call it with T.call_extern.",
-    r"copy_cluster": "T.copy multicasts by itself, and T.cluster_sum adds tiles over a cluster.",
     r"\w+TileScheduler": "Use T.Persistent or T.PersistentTileScheduler.",
 }
 _ELSEWHERE = {

@@ -14,6 +14,7 @@ from smalti.language.tracer import fail
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
+_GENERATORS = "curandStatePhilox4_32_10_t", "curandStateXORWOW_t", "curandStateMRG32k3a_t"  # Philox serves for all
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class _Generator:
 
 def rng_init(seed: Number, seq: Number = None, off: Number = 0, generator: str = "curandStatePhilox4_32_10_t") -> None:
     """Start this thread at number `off` of sequence `seq`. By default each thread of the grid has its own sequence."""
-    tracer.choose("generator", generator, {"curandStatePhilox4_32_10_t": None})
+    tracer.choose("generator", generator, dict.fromkeys(_GENERATORS))
     launch = tracer.launch()
     if seq is None:
         threads = math.prod(launch.threads)

@@ -110,6 +110,7 @@ class Trace:
         self.launch: Launch | None = None
         self.parallel: Block | None = None  # the outermost open T.Parallel
         self.kernels: list[ir.Kernel] = []
+        self.from_source: set[int] = set()  # the numbers of those that T.CUDASourceCodeKernel made
         self.workspaces: list[ir.Buffer] = []
         self.outputs: list[ir.Buffer] = []
         self.preludes: list[str] = []

@@ -3,6 +3,7 @@
 import codecs
 import hashlib
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from smalti.libraries import nvtx_range
 from smalti.toolchain.choice import get_provider
 from smalti.toolchain.flags import Flags, translate
 from smalti.toolchain.frontends import Nvrtc, Output, find_frontend, find_nvcc
-from smalti.toolchain.headers import header_digest, with_absolute_includes
+from smalti.toolchain.headers import header_digest, tilelang_include_folders, with_absolute_includes
 from smalti.toolchain.parallel import map_in_parallel
 from smalti.toolchain.programs import ToolFailed
 from smalti.toolchain.provider import DEFAULTS, Provider, link_in_parallel
@@ -32,6 +33,8 @@ Linked: TypeAlias = CudaSource | Ptx | RelocatableModule | str | os.PathLike[str
 """Device code to link against. A string is the path of a .cu, .ptx or .cubin file."""
 
 CompileFlags: TypeAlias = Iterable[str] | str | None
+
+_LACKS_TILELANG = re.compile(r'(open source file "|fatal error: )(tl_templates|cutlass|cute)/')
 
 
 def compile_cuda(
@@ -104,10 +107,17 @@ def _provider(provider: Provider | str | None, modules: list[CudaSource | LinkIn
 
 def _run_frontend(source: str, arch: str, flags: Flags, output: Output) -> tuple[bytes, str]:
     frontend = find_frontend()
+    if folders := tilelang_include_folders(source, flags.compiler):  # those headers need the host's, and C++20
+        standard = [] if flags.values("--std=") else ["--std=c++20"]
+        flags = replace(flags, compiler=(*flags.compiler, *standard, *(f"-I{folder}" for folder in folders)))
+        frontend = find_nvcc([]) or frontend
     with nvtx_range(f"smalti: compile for {checked_arch(arch)}"):
         try:
             return frontend.compile(source, arch, flags, output)
         except ToolFailed as failure:
+            if not folders and _LACKS_TILELANG.search(failure.log):
+                remedy = "Install TileLang for its headers, or set TL_TEMPLATE_PATH and TL_CUTLASS_PATH to them."
+                raise ToolFailed(failure.problem, failure.log, remedy) from None
             if not isinstance(frontend, Nvrtc) or "open source file" not in failure.log:
                 raise
             if nvcc := find_nvcc([]):  # NVRTC has no host headers, not even <stdint.h>

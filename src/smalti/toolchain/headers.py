@@ -1,11 +1,11 @@
-"""The headers that a source includes: NVIDIA's, which must be found, and the user's, which may change."""
+"""The headers that a source includes: NVIDIA's and TileLang's, which must be found, and the user's, which change."""
 
 import functools
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 
 from smalti.libraries import places
@@ -20,6 +20,7 @@ _COMMENT = re.compile(r'("[^"\n]*"|//[^\n]*)|/\*.*?\*/', re.DOTALL)  # or what c
 _SEARCH_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _HEADER_NAME = re.compile(r"(?<![\w./-])[\w./-]+\.(?:h|hh|hpp|hxx|cuh|inc|inl|def|c|cu)\b")
 _WORD = re.compile(r"\w+")
+_IN_TILELANG = ("tl_templates/", "cutlass/", "cute/")
 
 
 def includes_anything(source: str) -> bool:
@@ -65,6 +66,19 @@ def _major_version(folder: Path) -> int | None:
     return int(found[1]) // 1000 if found else None
 
 
+def tilelang_include_folders(source: str, flags: Iterable[str] | str | None) -> list[Path]:
+    """The folders of TileLang's templates and its CUTLASS, if the user includes those and gives no path to them."""
+    return _folders_for_missing(source, _headers(source, flags)[0])
+
+
+def _folders_for_missing(source: str, headers: Mapping[str, tuple[str, str]]) -> list[Path]:
+    wanted = {name for text in (source, *(text for _, text in headers.values())) for name in _included(text)}
+    if not any(name.startswith(_IN_TILELANG) for name in wanted - {name for name, _ in headers.values()}):
+        return []
+    named = [*places.listed_in("TL_TEMPLATE_PATH"), *places.listed_in("TL_CUTLASS_PATH")]
+    return places.existing([*named, *places.wheel_folders("tilelang/src", "tilelang/3rdparty/cutlass/include")])
+
+
 def header_digest(source: str, flags: Iterable[str] | str | None = ()) -> str:
     """A hash of the user's own headers that the source includes, directly or not. A cached binary depends on it.
 
@@ -72,7 +86,9 @@ def header_digest(source: str, flags: Iterable[str] | str | None = ()) -> str:
     and the result is different each time.
     """
     headers, _, is_complete = _headers(source, flags)
-    return hashlib.sha256(ascii(list(headers.values())).encode()).hexdigest() if is_complete else os.urandom(32).hex()
+    installed = [(str(folder), folder.stat().st_mtime_ns) for folder in _folders_for_missing(source, headers)]
+    covered = ascii([*headers.values(), *installed])
+    return hashlib.sha256(covered.encode()).hexdigest() if is_complete else os.urandom(32).hex()
 
 
 def user_files(source: str, flags: Iterable[str] | str | None, link: object) -> set[str]:

@@ -15,10 +15,11 @@ _NAMES = {
     "TL_DEVICE": "#define TL_DEVICE __forceinline__ __device__",
 }
 _CUDA_NAMES = {
-    "half_t": "typedef __half half_t;",
-    "bfloat16_t": "typedef __nv_bfloat16 bfloat16_t;",
+    "half_t": "#ifndef CUTLASS_DEVICE\ntypedef __half half_t;\n#endif",
+    "bfloat16_t": "#ifndef CUTLASS_DEVICE\ntypedef __nv_bfloat16 bfloat16_t;\n#endif",
     "CUtensorMap": "typedef struct CUtensorMap_st CUtensorMap;",
 }
+_IN_TEMPLATES = {"half_t", "bfloat16_t", "TL_DEVICE"}  # which TileLang's own headers define
 _CUDA_HALVES = """\
 #if __has_include(<cuda_bf16.h>)
 #include <cuda_bf16.h>
@@ -37,6 +38,7 @@ def print_preludes(program: ir.Program, backend: str) -> str:
     used = names.identifiers(" ".join([own, *(extern.function for extern in calls)]))
     passed = {each.buffer.dtype for extern in calls for each in extern.arguments if isinstance(each, ir.Address)}
     defined = set(re.findall(r"(?:\btypedef\b[^;]*\b(?=\w+\s*;)|\b(?:using|struct|define)\s+)(\w+)", own))
+    defined |= _IN_TEMPLATES if re.search(r'include\s*["<]tl_templates/', own) else set()
     known = _NAMES | _CUDA_NAMES if backend == "cuda" else _NAMES
     lines = [text for name, text in known.items() if name in used - defined]
     if backend == "cuda" and not defined & {"half", "__half", "__nv_bfloat16"}:
