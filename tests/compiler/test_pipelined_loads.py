@@ -5,6 +5,7 @@ import pytest
 from compiler.lowered import AMPERE, GPU, GPU_MMA, HOPPER, applied, on, simulated_sms
 from conformance.data import assert_equal, integers, wide
 
+import smalti
 import smalti.language as T
 from smalti import ir
 from smalti.compiler import pipeline
@@ -201,3 +202,32 @@ def test_a_reshaped_operand_is_pipelined_and_read_by_wgmma(target, stack, is_fla
     added = tiles.reshape(4, height, -1).sum(0)[np.arange(32) % height, :64].T
     assert_equal(target.run(program, image, taps), (tiles.reshape(4, 64, depth) @ wide(taps)).sum(0) + added)
     assert applied(program) >= {"sunk_waits", "producer" if width % 8 == 0 else "prefetch"}
+
+
+@on(HOPPER, GPU)
+@pytest.mark.parametrize("is_placed_by_bounds", [False, True])
+def test_a_producer_starts_its_first_load_before_it_reads_a_loops_bounds(target, is_placed_by_bounds):
+    @T.prim_func
+    def scores(
+        query: T.Tensor((128, 64), "float16"),
+        keys: T.Tensor((256, 64), "float16"),
+        bounds: T.Tensor(2, "int32"),
+        out: T.Tensor((64, 64)),
+    ):
+        with T.Kernel(1, threads=128):
+            left, right = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total, steps = T.alloc_fragment((64, 64), "float32"), T.alloc_var("int32", init=0)
+            for which in T.serial(2):
+                steps = T.max(steps, bounds[which])
+            T.copy(query[steps % 2 * 64 if is_placed_by_bounds else 64, 0], left)
+            T.clear(total)
+            for step in T.Pipelined(steps, num_stages=2):
+                T.copy(keys[step * 64, 0], right)
+                T.gemm(left, right, total, transpose_B=True)
+            T.copy(total, out)
+
+    query, keys = integers((128, 64), "float16", -4, 4), integers((256, 64), "float16", -4, 4)
+    expected = wide(query[64:]) @ wide(keys[:192]).reshape(3, 64, 64).sum(0).T
+    assert_equal(target.run(scores, query, keys, np.array([3, 2], "int32")), expected)
+    source = smalti.lower(scores, target="cuda/sm_90a").kernel_source
+    assert (source.rindex("bounds[which") < source.index("&query_map, 0")) == is_placed_by_bounds

@@ -49,6 +49,7 @@ from smalti.compiler.schedule.epilogue import slice_epilogues
 from smalti.compiler.schedule.expander.loops import expand_loops
 from smalti.compiler.schedule.expander.mbarriers import lower_channels
 from smalti.compiler.schedule.expander.roles import split_roles
+from smalti.compiler.schedule.head_start import start_first_loads
 from smalti.compiler.schedule.late_reduction import reduce_late
 from smalti.compiler.schedule.loads import limit_stages
 from smalti.compiler.schedule.next_tile import load_next_tile
@@ -109,6 +110,7 @@ PASSES: tuple[Pass, ...] = (
     schedule_tiles,
     load_next_tile,
     split_roles,
+    start_first_loads,
     expand_loops,
     sink_waits,
     take_turns,
