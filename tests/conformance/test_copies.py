@@ -388,3 +388,18 @@ def test_a_safe_value_in_a_block_holds_only_there(target):
     given = integers((5, 6), "int32", 1, 50)
     expected = [np.pad(given, ((0, 3), (0, 2)), constant_values=value) for value in (-99, -1, 0)]
     assert_equal(target.run(padded, given), np.stack(expected))
+
+
+def test_threads_that_name_their_own_slices_copy_and_fill_them_whole(target):
+    @T.prim_func
+    def program(source: T.Tensor((8, 96), "int32"), order: T.Tensor(4, "int32"), out: T.Tensor((9, 96), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, warp, thread = T.alloc_shared((9, 96), "int32"), T.get_warp_idx(), T.get_thread_binding()
+            T.copy(source[order[warp], :], tile[warp, :])
+            T.fill(tile[4 + warp, :], warp)
+            if thread < 24:
+                T.copy(source[7, thread * 4 : thread * 4 + 4], tile[8, thread * 4 : thread * 4 + 4])
+            T.copy(tile, out)
+
+    source, order = integers((8, 96), "int32"), np.array([5, 0, 6, 2], np.int32)
+    assert_equal(target.run(program, source, order), np.vstack([source[order], np.indices((4, 96))[0], source[7]]))

@@ -70,8 +70,12 @@ def _update(name: Any) -> Callable[..., Any]:
             source = buffers.part_of(value, f"the value of T.atomic_{name}")
             alone = source.tile.buffer.scope == "local"
             source.tile.touch(together=not alone)
-            copies.each_pair(*copies.pair(source, target, name), step, alone)
+            left, right = copies.pair(source, target, name)
+            if not alone:
+                copies.require_shared(left.region, right.region)
+            copies.each_pair(left, right, step, alone)
         else:
+            copies.require_shared(target.box())
             copies.each_element(target, value, step, alone=False)
         return None
 

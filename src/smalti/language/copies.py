@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from smalti import ir
 from smalti.ir import index, values
-from smalti.language import buffers, codes, hints, layouts, loops, narrow, scalars, tracer, vectors
+from smalti.language import buffers, codes, hints, layouts, loops, narrow, scalars, sharing, tracer, vectors
 from smalti.language.buffers import Slice, Tile, show_shape
 from smalti.language.scalars import Number
 from smalti.language.tracer import fail
@@ -189,12 +189,25 @@ def each_element(part: Slice, value: Number, write: Write, alone: bool) -> None:
     loops.spread(extents, lambda point: ir.build.when(_inside(point, side), write(side.at(point), item)), alone)
 
 
+def is_each_threads(*regions: ir.Region) -> bool:
+    """Whether threads name different slices of memory, which each must then go through by itself."""
+    if any(region.buffer.scope == "fragment" for region in regions):
+        require_shared(*regions)
+    return any(sharing.differs(*region.start, *region.extent) for region in regions)
+
+
+def require_shared(*regions: ir.Region) -> None:
+    for region in regions:
+        sharing.require_shared(f"this slice of {region.buffer.name}", *region.start, *region.extent)
+
+
 def move(
     source: Slice, target: Slice, via: Via, barrier: ir.Region | None = None, layout: Any = None, multicast: int = 1
 ) -> bool:
     """Copy, and say whether that is one operation on whole tiles."""
     left, right = pair(source, target)
     alone = "local" in (left.buffer.scope, right.buffer.scope) or (source.is_element and target.is_element)
+    alone = alone or (via != "tma" and is_each_threads(left.region, right.region))
     source.tile.touch(not alone)
     target.tile.touch(not alone)
     fills = left.buffer.scope == "global" != right.buffer.scope
@@ -333,7 +346,7 @@ def fill(buffer: Any, value: Number, annotations: Any = None) -> None:
         fill(Tile(held), value)
         move(Tile(held).whole(), part, "any")
         return
-    each_element(part, value, part.tile.stored, alone=part.tile.buffer.scope == "local")
+    each_element(part, value, part.tile.stored, alone=part.tile.buffer.scope == "local" or is_each_threads(part.box()))
 
 
 def clear(buffer: Any, annotations: Any = None) -> None:
@@ -349,6 +362,7 @@ def transpose(src: Any, dst: Any, annotations: Any = None) -> None:
             f"shape {show_shape(right.extents)} is not the transpose of {show_shape(left.extents)}",
             "Give two matrices, the second with its extents swapped.",
         )
+    require_shared(left.region, right.region)
     source.tile.touch(together=True)
     target.tile.touch(together=True)
     each_pair(Side(left.tile, left.region, left.dims[::-1]), right, right.tile.stored, alone=False)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from smalti import ir
 from smalti.ir import LoopKind, index, values
-from smalti.language import convergence, hints, layouts, scalars, signs, state, tracer
+from smalti.language import convergence, hints, layouts, scalars, sharing, signs, state, tracer
 from smalti.language.branches import decide
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import fail
@@ -279,6 +279,7 @@ class Parallel(Loop):
     def trace(self) -> Iterator[Step | Steps]:
         trace = tracer.current()
         extents = tuple(map(bound, self.extents))
+        sharing.require_shared("this loop's extent", *extents)
         block = trace.open("parallel")
         self.vars = tuple(ir.Var.ranging("i", extent) for extent in extents)
         block.loop = self

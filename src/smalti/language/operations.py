@@ -59,6 +59,8 @@ def tile_region(part: Slice, operation: str) -> ir.Region:
         )
     if part.tile.memory is not region.buffer:
         fail(f"{operation} cannot work on {part.dtype} in global memory", "Copy it to a shared buffer or a fragment.")
+    if region.buffer.scope != "local":
+        copies.require_shared(region)
     part.tile.touch(together=True)
     return region
 

@@ -36,6 +36,8 @@ class _Axis:
         part = buffers.part_of(operand, f"the source of {name}")
         if part.tile.buffer.scope == "local":
             fail(f"{name} cannot work on a local buffer", "Use T.alloc_fragment or T.alloc_shared.")
+        if dim is None or isinstance(dim, tuple | list):
+            fail(f"{name} works along one dimension, not dim={dim}", "Join the dimensions first, with T.reshape.")
         region, axis = operations.tile_region(part, name), operations.axis_of(part, dim)
         self.name, self.side = name, copies.Side(part.tile, region, tuple(sorted({*region.dims, axis})))
         self.dim, self.length = self.side.dims.index(axis), region.extents[axis]

@@ -99,6 +99,10 @@ class Launch:
     freed: dict[ir.Buffer, Block] = field(default_factory=dict)  # where T.deallocate_tmem stands
     generator: Any = None  # the state of T.rng_init
     reducer: Any = None  # that of the open T.attr
+    from_thread: dict[ir.Var, ir.Expr] = field(default_factory=dict)  # the named values that use the thread index
+
+    def is_from_thread(self, value: ir.Expr) -> bool:
+        return any(var is self.thread or var in self.from_thread for var in value.vars)
 
 
 class Trace:
@@ -158,6 +162,8 @@ class Trace:
     def let(self, name: str, value: ir.Expr) -> ir.Var:
         var = ir.Var.holding(name, value)
         self.emit(ir.Let(var, value, span=here()))
+        if self.launch and self.launch.is_from_thread(value):
+            self.launch.from_thread[var] = value
         return var
 
     def step(self) -> None:

@@ -79,6 +79,9 @@ class Vector(scalars.Several):
     def __getitem__(self, lane: Number) -> Value:
         return extract_lane(self, lane)
 
+    def __setitem__(self, lane: Number, value: Number) -> None:
+        fail("a lane of a vector cannot be assigned", "Build a new vector, or keep the lanes in T.alloc_local.")
+
     def __iter__(self) -> Any:
         return iter(self.lanes)
 
