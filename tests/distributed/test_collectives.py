@@ -33,16 +33,6 @@ def test_every_reduction_of_every_type(cluster):
     cluster.run(run)
 
 
-def test_two_hosts_reduce_large_tensors_as_they_arrive():
-    def run(_):
-        for seed, op in enumerate(REDUCTIONS):
-            for dtype, count in (torch.bfloat16, 700_001), (torch.float32, 1 << 18), (torch.int8, 262_145):
-                Trial("all_reduce", count, seed, dtype, op, strided=seed == 1).start().finish()
-
-    with Cluster("ab") as cluster:
-        cluster.run(run)
-
-
 def test_bits_booleans_and_complex_numbers(cluster):
     def run(rank):
         def reduced(value, op):

@@ -14,8 +14,6 @@ from distributed.soak import KINDS, soak
 from distributed.trials import NAMES, Trial
 
 import smalti.distributed as elastic
-from smalti.distributed.control.node import Interrupted
-from smalti.distributed.data.sockets import SocketEngine
 
 on_one_host_and_several = pytest.mark.parametrize("hosts", ["aaa", "abc"])
 
@@ -72,33 +70,6 @@ def test_all_survivors_raise_on_the_same_call_and_can_retry(hosts, victim):
         first, second = cluster.results()
     assert first == second
     assert first[1:] == ((victim,), sorted(cluster.ranks), [int(rank != victim) for rank in range(3)], 1)
-
-
-def test_two_hosts_take_back_what_they_have_reduced_in_place():
-    def run(rank):
-        reduce_with = SocketEngine.reduce_with
-
-        def fail_at_the_end(engine, peer, data, *rest):
-            SocketEngine.reduce_with, spare = reduce_with, torch.zeros(data[1], dtype=torch.uint8)
-            reduce_with(engine, peer, (spare.data_ptr(), data[1]), *rest)
-            raise Interrupted
-
-        def die_halfway(engine, peer, data, *rest):
-            reduce_with(engine, peer, (data[0], data[1] // 2), *rest)
-            os.kill(os.getpid(), signal.SIGKILL)
-
-        if rank:
-            SocketEngine.reduce_with = fail_at_the_end
-        assert Trial("all_reduce", 1 << 20).start().finish() == [0, 1]
-        if rank:
-            SocketEngine.reduce_with = die_halfway
-        with pytest.raises(elastic.RankFailure):
-            (trial := Trial("all_reduce", 1 << 20)).start().finish()
-        trial.assert_untouched()
-
-    with Cluster("ab") as cluster:
-        cluster.start(run)
-        cluster[0].result()
 
 
 @pytest.mark.parametrize("hosts", ["aaa", "aab"])

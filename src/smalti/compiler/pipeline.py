@@ -15,6 +15,7 @@ from smalti.compiler.lowering.batching import batch_loads
 from smalti.compiler.lowering.bounds import assume_bounds
 from smalti.compiler.lowering.convergence import converge_loops
 from smalti.compiler.lowering.interleaving import interleave_copies
+from smalti.compiler.lowering.launcher_values import compute_in_launcher
 from smalti.compiler.lowering.pairs import pair_halves
 from smalti.compiler.lowering.reductions import exchange_between_warps
 from smalti.compiler.lowering.registers import share_registers
@@ -65,6 +66,7 @@ from smalti.compiler.schedule.tiles.cluster_split import split_in_clusters
 from smalti.compiler.schedule.tiles.scheduler import schedule_tiles
 from smalti.compiler.schedule.tiles.split_k import SplitLoop, make_splittable
 from smalti.compiler.schedule.transform import add_transform_role
+from smalti.compiler.schedule.trimming import trim_tiles
 from smalti.compiler.schedule.turns import take_turns
 from smalti.compiler.targets import Chip, get_target
 from smalti.errors import CompileError, Span
@@ -134,6 +136,7 @@ PASSES: tuple[Pass, ...] = (
     interleave_copies,
     batch_loads,
     unroll_for_vectors,
+    compute_in_launcher,
 )
 
 FEATURES = {
@@ -195,7 +198,7 @@ def lower(
 def _launches(kernel: ir.Kernel, context: Context, watch: Watch | None) -> Iterator[ir.Kernel]:
     """Only the first variant, which is the fast one, is worth the time that a split loop takes to compile."""
     for number, variant in enumerate(specialise(kernel, context)):
-        lowered = _lower_variant(variant, number, context, watch)
+        lowered = _lower_variant(trim_tiles(variant, context), number, context, watch)
         yield replace(lowered, fix_up=None)
         if lowered.fix_up:
             yield _lower_kernel(lowered.fix_up, context, None, watch)

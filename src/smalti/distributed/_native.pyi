@@ -28,23 +28,6 @@ def transfer(
     Returns 0 when done, 1 if the descriptor `bell` became readable, 2 at a broken connection, 3 past the deadline.
     """
 
-def reduce_with(
-    socket: int,
-    address: int,
-    size: int,
-    originals: int,
-    kernel: int,
-    divisor: int,
-    is_first: bool,
-    bell: int,
-    deadline: float,
-    /,
-) -> int:
-    """Reduce in place with the one peer, which does the same, and keep what is overwritten in `originals`.
-
-    Returns as `transfer` does. Unless that is 0, nothing has changed.
-    """
-
 def segment_bytes(ranks: int, /) -> int:
     """The size of the file that a `Segment` of that many ranks maps."""
 

@@ -201,7 +201,7 @@ class _Meter:
             case ir.Mma():
                 self._charge(flow, "tensor cores", "the product", warps * 16 * 8 * 32 / _MMA)
             case ir.TensorLoad() | ir.TensorStore():
-                size = math.prod(step.map.box) * step.map.dtype.bytes
+                size = math.prod(side.high for side in step.map.box) * step.map.dtype.bytes
                 self._traffic[step.map.tensor.root][flow.span, isinstance(step, ir.TensorStore)] += warps * size
             case ir.Shuffle() | ir.Vote():
                 self._charge(flow, "loads and stores", "passing values between lanes", warps)

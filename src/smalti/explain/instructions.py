@@ -62,7 +62,7 @@ def _special(step: ir.Statement) -> str:
             return f"red.add of {_bytes(target.buffer, target.extents[0])} ({target.buffer.root.name})"
         case ir.TensorLoad(map=described) | ir.TensorStore(map=described):
             verb = "store" if isinstance(step, ir.TensorStore) else "multicast load" if step.blocks else "load"
-            box = " x ".join(str(extent) for extent in reversed(described.box) if extent > 1) or "1"
+            box = " x ".join(str(extent.high) for extent in reversed(described.box) if extent.high > 1) or "1"
             return f"TMA {verb} of {box} boxes ({described.tensor.root.name})"
         case ir.Atomic():
             return f"atomic {step.operation} in {step.buffer.scope} memory ({step.buffer.root.name})"

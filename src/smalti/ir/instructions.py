@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from smalti.ir.dtypes import DType
-from smalti.ir.expr import TRUE, Buffer, Expr
+from smalti.ir.expr import TRUE, Buffer, Expr, Var
 from smalti.ir.statements import Effects, Region, Statement, statement
 
 
@@ -90,7 +90,7 @@ class TensorMap:
     dtype: DType
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]  # in bytes, for all dimensions but the innermost
-    box: tuple[int, ...]
+    box: tuple[Expr, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
     rounds: bool = False  # whether float32 is rounded to TF32 as it is loaded
     pads: bool = False  # whether each 8 bytes, which hold 4-bit codes, take 16 of shared memory
@@ -126,6 +126,13 @@ class TensorStore(Statement):
 
     def effects(self) -> Effects:
         return Effects((self.tile,), (Region.whole(self.map.tensor),))
+
+
+@statement
+class Elect(Statement):
+    """result = whether this is the lane that its whole warp elects. ptxas then knows that only one goes on."""
+
+    result: Var
 
 
 @statement

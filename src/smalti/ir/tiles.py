@@ -57,6 +57,9 @@ class Copy(TileOp):
       `multicast` blocks, every block of the cluster runs the same copy, and each fetches a share for all.
     - "tma" into global memory is committed at once, and has read its source after a `WaitGroup` for "store". From a
       fragment it goes through `staging_buffer`, a shared buffer of which each warp has its own part.
+
+    A load's rows from `height` on matter to nothing, so it need not fetch them; the launcher can work that out. A store
+    through a staging buffer leaves out its rows from `height` on, which is a multiple of 16.
     """
 
     source: Region
@@ -68,6 +71,7 @@ class Copy(TileOp):
     rounds: bool = False  # whether float32 is rounded to TF32 on the way
     pads: bool = False  # whether TMA makes padded codes of packed ones
     paired: bool = False  # whether both blocks of a pair load as much, and the first one's mbarrier expects all of it
+    height: Expr | None = None
     layout: Layout | None = None
 
     def effects(self) -> Effects:
@@ -117,6 +121,7 @@ class Gemm(TileOp):
     wait: bool = True
     layout: Layout | None = None  # which instruction runs it, and which warp has which part
     blocks: int = 1  # with 2, it multiplies for both blocks of a pair, and the b of each has half of the columns
+    height: Expr | None = None  # the accumulator's buffer has only so many rows that matter; the launcher can tell
 
     def effects(self) -> Effects:
         kept = () if self.clear.low else (self.accumulator.region,)

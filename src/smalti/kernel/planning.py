@@ -255,7 +255,7 @@ def _launch(program: ir.Program, kernel: ir.Kernel, earlier: Sequence[plan.Launc
             if given.pads:  # such a map counts in codes
                 dtype, shape, box = plan.PADDED_CODES, (shape[0] * 2, *shape[1:]), (box[0] * 2, *box[1:])
             return plan.TensorMap(
-                name, dtype, formulas(shape), formulas(given.strides), box, given.swizzle, given.piece
+                name, dtype, formulas(shape), formulas(given.strides), formulas(box), given.swizzle, given.piece
             )
         if isinstance(given, ir.Buffer) or given in program.parameters:
             return plan.Passed(given.name)

@@ -45,4 +45,6 @@ def create_tma_descriptor(data_type: int, rank: int, address: Any, *numbers: Num
             f"TMA cannot move a box of {box} with these strides",
             f"Use sides up to {_LONGEST_SIDE}, rows no longer than the swizzle, and multiples of {_ALIGNMENT} bytes.",
         )
-    return ir.TensorMap(tensor, kind, tuple(map(scalars.as_index, shape)), distances, box, swizzle)
+    return ir.TensorMap(
+        tensor, kind, tuple(map(scalars.as_index, shape)), distances, tuple(map(ir.index.lift, box)), swizzle
+    )

@@ -70,7 +70,7 @@ class TensorMap:
     dtype: str  # "tfloat32" rounds float32 to TF32 as it loads
     shape: tuple[Formula, ...]
     strides: tuple[Formula, ...]  # in bytes, for all dimensions but the innermost
-    box: tuple[int, ...]
+    box: tuple[Formula, ...]
     swizzle: int  # 0, 32, 64 or 128 bytes
     piece: int = 16  # the bytes that the swizzle keeps together: 32 too, if it has 128
 

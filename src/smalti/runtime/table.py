@@ -288,7 +288,7 @@ class Table:
         dtype = _MAP_TYPES.get(described.dtype) or _MAP_TYPES_BY_WIDTH.get(dtypes.item_bytes(described.dtype), 0)
         swizzle = _SWIZZLES[described.swizzle, described.piece]
         head = [index, self.slot(needed), self.slot(empty), spare, read, dtype, rank, swizzle]
-        parts = (described.box, map(self.slot, shape), map(self.slot, strides))
+        parts = (map(self.slot, formulas) for formulas in (described.box, shape, strides))
         return head + [number for part in parts for number in _padded(part, _MAX_MAP_RANK)]
 
 

@@ -47,11 +47,12 @@ class _Box:
         if isinstance(statement, ir.TensorStore):  # it writes whole pieces, even past the end of a row
             self.shape[0] += -self.shape[0] % (PIECE // self.size)
         self.strides = [self.size, *(int(expressions.constant(stride)) for stride in described.strides)]
-        self.bytes, row = math.prod(described.box) * self.size, described.box[0] * self.size << described.pads
+        self.box = [int(expressions.constant(side)) for side in described.box]
+        self.bytes, row = math.prod(self.box) * self.size, self.box[0] * self.size << described.pads
         self.room = self.bytes << described.pads  # in shared memory
         is_paddable = row == 128 and self.shape[0] % 64 == 0 and not any(each % 32 for each in self.strides[1:])
         require(is_paddable or not described.pads, statement, "TMA pads only rows of 128 codes, aligned to 32 bytes")
-        fits = len(described.box) <= 5 and all(0 < extent <= 256 for extent in described.box) and row % PIECE == 0
+        fits = len(self.box) <= 5 and all(0 < extent <= 256 for extent in self.box) and row % PIECE == 0
         fits &= described.piece == PIECE or (described.swizzle, described.piece) == (128, 2 * PIECE)
         require(fits and described.swizzle in (0, row), statement, "TMA cannot take this box")
 
@@ -74,7 +75,7 @@ class _Box:
         if min(self.shape) < 1 or not all(self.lowest <= position < 1 << 31 for position in corner):
             raise group.fault("bounds", f"TMA cannot reach {corner} in {name}, whose extents are {self.shape}")
         addresses, inside = np.array(address), np.array(True)
-        for start, count, extent, stride in [*zip(corner, self.map.box, self.shape, self.strides, strict=True)][::-1]:
+        for start, count, extent, stride in [*zip(corner, self.box, self.shape, self.strides, strict=True)][::-1]:
             positions = start + np.arange(count)
             addresses = addresses[..., None] + positions * stride
             inside = inside[..., None] & (positions >= 0) & (positions < extent)

@@ -118,6 +118,7 @@ MODELS: dict[type, Callable[[Any, Expressions], Iterable[Step]]] = {
     ir.AtomicAddMove: atomics.add_move,
     ir.Shuffle: warps.shuffle,
     ir.Vote: warps.vote,
+    ir.Elect: warps.elect,
     ir.SetRegisters: warps.set_registers,
     ir.Barrier: barriers.barrier,
     ir.Fence: barriers.fence,

@@ -94,6 +94,11 @@ def _source_lane(kind: str, lane: Array, amount: numeric.Value, width: int) -> A
     return np.where(source < start + width, source, lane)
 
 
+def elect(statement: ir.Elect, expressions: Expressions) -> Iterator[Step]:
+    expressions.define(statement.result, False)
+    yield lambda group: group.bind(statement.result, group.lanes.ids % LANES == 0, None)
+
+
 def vote(statement: ir.Vote, expressions: Expressions) -> Iterator[Step]:
     warp, evaluate = LANES, expressions.tracked(statement.condition)
     mask = None if statement.mask is None else expressions.index(statement.mask, "this mask")

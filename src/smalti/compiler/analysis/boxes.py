@@ -9,6 +9,7 @@ from smalti.compiler.layout.shared import LONGEST_SIDE, PIECE
 from smalti.ir import Expr, Index, Region, index
 
 _MOST_DIMS = 5
+_SWIZZLED_ROWS = 8  # after which a swizzle repeats
 COORDINATES = 1 << 31  # a call is refused if a dynamic dimension of a tensor map is as long
 
 
@@ -20,10 +21,24 @@ class Boxes:
     dims: tuple[int, ...]  # the tensor's dimensions that the map has, innermost first
     box: tuple[int, ...]
     counts: tuple[int, ...]
+    height: Expr | None = None  # the rows that each box has, if the launcher chooses them
+
+    @property
+    def bytes(self) -> Expr:
+        """Of all the boxes."""
+        return index.product((*self.map.box, *self.counts, self.map.dtype.bytes))
 
     def offsets(self, number: Index) -> tuple[Expr, ...]:
         """Where a box starts within the copy."""
-        return tuple(at * side for at, side in zip(index.unflatten(number, self.counts), self.box, strict=True))
+        sides = self.box if self.height is None else (self.height, *self.box[1:])
+        return tuple(at * side for at, side in zip(index.unflatten(number, self.counts), sides, strict=True))
+
+    def trimmed(self, rows: Expr, dim: int) -> "Boxes":
+        """For only so many rows of a matrix, which run along this dimension of the tensor."""
+        height = rows if self.counts[0] == 1 else index.ceildiv(rows, self.counts[0] * _SWIZZLED_ROWS) * _SWIZZLED_ROWS
+        height = index.minimum(height, self.box[0])
+        box = tuple(height if each == dim else side for each, side in zip(self.dims, self.map.box, strict=True))
+        return replace(self, map=replace(self.map, box=box), height=height)
 
     def corner(self, element: tuple[Expr, ...]) -> tuple[Expr, ...]:
         """The 32-bit coordinates of a tensor's element. One too far out to fit is just as far outside the tensor."""
@@ -56,7 +71,16 @@ def cut(tensor: Region, tile: Region, layout: SharedLayout, parts: int = 1, pads
     shape, extents = tuple(source.shape[dim] for dim in dims), tuple(sides.get(dim, 1) for dim in dims)
     counts = tuple(extent // side for extent, side in zip(tile.shape, box, strict=True))
     return Boxes(
-        ir.TensorMap(source.root, source.dtype, shape, strides, extents, layout.swizzle, pads=pads, piece=layout.piece),
+        ir.TensorMap(
+            source.root,
+            source.dtype,
+            shape,
+            strides,
+            tuple(map(index.lift, extents)),
+            layout.swizzle,
+            pads=pads,
+            piece=layout.piece,
+        ),
         dims,
         tuple(box),
         counts,
@@ -119,4 +143,7 @@ def of_copy(copy: ir.Copy, kernel: ir.Kernel, parts: int = 1) -> Boxes | str:
     layout = kernel.layouts[tile.buffer]
     assert isinstance(layout, SharedLayout)
     plan = cut(tensor, tile, layout, parts, copy.pads)
-    return replace(plan, map=replace(plan.map, rounds=True)) if copy.rounds and isinstance(plan, Boxes) else plan
+    if isinstance(plan, str):
+        return plan
+    plan = replace(plan, map=replace(plan.map, rounds=copy.rounds))
+    return plan.trimmed(copy.height, tensor.dims[0]) if loading and copy.height is not None else plan

@@ -193,6 +193,9 @@ class NvidiaPrinter(DevicePrinter):
 
     on_tensor_store = on_tensor_load
 
+    def on_elect(self, elect: ir.Elect) -> None:
+        self.define(elect.result, infix(self.assembly(ptx.ELECT), "!=", Code("0")))
+
     def on_prefetch_map(self, prefetch: ir.PrefetchMap) -> None:
         self.issue(ptx.PREFETCH_MAP, self.map_address(prefetch.map))
 

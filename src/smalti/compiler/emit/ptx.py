@@ -113,6 +113,9 @@ PEER = Instruction(
 )
 """The generic address, in another block of the cluster, of what has this address in shared memory."""
 
+ELECT = Instruction(
+    "elect", "{ .reg .pred is; elect.sync _|is, -1; selp.b32 $one, 1, 0, is; }", (Operand("one", "r", "="),), False
+)
 DISCARD = Instruction("discard", "discard.global.L2 [$at], 128;", (Operand("at", "l"),))
 PREFETCH_MAP = Instruction("prefetch_map", "prefetch.tensormap [$map];", (Operand("map", "l"),), False)
 

@@ -46,7 +46,7 @@ def _wgmma(gemm: ir.Gemm, group: ThreadGroup, memory: Memory) -> Iterator[Statem
     top = group.warp % tiling.warps_m // GROUP_WARPS * GROUP_WARPS * ROWS
     edge = group.warp // tiling.warps_m % tiling.warps_n * tiling.columns
 
-    def one(step: Expr, strip: Expr, piece: Expr) -> Body:
+    def one(step: Expr, strip: Expr, piece: Expr, width: int) -> Body:
         row, k, column = strip * tiling.warps_m * ROWS, step * depth, piece * chunk
         left: ir.Descriptor | Region
         if gemm.a.buffer.scope == "fragment":
@@ -55,17 +55,28 @@ def _wgmma(gemm: ir.Gemm, group: ThreadGroup, memory: Memory) -> Iterator[Statem
             left = descriptor(gemm.a, gemm.a.element(top + row, k), 1, memory)
         right = descriptor(gemm.b, gemm.b.element(k, edge + column), 0, memory)
         keep = values.any_of((values.less(0, step), values.negate(gemm.clear)))
-        sums = memory.run(gemm.accumulator.buffer, gemm.accumulator.element(row, column), chunk // 2)
+        sums = memory.run(gemm.accumulator.buffer, gemm.accumulator.element(row, column), width // 2)
         return (ir.Wgmma(left, right, sums, keep),)
 
-    def layer(step: Expr) -> Body:
-        pieces = tiling.columns // chunk
-        return build.repeat("part", tiling.strips * pieces, lambda part: one(step, part // pieces, part % pieces))
+    def issued(width: int) -> Body:
+        def layer(step: Expr) -> Body:
+            return build.repeat("part", tiling.strips * pieces, lambda at: one(step, at // pieces, at % pieces, width))
 
+        return ir.Fence("gemm"), *build.repeat("k", gemm.a.shape[1] // depth, layer), ir.Commit("gemm")
+
+    def chosen(height: Expr, widths: range) -> Body:
+        lower, upper = widths[: len(widths) // 2], widths[len(widths) // 2 :]
+        if not lower:
+            return issued(upper[0])
+        return build.when(values.less(height, upper[0]), chosen(height, lower), chosen(height, upper))
+
+    pieces = tiling.columns // chunk
     yield from pins(gemm.effects().reads)
-    yield ir.Fence("gemm")
-    yield from build.repeat("k", gemm.a.shape[1] // depth, layer)
-    yield ir.Commit("gemm")
+    if gemm.height is not None and gemm.accumulator.dims == (1, 0) and chunk == gemm.accumulator.shape[1]:
+        widest = gemm.height.high  # a tile that is not half used gains little from being narrower still
+        yield from chosen(gemm.height, range(widest, widest // 2 - 1, -ROWS)[::-1])
+    else:
+        yield from issued(chunk)
     if gemm.wait:
         yield ir.WaitGroup("gemm")
         yield from pins(gemm.effects().writes)

@@ -53,6 +53,16 @@ def _start(kernel: ir.Kernel, body: Body, warp: Var, context: Context) -> Body:
     return walk.located((*build.when(values.equal(kernel.thread, 0), steps), *meeting), kernel.span)
 
 
+def _elected(body: Body, lane: Var) -> Iterator[Statement]:
+    """Any one lane of an added warp can do its work. Unless it is elected, ptxas puts a loop around each TMA load."""
+    for step in body:
+        if isinstance(step, ir.If) and step.condition is values.equal(lane, 0) and not step.otherwise:
+            yield ir.Elect(elected := Var("elected", ir.dtypes.BOOL), span=step.span)
+            yield replace(step, condition=elected)
+        else:
+            yield step
+
+
 class _Lowerer:
     def __init__(self, kernel: ir.Kernel, memory: Memory) -> None:
         self._kernel, self._memory = kernel, memory
@@ -105,6 +115,8 @@ class _Lowerer:
         body = tuple(
             self.body(role.body, ThreadGroup(role.thread, role.count, warp, group.is_starved), first + role.first)
         )
+        if role.is_added and role.count == width and self._memory.chip.tma:
+            body = tuple(_elected(body, role.thread))
         used = walk.free_vars(body)
         names = ir.Let(role.thread, group.thread - role.first), ir.Let(warp, group.warp - start)
         return values.within(group.warp, start + role.count // width, start), (
@@ -116,7 +128,7 @@ class _Lowerer:
         memory = self._memory
         if isinstance(step, ir.Copy):
             return (
-                lower_tma(step, group, memory)
+                lower_tma(step, group, memory, lambda: self._barrier(ir.Barrier(span=step.span), group, first))
                 if step.via == "tma"
                 else lower_parallel(build.as_loop(step), group, memory)
             )

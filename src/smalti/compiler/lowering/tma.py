@@ -1,13 +1,13 @@
 """Copies by the tensor memory accelerator."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from smalti import ir
 from smalti.compiler.analysis import boxes
 from smalti.compiler.analysis.boxes import Boxes
-from smalti.compiler.analysis.staging import staged_boxes, warp_tiling
+from smalti.compiler.analysis.staging import staged_boxes, turned_tiling, warp_tiling
 from smalti.compiler.lowering.loops import lower_parallel
 from smalti.compiler.lowering.memory import Memory, ThreadGroup
 from smalti.compiler.targets import Tiling
@@ -15,7 +15,10 @@ from smalti.compiler.targets.tensor_cores import ROWS
 from smalti.ir import Body, Expr, Region, Statement, build, index, values
 
 
-def lower_tma(copy: ir.Copy, group: ThreadGroup, memory: Memory) -> Body:
+def lower_tma(copy: ir.Copy, group: ThreadGroup, memory: Memory, meeting: Callable[[], Body]) -> Body:
+    """`meeting` gives a barrier for the group."""
+    if copy.staging_buffer and len(copy.staging_buffer.shape) == 3:
+        return tuple(_store_in_bands(copy, copy.staging_buffer, group, memory, meeting()))
     if copy.staging_buffer:
         return _staged_store(copy, copy.staging_buffer, group, memory)
     plan = boxes.of_copy(copy, memory.kernel, copy.multicast)
@@ -36,10 +39,10 @@ def lower_tma(copy: ir.Copy, group: ThreadGroup, memory: Memory) -> Body:
         )
 
     if copy.barrier and copy.source.buffer.scope == "global":
-        size = math.prod(copy.target.shape) * copy.source.buffer.dtype.bytes * (1 + copy.paired)
+        size = plan.bytes * (1 + copy.paired)
         places = zip(memory.kernel.blocks, memory.kernel.cluster, strict=False)
         expects = values.all_of(values.equal(block % side, 0) for block, side in places if copy.paired)
-        body = *build.when(expects, [ir.ExpectTx(copy.barrier, index.lift(size))]), *build.repeat("box", share, load)
+        body = *build.when(expects, [ir.ExpectTx(copy.barrier, size)]), *build.repeat("box", share, load)
     else:
         body = *build.repeat("box", share, store), ir.Commit("store")
     return build.when(values.equal(group.thread, 0), body)
@@ -85,7 +88,46 @@ def _staged_store(copy: ir.Copy, staging_buffer: ir.Buffer, group: ThreadGroup, 
         yield ir.Fence("proxy")
         yield ir.Barrier("warp")
         sent = ir.TensorStore(plan.map, *_place(plan, 0, replace(copy.target, start=corner), tile, memory))
-        yield from build.when(leads, [sent, ir.Commit("store")])
+        yield from build.when(
+            leads, [*build.when(_keeps(copy, tiling.top(group.warp, strip)), [sent]), ir.Commit("store")]
+        )
 
     active = values.less(group.warp, tiling.warps_m * tiling.warps_n)
     return build.when(active, build.repeat("box", tiling.strips * across, send))
+
+
+def _store_in_bands(
+    copy: ir.Copy, staging_buffer: ir.Buffer, group: ThreadGroup, memory: Memory, meeting: Body
+) -> Iterator[Statement]:
+    """All warps fill a slot with a band of a transposed accumulator's rows, and some send a box of it each."""
+    total, (slots, height, columns) = copy.source.buffer, staging_buffer.extents
+    tiling = turned_tiling(memory.fragment(total))
+    plan = staged_boxes(copy, staging_buffer, memory.shared(staging_buffer))
+    assert tiling and isinstance(plan, Boxes)
+    layout = Tiling((columns, height), tiling.warps_m, 1).total().mapped((height, columns), (1, 0))
+    counts, zero = (height // ROWS, columns // plan.box[1]), index.lift(0)
+    sends = values.all_of(
+        (values.equal(group.thread % memory.chip.warp, 0), values.less(group.warp, math.prod(counts)))
+    )
+    down, across = map(index.multiply, index.unflatten(group.warp % math.prod(counts), counts), plan.box)
+    bands = total.extents[0] // height
+
+    def send(band: Expr) -> Iterator[Statement]:
+        slot = Region(staging_buffer, (band % slots, zero, zero), (index.lift(1), *staging_buffer.shape[1:]))
+        filling = ir.Copy(Region(total, (band * height, zero), slot.extent[1:]), slot, layout=layout, span=copy.span)
+        tensor = replace(copy.target, start=copy.target.element((band * height + down, across)))
+        box = replace(slot, start=(band % slots, down, across))
+        sent = ir.TensorStore(plan.map, *_place(plan, 0, tensor, box, memory))
+        yield from lower_parallel(build.as_loop(filling), group, memory)
+        yield ir.Fence("proxy")
+        yield from build.when(sends, [ir.WaitGroup("store", slots - 2)] * (bands > slots))  # for the next band's slot
+        yield from meeting
+        yield from build.when(sends, [*build.when(_keeps(copy, band * height + down), [sent]), ir.Commit("store")])
+
+    yield from build.when(sends, [ir.WaitGroup("store")])  # for those of the tile before
+    yield from meeting
+    yield from build.repeat("band", bands, lambda band: build.when(_keeps(copy, band * height), send(band)))
+
+
+def _keeps(copy: ir.Copy, row: Expr) -> Expr:
+    return ir.TRUE if copy.height is None else values.less(row, copy.height)

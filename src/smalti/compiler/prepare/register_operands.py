@@ -79,6 +79,8 @@ class _Planner:
             each.b.buffer.scope != "shared" for each in self._products
         ):
             return ""
+        if all(gemm.height is not None and self._is_wide(_swapped(gemm)) for gemm in self._products):
+            return "whose width each launch can choose"
         fills = all(self._is_wide(_swapped(gemm)) > self._is_wide(gemm) for gemm in self._products)
         return "which fill a wgmma" if fills else ""
 

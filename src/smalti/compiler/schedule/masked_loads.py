@@ -29,7 +29,11 @@ def as_box_load(loop: ir.Parallel, kernel: ir.Kernel, dependences: Dependences) 
     mask, load, filler = (
         store.value.operands if walk.operation_of(store.value) == "select" else (ir.TRUE, store.value, None)
     )
-    if not isinstance(load, ir.Load) or not (box := _box(load, loop)) or (filler and filler.loads):
+    if (
+        not isinstance(load, ir.Load)
+        or not (box := box_of(load.buffer, load.indices, loop))
+        or (filler and filler.loads)
+    ):
         return None
     copy = ir.Copy(box, Region.whole(store.buffer), layout=loop.layout, span=loop.span)
     if isinstance(boxes.of_copy(copy, kernel), str):
@@ -47,13 +51,13 @@ def as_box_load(loop: ir.Parallel, kernel: ir.Kernel, dependences: Dependences) 
     return BoxLoad(loop, copy, (ir.Patch(values.negate(is_whole), (masking,), span=loop.span),))
 
 
-def _box(load: ir.Load, loop: ir.Parallel) -> Region | None:
-    """What a load reads over the loop, if each variable in turn walks along a dimension of its own."""
+def box_of(buffer: ir.Buffer, element: tuple[Expr, ...], loop: ir.Parallel) -> Region | None:
+    """What an access touches over the loop, if each variable in turn walks along a dimension of its own."""
     sides: dict[Expr, Expr] = dict(zip(loop.vars, loop.extents, strict=True))
-    moving = [[var for var in loop.vars if var in position.vars] for position in load.indices]
+    moving = [[var for var in loop.vars if var in position.vars] for position in element]
     if [var for each in moving for var in each] != list(loop.vars) or any(len(each) > 1 for each in moving):
         return None
-    start = tuple(position - each[0] if each else position for position, each in zip(load.indices, moving, strict=True))
+    start = tuple(position - each[0] if each else position for position, each in zip(element, moving, strict=True))
     if any(not position.vars.isdisjoint(loop.vars) for position in start):
         return None
-    return Region(load.buffer, start, tuple(sides[each[0]] if each else index.lift(1) for each in moving))
+    return Region(buffer, start, tuple(sides[each[0]] if each else index.lift(1) for each in moving))

@@ -3,7 +3,7 @@
 A step has four parts. The ranks compare their tags, which bring the data along if it is small. They move other data
 into scratch memory. Each tells all others that it now holds its result. A rank that has heard that from all writes its
 targets. If the view ends first, the next view says whether all survivors hold the result: then they all write it, and
-otherwise none does. A large all_reduce of two ranks writes at once instead, and keeps the old bytes in case.
+otherwise none does.
 
 Each rank has a delegate on every other host, so that data that a whole host needs crosses the network once.
 """
@@ -29,18 +29,13 @@ _CARRIED_BYTES = 256  # the data that fits in front of a tag
 _TAG = struct.Struct(f"Q{LABEL_BYTES + 1}p")
 _HEADER_BYTES = _CARRIED_BYTES + _TAG.size
 _ONE_STEP_BYTES = 16 << 10
-_CACHED_BYTES = 256 << 10  # up to this, a second pass over the data costs next to nothing
 
 Take = Callable[[int], int]  # gives the address of so many bytes of scratch memory
-_Use = Callable[[list[Span]], object]
 
 
 class Engine(Protocol):
     def transfer(self, sends: Mapping[int, Span], receives: Mapping[int, Span], deadline: float) -> None:
         """Move bytes to and from members on other hosts, by index. Raise `Interrupted` as soon as the lease closes."""
-
-    def reduce_with(self, peer: int, data: Span, originals: int, kernel: int, divisor: int, deadline: float) -> None:
-        """Reduce in place with that member, and keep the old bytes at `originals`. If it raises, they are back."""
 
 
 class _Sharing(NamedTuple):
@@ -55,10 +50,6 @@ class _Sharing(NamedTuple):
 def _copy(target: Span, source: Span) -> None:
     if target[1] and target != source:
         ctypes.memmove(target[0], source[0], target[1])
-
-
-def _ignore(_: list[Span]) -> None:
-    pass
 
 
 def _split(whole: Span, count: int) -> list[Span]:
@@ -121,9 +112,6 @@ class NetworkTransport:
 
     def all_reduce(self, tag: CallTag, source: Tensor, target: Tensor, reduction: Reduction) -> None:
         whole = span(source)
-        if self._size == 2 and whole[1] > _CACHED_BYTES and whole == span(target):
-            self._reduce_in_place(tag, whole, reduction)
-            return
         if self._size == 2 or whole[1] <= _ONE_STEP_BYTES:  # splitting the work would save no traffic, or no time
             self._gather(tag, whole, [whole[1]] * self._size, partial(self._reduce, span(target), reduction))
             return
@@ -140,17 +128,7 @@ class NetworkTransport:
 
         self._step(tag, compute, partial(self._deliver, targets))
 
-    def _reduce_in_place(self, tag: CallTag, data: Span, reduction: Reduction) -> None:
-        """Of two ranks, each reduces the data as it arrives, and takes that back unless the step stands."""
-
-        def compute(take: Take) -> list[Span]:
-            originals, divisor = take(data[1]), self._size if reduction.average else 1
-            self._engine.reduce_with(self._remote[0], data, originals, reduction.kernel, divisor, self._deadline)
-            return [(originals, data[1])]
-
-        self._step(tag, compute, undo=partial(self._deliver, [data]))
-
-    def _gather(self, tag: CallTag, source: Span, sizes: list[int], finish: _Use) -> None:
+    def _gather(self, tag: CallTag, source: Span, sizes: list[int], finish: Callable[[list[Span]], object]) -> None:
         """A step in which everyone gets everyone's source."""
         if max(sizes) > _CARRIED_BYTES:
             self._step(tag, partial(self._share, source, sizes), finish)
@@ -160,21 +138,17 @@ class NetworkTransport:
         self._step(tag, lambda _: carried, finish)
 
     def _step(
-        self, tag: CallTag, compute: Callable[[Take], list[Span]], finish: _Use = _ignore, undo: _Use = _ignore
+        self, tag: CallTag, compute: Callable[[Take], list[Span]], finish: Callable[[list[Span]], object]
     ) -> None:
-        """`finish` gets what `compute` made, once the step stands for all. If it does not, `undo` gets that."""
+        """`finish` gets what `compute` made, once the step stands for all."""
         self._deadline = tag.deadline
         with Scratch() as scratch:
             tags = self._compare(tag)
-            if len(set(tags)) > 1:
-                self._decide()
+            agreed = len(set(tags)) == 1
+            results = compute(scratch.address) if agreed else []
+            self._decide()
+            if not agreed:
                 raise Differ([_TAG.unpack(each) for each in tags])
-            results = compute(scratch.address)
-            try:
-                self._decide()
-            except BaseException:
-                undo(results)
-                raise
             finish(results)
 
     def _deliver(self, targets: list[Span], results: list[Span]) -> None:

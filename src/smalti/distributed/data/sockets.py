@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 
-from smalti.distributed._native import reduce_with, transfer
+from smalti.distributed._native import transfer
 from smalti.distributed.control.addresses import listen, split_address
 from smalti.distributed.control.messages import Member
 from smalti.distributed.control.node import Expired, Interrupted, Lease
@@ -55,12 +55,9 @@ class SocketEngine:
         outgoing = [(sockets[peer], *span) for peer, span in sends.items()]
         incoming = [(sockets[peer], *span) for peer, span in receives.items()]
         if status := transfer(outgoing, incoming, self._bell.fileno(), deadline):
-            raise _failure(status)
-
-    def reduce_with(self, peer: int, data: Span, originals: int, kernel: int, divisor: int, deadline: float) -> None:
-        operands = *data, originals, kernel, divisor, self._index < peer
-        if status := reduce_with(self._sockets[peer], *operands, self._bell.fileno(), deadline):
-            raise _failure(status)
+            raise (
+                Interrupted if status == _RUNG else Interrupted("a connection broke") if status == _BROKEN else Expired
+            )
 
     def _call(self, index: int, member: Member, invitation: bytes, limit: float) -> None:
         port, token = _INVITATION.unpack(invitation)
@@ -123,10 +120,6 @@ class SocketEngine:
     def _keep(self, index: int, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._sockets[index] = connection.fileno()
-
-
-def _failure(status: int) -> Interrupted:
-    return Interrupted() if status == _RUNG else Interrupted("a connection broke") if status == _BROKEN else Expired()
 
 
 def _ring(rope: socket.socket) -> None:

@@ -73,7 +73,6 @@ static PyMethodDef functions[] = {
     {"store_word", store_word, METH_VARARGS, NULL},
     {"fail_at_exit", fail_at_exit, METH_NOARGS, NULL},
     {"transfer", transfer, METH_VARARGS, NULL},
-    {"reduce_with", reduce_with, METH_VARARGS, NULL},
     {"segment_bytes", segment_bytes, METH_O, NULL},
     {"await_end", await_end, METH_VARARGS, NULL},
     {0},

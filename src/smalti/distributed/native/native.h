@@ -9,15 +9,9 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
 #include <time.h>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 enum { MAX_RANKS = 256, SLOT_BYTES = 256 << 10 };
-enum { PIECE_BYTES = 1 << 10 }; /* so small that keeping one piece overlaps with reading the peers' next */
 
 /* Reduces `count` arrays of `bytes` bytes, in their order, into `target`, which may be one of them. */
 typedef void Kernel(char *target, const char *const *sources, int count, size_t bytes, int divisor);
@@ -43,7 +37,6 @@ void run_guarded(void *node);
 
 PyObject *segment_bytes(PyObject *module, PyObject *ranks);
 PyObject *transfer(PyObject *module, PyObject *arguments);
-PyObject *reduce_with(PyObject *module, PyObject *arguments);
 PyObject *await_end(PyObject *module, PyObject *arguments);
 
 /* Python's time.monotonic(). */
@@ -51,25 +44,6 @@ static inline double monotonic(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
-static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
-
-/* Copy whole lines to an aligned place. They are hardly ever read, so they bypass the cache. */
-static inline void copy_past_cache(char *place, const char *input, size_t bytes) {
-#ifdef __SSE2__
-    for (size_t at = 0; at < bytes; at += sizeof(__m128i))
-        _mm_stream_si128((__m128i *)(place + at), _mm_loadu_si128((const __m128i *)(input + at)));
-#else
-    memcpy(place, input, bytes);
-#endif
-}
-
-/* Other threads may then use that place. */
-static inline void finish_copies_past_cache(void) {
-#ifdef __SSE2__
-    _mm_sfence();
-#endif
 }
 
 static inline void free_object(PyObject *self) {

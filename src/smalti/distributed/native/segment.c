@@ -19,10 +19,14 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 enum { LINE = 64, PAGE = 4096, LABEL_BYTES = 232 };
 enum { BARRIER_CLOSED = 1, BARRIER_SLEEPERS = 2, BARRIER_ARRIVAL = 4 };
 enum { TWO_STEP_BYTES = 32 << 10 }; /* above this, ranks split a reduction instead of each doing all of it */
+enum { PIECE_BYTES = 1 << 10 };     /* so small that keeping one piece overlaps with reading the peers' next */
 typedef enum { DONE, CLOSED, DIFFERENT, EXPIRED, RAISED } Status;
 
 enum { QUICK_LOOKS = 64 }; /* before the first system call, since a peer on another core is mostly that close */
@@ -59,6 +63,8 @@ typedef struct {
     PyThreadState *thread;
 } Call;
 
+static size_t least(size_t a, size_t b) { return a < b ? a : b; }
+
 /* How much of `bytes` lies in the window of `width` at `offset`. */
 static size_t window(size_t bytes, size_t offset, size_t width) { return offset < bytes ? least(bytes - offset, width) : 0; }
 
@@ -84,10 +90,16 @@ static void copy(char *target, const char *source, size_t bytes) {
     if (bytes) memcpy(target, source, bytes);
 }
 
-/* Keep whole lines of input that are about to be overwritten. */
+/* Keep whole lines of input that are about to be overwritten. They are hardly ever read, so they bypass the cache. */
 static void keep(Call *call, const char *input, size_t bytes) {
     if (!call->originals) return;
-    copy_past_cache(call->originals + call->kept, input, bytes);
+    char *place = call->originals + call->kept;
+#ifdef __SSE2__
+    for (size_t at = 0; at < bytes; at += sizeof(__m128i))
+        _mm_stream_si128((__m128i *)(place + at), _mm_loadu_si128((const __m128i *)(input + at)));
+#else
+    memcpy(place, input, bytes);
+#endif
     call->kept += bytes;
 }
 
@@ -287,7 +299,9 @@ static PyObject *segment_all_reduce(PyObject *object, PyObject *arguments) {
     if (from == to && scratch % LINE == 0) call.originals = call.scratch, call.scratch = NULL;
     bool in_parts = call.segment->size > 2 && bytes > TWO_STEP_BYTES;
     Status status = in_parts ? reduce_in_parts(&call, source, target.address) : move(&call, &source, 1, &target);
-    if (call.kept) finish_copies_past_cache();
+#ifdef __SSE2__
+    if (call.kept) _mm_sfence();
+#endif
     if (status != DONE) copy(target.address, call.originals, call.kept);
     return finish(&call, status);
 }

@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 
 typedef enum { DONE, RUNG, BROKEN, EXPIRED, RAISED } Status;
-enum { NAP_MILLISECONDS = 50, MOST_BYTES_AT_ONCE = 512 << 10, INBOX_BYTES = 512 << 10 };
+enum { NAP_MILLISECONDS = 50, MOST_BYTES_AT_ONCE = 512 << 10 };
 static const double SPIN_SECONDS = 100e-6;
 
 typedef struct {
@@ -14,7 +14,6 @@ typedef struct {
     short direction; /* POLLOUT or POLLIN */
     char *address;
     size_t left;
-    size_t optional; /* the last of those bytes, which move if they can, and are not waited for */
 } Flow;
 
 /* Reads a list of (socket, address, bytes), and leaves out the empty ones. */
@@ -25,7 +24,7 @@ static bool parse_flows(PyObject *list, short direction, Flow *flows, int *count
         int socket;
         unsigned long long address, bytes;
         if (PyArg_Parse(PyList_GetItem(list, index), "(iKK)", &socket, &address, &bytes) && bytes)
-            flows[(*count)++] = (Flow){socket, direction, (char *)(uintptr_t)address, bytes, 0};
+            flows[(*count)++] = (Flow){socket, direction, (char *)(uintptr_t)address, bytes};
     }
     return !PyErr_Occurred();
 }
@@ -42,8 +41,7 @@ static ssize_t advance(Flow *flow) {
 
 static Status await_any(const Flow *flows, int count, int bell, PyThreadState **thread) {
     struct pollfd waits[2 * MAX_RANKS + 1] = {{bell, POLLIN, 0}};
-    for (int index = 0; index < count; index++)
-        waits[index + 1] = (struct pollfd){flows[index].left ? flows[index].socket : -1, flows[index].direction, 0};
+    for (int index = 0; index < count; index++) waits[index + 1] = (struct pollfd){flows[index].socket, flows[index].direction, 0};
     if (poll(waits, count + 1, NAP_MILLISECONDS) > 0) return waits[0].revents ? RUNG : DONE;
     PyEval_RestoreThread(*thread);
     bool raised = PyErr_CheckSignals() < 0;
@@ -53,15 +51,14 @@ static Status await_any(const Flow *flows, int count, int bell, PyThreadState **
 
 static Status run_flows(Flow *flows, int count, int bell, double deadline, PyThreadState **thread) {
     double sleep_after = 0;
-    for (;;) {
-        bool has_moved = false, is_done = true;
-        for (Flow *flow = flows; flow < flows + count; flow++) {
-            ssize_t moved = flow->left ? advance(flow) : 0;
+    while (count) {
+        bool has_moved = false;
+        for (int index = 0; index < count; index++) {
+            ssize_t moved = advance(&flows[index]);
             if (moved < 0) return BROKEN;
             has_moved |= moved > 0;
-            is_done &= flow->left <= flow->optional;
+            if (!flows[index].left) flows[index--] = flows[--count];
         }
-        if (is_done) return DONE;
         if (has_moved) {
             sleep_after = 0;
             continue;
@@ -73,6 +70,7 @@ static Status run_flows(Flow *flows, int count, int bell, double deadline, PyThr
         else status = now > deadline ? EXPIRED : await_any(flows, count, bell, thread);
         if (status != DONE) return status;
     }
+    return DONE;
 }
 
 PyObject *transfer(PyObject *Py_UNUSED(module), PyObject *arguments) {
@@ -84,45 +82,6 @@ PyObject *transfer(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!parse_flows(sends, POLLOUT, flows, &count) || !parse_flows(receives, POLLIN, flows, &count)) return NULL;
     PyThreadState *thread = PyEval_SaveThread();
     Status status = run_flows(flows, count, bell, deadline, &thread);
-    PyEval_RestoreThread(thread);
-    return status == RAISED ? NULL : PyLong_FromLong(status);
-}
-
-/* Reduce one chunk into `data`, whose old bytes go to `originals`. */
-static void reduce_chunk(char *data, const char *inbox, char *originals, size_t bytes, Kernel *kernel, int divisor, bool is_first) {
-    for (size_t at = 0; at < bytes; at += PIECE_BYTES) {
-        size_t piece = least(bytes - at, PIECE_BYTES);
-        if (piece == PIECE_BYTES) copy_past_cache(originals + at, data + at, piece);
-        else memcpy(originals + at, data + at, piece);
-        const char *terms[] = {(is_first ? data : inbox) + at, (is_first ? inbox : data) + at};
-        kernel(data + at, terms, 2, piece, divisor);
-    }
-}
-
-/* A chunk is reduced once it has gone and the peer's has come, while both are in the cache. Sending runs ahead. */
-PyObject *reduce_with(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    unsigned long long address, bytes, kept;
-    int socket, index, divisor, is_first, bell;
-    double deadline;
-    if (!PyArg_ParseTuple(arguments, "iKKKiipid", &socket, &address, &bytes, &kept, &index, &divisor, &is_first, &bell, &deadline))
-        return NULL;
-    Kernel *kernel = find_kernel(index);
-    if (!kernel) return NULL;
-    char *data = (char *)(uintptr_t)address, *originals = (char *)(uintptr_t)kept, *inbox = malloc(INBOX_BYTES);
-    if (!inbox) return PyErr_NoMemory();
-    PyThreadState *thread = PyEval_SaveThread();
-    Flow flows[2] = {{socket, POLLOUT, data, bytes, 0}};
-    Status status = DONE;
-    for (size_t done = 0, chunk; done < bytes && status == DONE; done += chunk) {
-        chunk = least(bytes - done, INBOX_BYTES);
-        flows[0].optional = bytes - done - chunk;
-        flows[1] = (Flow){socket, POLLIN, inbox, chunk, 0};
-        status = run_flows(flows, 2, bell, deadline, &thread);
-        if (status == DONE) reduce_chunk(data + done, inbox, originals + done, chunk, kernel, divisor, is_first);
-        else memcpy(data, originals, done);
-    }
-    finish_copies_past_cache();
-    free(inbox);
     PyEval_RestoreThread(thread);
     return status == RAISED ? NULL : PyLong_FromLong(status);
 }

@@ -5,7 +5,6 @@ import math
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -40,8 +39,8 @@ class Entry(NamedTuple):
     start: int
 
     def within(self, bucket: Tensor) -> Tensor:
-        """`bucket` is viewed as this entry's dtype."""
-        return bucket.as_strided(self.shape, _dense_strides(self.shape), self.start // self.dtype.itemsize)
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return bucket[self.start : self.start + size].view(self.dtype).view(self.shape)
 
 
 class Manifest(NamedTuple):
@@ -77,19 +76,15 @@ class Capture:
         self._packed: dict[object, Entry] = {}
         self.bucket_sizes: list[int] = []
         _Pickler(structure := io.BytesIO(), self._stand_in).dump(state)
-        self._structure = structure.getvalue()
-
-    def manifest(self) -> bytes:
-        return pickle.dumps(Manifest(self._structure, self._entries, self.bucket_sizes))
+        self.manifest = pickle.dumps(Manifest(structure.getvalue(), self._entries, self.bucket_sizes))
 
     def pack(self, index: int, device: torch.device, spare: Tensor | None = None) -> Tensor:
         """One bucket, in `spare` if that fits."""
         size = self.bucket_sizes[index]
         bucket = spare if spare is not None and len(spare) == size else new_bucket(size, device)
-        typed = {dtype: bucket.view(dtype) for dtype in {entry.dtype for entry, _ in self._contents[index]}}
         with torch.no_grad():
             for entry, tensor in self._contents[index]:
-                entry.within(typed[entry.dtype]).copy_(tensor)
+                entry.within(bucket).copy_(tensor)
         return bucket
 
     def _stand_in(self, tensor: Tensor) -> object:
@@ -119,24 +114,18 @@ class Capture:
 
     def _add(self, tensor: Tensor, sharding: Sharding | None) -> int:
         """Tied weights are packed once."""
-        dtype, shape = tensor.dtype, tuple(tensor.shape)
-        identity = tensor.data_ptr() or id(tensor), dtype, shape, tensor.stride(), id(sharding)
-        if (entry := self._packed.get(identity)) is None:
+        identity = tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride(), id(sharding)
+        if identity not in self._packed:
             size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
             if not self.bucket_sizes or 0 < self.bucket_sizes[-1] > self._bucket_bytes - size:
                 self.bucket_sizes.append(0)
                 self._contents.append([])
             place = len(self.bucket_sizes) - 1, self.bucket_sizes[-1]
-            entry = self._packed[identity] = Entry(dtype, shape, tensor.device.type, sharding, *place)
-            self._contents[-1].append((entry, tensor))
+            self._packed[identity] = Entry(tensor.dtype, tuple(tensor.shape), tensor.device.type, sharding, *place)
+            self._contents[-1].append((self._packed[identity], tensor))
             self.bucket_sizes[-1] += size
-        self._entries.append(entry)
+        self._entries.append(self._packed[identity])
         return len(self._entries) - 1
-
-
-@lru_cache(maxsize=1024)
-def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def new_bucket(size: int, device: torch.device) -> Tensor:

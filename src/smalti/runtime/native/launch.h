@@ -51,8 +51,7 @@ typedef struct {
     Slot address, needed, empty;
     int64_t spare, clear_spare; /* the memory that stands in for an empty tensor */
     int64_t dtype, rank, swizzle;
-    int64_t box[MAX_MAP_RANK];
-    Slot shape[MAX_MAP_RANK], strides[MAX_MAP_RANK];
+    Slot box[MAX_MAP_RANK], shape[MAX_MAP_RANK], strides[MAX_MAP_RANK];
 } Map;
 
 typedef struct {
@@ -66,6 +65,7 @@ typedef struct {
 
 typedef struct {
     uint64_t address, shape[MAX_MAP_RANK], strides[MAX_MAP_RANK];
+    uint32_t box[MAX_MAP_RANK], padding; /* keys are compared as bytes */
 } MapKey;
 
 typedef struct {

@@ -7,12 +7,12 @@ enum { SPARE_BYTES = 16 };
 static int encode_map(const Executable *executable, Py_ssize_t index, const int64_t *slots, Descriptor *out) {
     const Map *map = &executable->maps.items[index];
     MapKey key = {.address = slots[map->empty] ? map->spare : slots[map->address]};
-    uint32_t box[MAX_MAP_RANK], steps[MAX_MAP_RANK];
+    uint32_t steps[MAX_MAP_RANK];
     uint64_t hash = key.address;
     for (int axis = 0; axis < map->rank; axis++) {
         key.shape[axis] = slots[map->shape[axis]];
         key.strides[axis] = slots[map->strides[axis]];
-        box[axis] = map->box[axis];
+        key.box[axis] = slots[map->box[axis]];
         steps[axis] = 1;
         hash = hash * 31 + key.shape[axis];
     }
@@ -23,7 +23,7 @@ static int encode_map(const Executable *executable, Py_ssize_t index, const int6
         *out = entry->descriptor;
     } else {
         status = executable->driver.encode_map(out, map->dtype, map->rank, (void *)key.address, key.shape, key.strides,
-                                               box, steps, 0, map->swizzle, PROMOTE_128_BYTES, 0);
+                                               key.box, steps, 0, map->swizzle, PROMOTE_128_BYTES, 0);
         if (mine && !status) entry->key = key, entry->descriptor = *out;
     }
     if (mine) atomic_store_explicit(&entry->busy, false, memory_order_release);

@@ -9,7 +9,9 @@ from smalti.compiler.analysis.dependence import Dependences
 from smalti.compiler.schedule.producer import PRODUCER
 from smalti.compiler.schedule.slices import Slicer
 from smalti.compiler.schedule.tiles.order import PAIR, TileOrder
-from smalti.ir import Body, Expr, Statement, Var, build, index, walk
+from smalti.ir import Body, Expr, Index, Statement, Var, build, index, values, walk
+
+_FEW, _LONG = 8, 1 << 20  # tiles along an axis
 
 
 class CommonLoads:
@@ -24,6 +26,23 @@ class CommonLoads:
         along = [[copy for copy in halved if block not in self.variables[copy]] for block in kernel.blocks]
         self.axis = max(range(len(along)), key=lambda axis: self._saved(axis, along[axis]))
         self.copies = along[self.axis] if self._saved(self.axis, along[self.axis]) else []
+        can_turn = self.copies and self.axis < 2 <= len(along) and self._saved(1 - self.axis, along[1 - self.axis])
+        self._across = along[1 - self.axis] if can_turn else []  # what pairs along the other axis would share
+
+    def turned(self) -> Expr:
+        """1 for the launches whose pairs had better lie along the other of the first two axes, and else 0.
+
+        L2 is slow to deliver what only a few blocks read, so pairs share the larger tensor. And the odd tiles of a
+        short axis would come last, and fetch all of it from memory again.
+        """
+        if not self._across:
+            return index.lift(0)
+        own, other = (index.minimum(self._kernel.grid[axis], _LONG) for axis in (self.axis, 1 - self.axis))
+        own, other = index.maximum(own, 0), index.maximum(other, 0)
+        is_even = 1 - self._kernel.grid[1 - self.axis] % PAIR
+        is_larger = _exceeds(_bytes(self._across) * own, _bytes(self.copies) * other) * _exceeds(_FEW + 1, other)
+        is_short_and_odd = own % PAIR * _exceeds(2 * _FEW, own)
+        return index.maximum(is_even * is_larger, is_short_and_odd * index.maximum(is_even, _exceeds(other, own)))
 
     def _saved(self, axis: int, copies: list[ir.Copy]) -> float:
         extent = self._kernel.grid[axis]
@@ -60,16 +79,30 @@ class CommonLoads:
 
     def shared(self, body: Body, order: TileOrder, tile: Expr) -> Body:
         """The body for a block of a pair."""
-        end = _end_of_loads(body, self.copies)
+        turns = dict.fromkeys(self.copies, 1 - order.turned)
+        turns |= {copy: turns.get(copy, 0) + order.turned for copy in self._across}
+        end = _end_of_loads(body, [copy for copy, is_shared in turns.items() if is_shared.high])
         rest = build.when(order.is_real(tile), body[end:])
 
         def rule(step: Statement) -> Body | None:
-            if not (isinstance(step, ir.Copy) and step in self.copies):
+            if not (isinstance(step, ir.Copy) and step in turns):
                 return None
-            (choice,) = build.when(order.has_neighbour(tile), [replace(step, multicast=PAIR)], [step])
+            is_shared = values.all_of((values.less(0, turns[step]), order.has_neighbour(tile)))
+            (choice,) = build.when(is_shared, [replace(step, multicast=PAIR)], [step])
             return (replace(choice, placement=step.placement),)
 
         return *walk.transform(body[:end], rule), *rest
+
+
+def _bytes(copies: list[ir.Copy]) -> Expr:
+    rows = (copy.target.extent[0] if copy.height is None else copy.height for copy in copies)
+    widths = (copy.target.buffer.dtype.bytes * math.prod(copy.target.extents[1:]) for copy in copies)
+    return index.weighted(zip(rows, widths, strict=True))
+
+
+def _exceeds(first: Index, second: Index) -> Expr:
+    """1 or 0."""
+    return index.minimum(index.maximum(index.add(first, second, -1), 0), 1)
 
 
 def _end_of_loads(body: Body, copies: list[ir.Copy]) -> int:

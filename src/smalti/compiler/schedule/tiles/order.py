@@ -9,6 +9,7 @@ from smalti.ir import Expr, Statement, Var, index, values, walk
 
 MOST_BLOCKS = (1 << 31) - 2
 PAIR = 2
+_NEVER = index.lift(0)
 _TYPICAL_SIZE = 4096  # stands for a dynamic size in guesses
 
 
@@ -22,12 +23,23 @@ class TileOrder:
         0  2  4      a grid of 3 x 3, paired along its second axis
         1  3  5
         6  7  8  (9)
+
+    In a launch that is `turned`, the first two axes change places.
     """
 
     grid: tuple[Expr, ...]
     panel: tuple[int, str] | None = None
     backwards: tuple[int, ...] = ()  # the axes along which the last tiles go first
     paired: int | None = None
+    turned: Expr = _NEVER  # 0 or 1
+
+    @property
+    def _extents(self) -> list[Expr]:
+        if self.turned.high == 0:
+            return list(self.grid)
+        first, second = map(_narrow, self.grid[:2])
+        sides = (first, second), (second, first)
+        return [*(_narrow(own + (other - own) * self.turned) for own, other in sides), *self.grid[2:]]
 
     @property
     def cluster(self) -> int:
@@ -48,22 +60,30 @@ class TileOrder:
     def has_neighbour(self, tile: Expr) -> Expr:
         """Whether the other tile of its pair differs from it only along the paired axis."""
         assert self.paired is not None
-        return ir.TRUE if index.is_multiple(self.grid[self.paired], PAIR) else values.less(tile, self._in_full_pairs())
+        return (
+            ir.TRUE if index.is_multiple(self._extents[self.paired], PAIR) else values.less(tile, self._in_full_pairs())
+        )
 
     def _others(self) -> list[Expr]:
-        return [_narrow(extent) for axis, extent in enumerate(self.grid) if axis != self.paired]
+        return [_narrow(extent) for axis, extent in enumerate(self._extents) if axis != self.paired]
 
     def _in_full_pairs(self) -> Expr:
         assert self.paired is not None
-        return index.minimum(self.grid[self.paired] // PAIR * PAIR * index.product(self._others()), MOST_BLOCKS)
+        return index.minimum(self._extents[self.paired] // PAIR * PAIR * index.product(self._others()), MOST_BLOCKS)
 
     def naming(self, blocks: tuple[Var, ...], tile: Expr) -> Iterator[Statement]:
         """Bind the user's block indices to those of a tile."""
-        for axis, (block, at) in enumerate(zip(blocks, self._indices(tile), strict=True)):
+        indices = self._indices(tile)
+        if self.turned.high:
+            first, second = (Var.holding(name, at) for name, at in zip(("first", "second"), indices, strict=False))
+            yield from map(ir.Let, (first, second), indices)
+            sides = (second, first), (first, second)
+            indices[:2] = (values.select(values.less(0, self.turned), *each) for each in sides)
+        for axis, (block, at) in enumerate(zip(blocks, indices, strict=True)):
             yield ir.Let(block, values.cast(self.grid[axis] - 1 - at if axis in self.backwards else at, block.dtype))
 
     def _indices(self, tile: Expr) -> list[Expr]:
-        grid = [_narrow(extent // PAIR if axis == self.paired else extent) for axis, extent in enumerate(self.grid)]
+        grid = [_narrow(extent // PAIR if axis == self.paired else extent) for axis, extent in enumerate(self._extents)]
         found = _in_panels(tile // self.cluster, grid, self.panel)
         if self.paired is None:
             return found
@@ -71,7 +91,7 @@ class TileOrder:
         others = self._others()
         number = index.minimum(index.maximum(tile - self._in_full_pairs(), 0), _narrow(index.product(others)) - 1)
         last_line = _in_panels(number, others, None) if others else []
-        last_line.insert(self.paired, self.grid[self.paired] - 1)
+        last_line.insert(self.paired, self._extents[self.paired] - 1)
         return [values.select(self.has_neighbour(tile), *choices) for choices in zip(found, last_line, strict=True)]
 
 

@@ -53,7 +53,7 @@ def schedule_tiles(kernel: ir.Kernel, context: Context, split: SplitLoop | None 
                 if products.gemms and context.chooses("paired_products", span, text, products.obstacle()):
                     kernel = products.applied()
                 else:
-                    multicasts = loads
+                    order, multicasts = replace(order, turned=loads.turned() * (not uneven)), loads
         can_count = order.paired is None
         wants_count = can_count and context.is_on("tile_counter", bool(uneven))
         unwise = crowding or ("" if wants_count else unlike)

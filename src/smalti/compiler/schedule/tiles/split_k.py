@@ -18,6 +18,7 @@ from smalti import ir
 from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.dependence import Dependences, is_ordered
+from smalti.compiler.analysis.needed import Needs
 from smalti.compiler.schedule.tiles.order import TileOrder
 from smalti.compiler.schedule.tiles.pointwise import is_pointwise
 from smalti.ir import Body, Buffer, Expr, Index, Region, Statement, Var, build, index, values, walk
@@ -48,6 +49,7 @@ class SplitLoop:
     slot: Var
     partials: dict[Buffer, Buffer]  # for each accumulator, with as many slots as any device could need
     is_forced: bool
+    needed: tuple[Expr, ...]  # the rows and columns of the sums that matter
     _shares: dict[tuple[TileOrder, Expr], tuple[Expr, Expr]] = field(default_factory=dict, init=False)
 
     @property
@@ -120,6 +122,9 @@ class SplitLoop:
     def _step_bytes(self) -> int:
         return sum(_bytes_inside(copy.source) for copy in self._loads)
 
+    def matters(self, point: tuple[Expr, ...]) -> Expr:
+        return values.all_of(map(values.less, point, self.needed))
+
     def whole_binding(self) -> list[ir.Let]:
         whole = (self.first, index.lift(0)), (self.stop, self.steps), (self.slot, index.lift(-1))
         return [ir.Let(var, values.cast(value, var.dtype)) for var, value in whole]
@@ -171,7 +176,7 @@ def make_splittable(kernel: ir.Kernel, context: Context) -> tuple[ir.Kernel, Spl
     if not context.chooses("last_wave", split.loop.span, text, unwise=unwise):
         return kernel, None
     is_partial = values.at_most(0, split.slot)
-    storing = (_stored(total, partials, split.slot) for total, partials in split.partials.items())
+    storing = (_stored(split, total, partials) for total, partials in split.partials.items())
     body = *split.whole_binding(), *split.summing(is_partial), *build.when(is_partial, storing, split.tail)
     return replace(kernel, body=walk.located(body, split.loop.span)), split
 
@@ -200,7 +205,9 @@ def find_loop(kernel: ir.Kernel, context: Context) -> SplitLoop | Refusal | None
         total: build.allocate(f"{context.prefix}partials{number}", total.dtype, shape, "global")
         for number, total in enumerate(totals)
     }
-    return SplitLoop(kernel, loop, first, stop, slot, partials, context.is_on("last_wave", False))
+    needs = Needs(kernel, context)
+    needed = (functools.reduce(index.maximum, (needs.along(total, dim).extent for total in totals)) for dim in (0, 1))
+    return SplitLoop(kernel, loop, first, stop, slot, partials, context.is_on("last_wave", False), tuple(needed))
 
 
 def _may_pay(split: SplitLoop, context: Context) -> bool:
@@ -220,13 +227,12 @@ def starts_at_zero(total: Buffer, head: Body) -> bool:
     return all(isinstance(value, ir.Const) and value.value == 0 for value in stored)
 
 
-def _stored(total: Buffer, partials: Buffer, slot: Expr) -> Statement:
+def _stored(split: SplitLoop, total: Buffer, partials: Buffer) -> Statement:
     """Straight from the registers: a staging buffer would cost the whole tiles barriers, or shared memory."""
 
     def step(point: tuple[Var, ...]) -> Body:
-        return (
-            build.store(partials, partial_element(partials, index.maximum(slot, 0), *point), build.load(total, *point)),
-        )
+        element = partial_element(partials, index.maximum(split.slot, 0), *point)
+        return build.when(split.matters(point), [build.store(partials, element, build.load(total, *point))])
 
     return build.parallel(total.shape, step)
 
