@@ -12,6 +12,7 @@ from matmul import matmul
 import smalti.language as T
 from smalti import interpret
 from smalti.compiler import pipeline
+from smalti.compiler.analysis.needed import resolver
 from smalti.compiler.schedule.tiles.order import TileOrder
 from smalti.ir import Var, index, numeric
 
@@ -83,19 +84,20 @@ def test_a_cuda_graph_gives_the_same_bits_at_each_replay(way):
 @pytest.mark.parametrize("panel", [None, (2, "row"), (4, "column")])
 def test_each_tile_is_numbered_once_and_pairs_are_neighbours(grid, panel):
     blocks, tile = tuple(Var.ranging("block", extent) for extent in grid), Var.ranging("tile", 1000)
-    for paired in None, *range(len(grid)):
-        order = TileOrder(tuple(map(index.lift, grid)), panel, (0,), paired)
+    ways = [(None, 0), *((axis, 0) for axis in range(len(grid))), *[(0, 1), (1, 1)] * (len(grid) > 1)]
+    for paired, turned in ways:
+        order = TileOrder(tuple(map(index.lift, grid)), panel, (0,), paired, index.lift(turned))
 
         def at(value, number):
             return int(numeric.evaluate(value, {tile: number}))
 
-        lets, count = list(order.naming(blocks, tile)), order.units.low * order.cluster
-        places = [tuple(at(let.value, number) for let in lets) for number in range(count)]
+        named, count = resolver(tuple(order.naming(blocks, tile))), order.units.low * order.cluster
+        places = [tuple(at(named(block), number) for block in blocks) for number in range(count)]
         real = [place for number, place in enumerate(places) if at(order.is_real(tile), number)]
         assert sorted(real) == list(np.ndindex(grid)) and set(places) == set(real)
         for number in range(0, count, 2) if paired is not None else ():
             apart = np.flatnonzero(np.subtract(places[number], places[number + 1])).tolist()
-            assert not at(order.has_neighbour(tile), number) or apart == [paired]
+            assert not at(order.has_neighbour(tile), number) or apart == [paired ^ turned]
 
 
 def dequantising(rows):
