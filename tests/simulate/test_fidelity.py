@@ -30,7 +30,7 @@ def test_every_modelled_instruction_has_a_form():
     reached = {type(each) for build in FORMS.values() for each in walk.statements(build().kernels[0].body)}
     blackwells = {kind for kind, model in MODELS.items() if model.__module__.endswith(("tcgen05", "launch_control"))}
     without_result = {ir.Assert, ir.Discard, ir.Extern, ir.Print, ir.DependencyWait, ir.LaunchDependents}
-    assert set(MODELS) - reached - blackwells == without_result
+    assert set(MODELS) - reached - blackwells == without_result | {ir.Elect}  # which may choose any lane
 
 
 @pytest.mark.gpu

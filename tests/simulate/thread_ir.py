@@ -98,7 +98,8 @@ def give(registers, target):
 def tensor_map(buffer, shape, box, swizzle=0, pitch=None):
     """Of a row-major tensor, innermost dimension first. `pitch` is the elements from one row to the next."""
     strides = np.cumprod([pitch or shape[0], *shape[1:-1]])[: len(shape) - 1] * buffer.dtype.bytes
-    return ir.TensorMap(buffer, buffer.dtype, tuple(map(lift, shape)), tuple(map(lift, strides.tolist())), box, swizzle)
+    lifted = (tuple(map(lift, numbers)) for numbers in (shape, strides.tolist(), box))
+    return ir.TensorMap(buffer, buffer.dtype, *lifted, swizzle)
 
 
 def descriptor(buffer, start, swizzle, leading, stride, transposed=False):

@@ -39,6 +39,6 @@ def trim_tiles(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 def _loads_matrix(copy: ir.Copy) -> bool:
     """One that the user awaits by hand, or shares with other blocks, stays as it is."""
     tile = copy.target.buffer
-    is_load = (copy.source.buffer.scope, tile.scope, copy.via) == ("global", "shared", "any")
-    is_matrix = len(tile.shape) == len(copy.target.dims) == 2 and tile.extents[0] <= LONGEST_SIDE
-    return is_load and is_matrix and copy.target.is_whole
+    if (copy.source.buffer.scope, tile.scope, copy.via) != ("global", "shared", "any") or not copy.target.is_whole:
+        return False
+    return len(tile.shape) == len(copy.target.dims) == 2 and tile.extents[0] <= LONGEST_SIDE
