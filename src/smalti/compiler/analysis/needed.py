@@ -87,12 +87,10 @@ class Needs:
                 yield _ALL
             else:
                 at, first = firsts.popitem()
-                is_last = store.buffer.scope == "global"
-                yield (
-                    Need(self._resolved(start - first + store.buffer.shape[at]))
-                    if is_last
-                    else ((store.buffer, at), start - first)
-                )
+                if store.buffer.scope == "global":
+                    yield Need(self._resolved(start - first + store.buffer.shape[at]))
+                else:
+                    yield (store.buffer, at), start - first
 
     def _most(self, value: Expr) -> Expr:
         if is_for_launcher(value, self._varying):
