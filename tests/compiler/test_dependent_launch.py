@@ -74,6 +74,19 @@ def test_only_what_nothing_in_flight_writes_is_read_early():
     assert "dependent_launch" not in applied(two_layers(), "sm_80")
 
 
+def test_a_kernel_that_may_run_first_reads_nothing_early_and_so_can_start_early():
+    size = T.dynamic("size")
+
+    @T.prim_func
+    def program(values: T.Tensor((size,)), first: T.Tensor((1,)), second: T.Tensor((1,))):
+        for condition, out in (size < 8, first), (size >= 8, first), (size >= 8, second):
+            if condition:
+                with T.Kernel(1):
+                    out[0] = values[0]
+
+    assert [[tensor.name for tensor in kernel.early] for kernel in lowered(program).kernels] == [[], [], ["values"]]
+
+
 def test_what_is_read_only_above_pdl_sync_is_constant():
     @T.prim_func
     def program(gains: Values, both: Values, values: Values, out: Values):

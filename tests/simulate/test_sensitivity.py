@@ -24,7 +24,7 @@ CASES = {
     "matmul-no-producer": (matmul, "sm_90a", (128, 256, 256, 128, 256, 64, 3), {"producer": False}),
     "matmul-last-wave": (matmul, "sm_90a", (640, 128, 128, 128, 128, 32, 2), SPLIT),
     "matmul-sm_80": (matmul, "sm_80", (64, 128, 160, 64, 128, 32, 3, 128), {}),
-    "attention-persistent": (attention, "sm_90a", (1, 2, 256, 64, False, 128, 64), PERSISTENT),
+    "attention-persistent": (attention, "sm_90a", (1, 2, 256, 64, False, 128, 64), PERSISTENT | {"next_tile": False}),
     "attention-causal": (attention, "sm_90a", (1, 1, 384, 64, True, 128, 128), ONE_TILE),
     "attention-sm_80": (attention, "sm_80", (1, 1, 256, 64, True, 64, 64, 2, 128), {}),
     "matmul-sm_100a": (matmul, "sm_100a", (256, 192, 128, 128, 32, 32, 2, 128), SPLIT | {"last_wave": False}),

@@ -16,16 +16,21 @@ from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.dependence import Dependences, is_ordered
 from smalti.compiler.schedule.early_loads import load_early
-from smalti.ir import Body, Buffer, Statement, walk
+from smalti.ir import Body, Buffer, Statement, values, walk
 
 
 def with_early_tensors(program: ir.Program) -> Iterator[ir.Kernel]:
-    """The kernels, each with what it may read early: its constants, and behind the first all that none has written."""
+    """The kernels, each with what it may read early: its constants, and behind another all that none has written.
+
+    One that may be the first to run, as in the second arm of a branch, could then not start early at all.
+    """
     written: set[Buffer] = set()
     for number, kernel in enumerate(program.kernels):
         written |= effects.writes(*kernel.body) | walk.escaped(kernel.body)
         read = (each for each in walk.buffers(kernel.body) if each in program.parameters)
-        early = [each for each in read if (number or each in kernel.constants) and not each.symmetric]
+        conditions = set(values.conjuncts(kernel.when))
+        follows = any(conditions.issuperset(values.conjuncts(other.when)) for other in program.kernels[:number])
+        early = [each for each in read if (follows or each in kernel.constants) and not each.symmetric]
         changed = {each for each in early for other in written if each is other or kernel.may_alias(each, other)}
         yield replace(kernel, early=tuple(each for each in early if each not in changed))
 
