@@ -234,6 +234,23 @@ def test_each_block_of_a_cluster_sends_a_tile_to_the_next(target, columns, signa
 
 
 @pytest.mark.needs("hopper")
+def test_a_block_may_be_sent_a_tile_before_it_has_started_or_while_it_uses_others(target):
+    @T.prim_func
+    def swap(given: T.Tensor((2, 32, 32), "int32"), out: T.Tensor((2, 32, 32), "int32")):
+        with T.Kernel(2, threads=64, cluster_dims=2) as block:
+            first, received = T.alloc_shared((32, 32), "int32"), T.alloc_shared((32, 32), "int32")
+            turned = T.alloc_fragment((32, 32), "int32")
+            T.copy(given[block, :, :], first)
+            T.transpose(first, turned)
+            T.copy_cluster(turned, received, dst_block=1 - block)
+            T.cluster_sync()
+            T.copy(received, out[block, :, :])
+
+    given = integers((2, 32, 32), "int32")
+    assert_equal(target.run(swap, given), given[::-1].transpose(0, 2, 1))
+
+
+@pytest.mark.needs("hopper")
 def test_the_blocks_of_a_mask_get_what_the_first_of_them_loads(target):
     @T.prim_func
     def shared_load(given: T.Tensor((8 * 16, 64), "float16"), out: T.Tensor((8 * 16, 64), "float16")):

@@ -43,6 +43,11 @@ IN_A_KERNEL = {
     "a thread's own extent": ("for i in T.Parallel(tx // 2): #!\n B[i] = 1", "extent differs", "branch"),
     "argmax of all": ("T.argmax(F, B[0:1], dim=None) #!", "one dimension", "T.reshape"),
     "an assigned lane": ("v = T.alloc_var('float32x2')\nv[1] = 0 #!", "lane", "T.alloc_local"),
+    "a block's safe value in a scan": (
+        "with T.sblock():\n T.annotate_safe_value({A: 1})\n T.cumsum(A[:, 32:96], F) #!",
+        "safe value",
+        "Copy the tile",
+    ),
     "copy's shapes": ("T.copy(A, S) #!", "(64, 32)", "same shape"),
     "a source longer than the tile": ("T.copy(A[0:64, 0:48], S) #!", "(64, 48)", "same shape"),
     "a reduction's shapes": ("T.reduce_sum(F, S, dim=1) #!", "(64, 32)", "without that dimension"),

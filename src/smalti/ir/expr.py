@@ -279,7 +279,7 @@ class Buffer:
     # Of a tensor of bytes that encode a narrower type: that type's name, and the shape and strides that callers see.
     declared: tuple[str, tuple[Expr, ...], tuple[Expr, ...] | None] | None = None
     symmetric: bool = False  # other devices reach this tensor too
-    block: int | None = None  # of a view of shared memory that is only read: the rank in the cluster of its owner
+    block: int | None = None  # of a view of shared memory: the rank in the cluster of its owner
     serial: int = field(default_factory=lambda: next(_serials), init=False)
 
     def __repr__(self) -> str:

@@ -97,6 +97,10 @@ class _Padder(ir.walk.Rewriter):
             if statement.via in ("tma", "async"):
                 fail("an asynchronous copy fills with zeros, not a safe value", "Use T.copy.", statement.span)
             statement = ir.build.as_loop(statement)
+        for region in statement.effects().reads if isinstance(statement, ir.TileOp) else ():
+            if region.buffer in self._safe_values:
+                problem = f"this operation cannot use the safe value that a T.sblock gives {region.buffer.name}"
+                fail(problem, "Copy the tile to shared memory or a fragment first.", statement.span)
         return super().statement(statement)
 
 

@@ -62,6 +62,7 @@ def _interference(kernel: ir.Kernel, buffers: set[Buffer], context: Context) -> 
     produced = effects.writes(*added) & buffers
     unwritten = buffers - effects.writes(*body)
     pinned = walk.escaped(body) & buffers | {buffer for buffer in buffers if buffer.scope == "barrier"}
+    pinned |= {store.buffer.root for store in walk.find(body, ir.Store) if store.buffer.block is not None}  # by peers
     pinned |= _tiny(kernel, buffers, context)
     pinned |= (
         effects.reads(*added) | produced - effects.reads(*body)
