@@ -82,6 +82,14 @@ def staged_and_shifted(total, out):
         out[i, j] = staged[i + 3, j]
 
 
+def stored_a_step_later(total, out):
+    ring = T.alloc_shared((3 * 64, 64), "float32")
+    for step in T.serial(1, 3):
+        T.copy(total, ring[step * 64, 0])
+        if step == 2:
+            T.copy(ring[step * 64 - 64 : step * 64, :], out[0, 0])
+
+
 def summed(total, out):
     sums = T.alloc_fragment((64,), "float32")
     T.reduce_sum(total, sums, dim=0)
@@ -108,6 +116,7 @@ def as_indices(total, out):
 ENDINGS = {  # with the rows of the left tile that matter, and what becomes of the product with its zeros
     stored: (5, lambda total: total[:5]),
     staged_and_shifted: (8, lambda total: total[3:8] + 1),
+    stored_a_step_later: (5, lambda total: total[:5]),
     summed: (64, lambda total: total.sum(0, keepdims=True)),
     reversed_: (64, lambda total: np.ones((5, 64))),
     transposed: (64, lambda total: total.T[:5]),

@@ -32,6 +32,7 @@ class Needs:
         self._is_on = context.chip.tma and context.is_on("trimming") and context.is_on("guards")
         self._users, self._escaped = effects.users(kernel.body), walk.escaped(kernel.body)
         self._varying = {*walk.defined(kernel.body), *kernel.blocks, kernel.thread}
+        self._stepping = walk.defined([*walk.find(kernel.body, ir.For), *walk.find(kernel.body, ir.While)])
         self._resolved = resolver(kernel.body)
         self._found: dict[_Axis, list[Need]] = {}
 
@@ -58,6 +59,8 @@ class Needs:
                     yield use
                 elif use != (axis, index.lift(0)):
                     start = self._resolved(use[1])
+                    if not start.vars.isdisjoint(self._stepping):  # what one step writes, another may read
+                        start = self._most(start)
                     yield from (x if x is _ALL else x._replace(extent=x.extent + start) for x in self._needs(use[0]))
 
     def _uses(self, step: Statement, tile: Buffer, dim: int) -> Iterable[Need | tuple[_Axis, Expr]]:
