@@ -10,7 +10,7 @@ from smalti.ops.experts import mixture_of_experts, route
 from smalti.ops.grouped import grouped_matmul
 from smalti.ops.logits import linear_cross_entropy
 from smalti.ops.products import matmul
-from smalti.ops.projections import gated_matmul, qkv_matmul
+from smalti.ops.projections import add_matmul, gated_matmul, qkv_matmul
 from smalti.ops.quantization import QuantizedWeight, dequantize, quantize, quantized_matmul
 from smalti.ops.rows import add_rms_norm, cross_entropy, layer_norm, rms_norm, softmax, swiglu
 from smalti.ops.sampling import sample
@@ -20,6 +20,7 @@ from smalti.ops.sequences import attention, rotary
 __all__ = [
     "QuantizedWeight",
     "accelerate",
+    "add_matmul",
     "add_rms_norm",
     "attention",
     "cross_entropy",

@@ -1,4 +1,4 @@
-"""Linear layers that share their input. Its gradient is then one product, with no additions after it."""
+"""Linear layers with what surrounds them in a transformer. The gradient of an input that they share is one product."""
 
 from collections.abc import Sequence
 
@@ -37,6 +37,17 @@ def qkv_matmul(input: Array, query_weight: Array, key_weight: Array, value_weigh
     return tuple([each.reshape((*input.shape[:-1], each.shape[1])) for each in results])
 
 
+@operation
+def add_matmul(residual: Array, input: Array, weight: Array) -> Array:
+    """residual + input @ weight.T, in one kernel. Autocast changes no dtype here."""
+    named = {"residual": residual, "input": input, "weight": weight}
+    checked("add_matmul", FLOATS, **named)
+    fits = weight.ndim == 2 and tuple(input.shape[-1:]) == tuple(weight.shape[1:])
+    if not (fits and tuple(residual.shape) == (*input.shape[:-1], weight.shape[0])):
+        raise mismatch("add_matmul", "residual, input and weight must be [..., n], [..., k] and [n, k]", **named)
+    return _ADD_MATMUL((), dense(residual), arrays.rows_of(input), dense(weight))
+
+
 def _form(rows: Array) -> Settings:
     return arrays.dtype_name(rows.dtype), arrays.chip(rows, "blackwell"), arrays.precision(rows)
 
@@ -70,5 +81,17 @@ def _qkv_backward(settings: Settings, needed: Sequence[bool], *given: Array) -> 
     return _pulled(needed, [dense(each) for each in given[:3]], given[3], given[4:])
 
 
+def _add_forward(settings: Settings, training: bool, residual: Array, rows: Array, weight: Array) -> Arrays:
+    out = multiply(rows[None], False, weight[None], True, addend=arrays.rows_of(residual)[None])
+    return (out.reshape(residual.shape),)
+
+
+def _add_backward(settings: Settings, needed: Sequence[bool], gradient: Array, rows: Array, weight: Array) -> Arrays:
+    arriving = arrays.rows_of(gradient)[None]
+    of_rows = multiply(arriving, False, weight[None], False)[0] if needed[1] else None
+    return gradient, of_rows, multiply(arriving, True, rows[None], False)[0] if needed[2] else None
+
+
+_ADD_MATMUL = Differentiable("add_matmul", _add_forward, lambda given, made: given[1:], _add_backward)
 _GATED_MATMUL = Differentiable("gated_matmul", _gated_forward, lambda given, made: (*given, *made[1:]), _gated_backward)
 _QKV_MATMUL = Differentiable("qkv_matmul", _qkv_forward, lambda given, made: given, _qkv_backward, outputs=3)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import smalti.language as T
-from smalti.ops.programs import dots
+from smalti.ops.programs import dots, residuals
 from smalti.ops.programs.common import BY_ROWS, Number, Tile, held, program, size
 from smalti.ops.programs.pointwise import ACTIVATIONS
 from smalti.ops.programs.tilings import Tiles, choices
@@ -89,6 +89,8 @@ def product(
     along_rows = multiples[0 if flip_left else 2], multiples[2 if flip_right else 1]
     are_ragged = [chip != "cpu" and each < _RUN for each in along_rows]
     result = T.Tensor((batch, m, n), sum_dtype or dtype)
+    is_linear = chip == "hopper" and flip_right and not flip_left and min(multiples[1:]) == _RUN
+    only_adds = is_linear and sum_dtype == dtype != "float32" and not (biased or activation)
 
     def finished(value: Number, bias: Tile, addend: Tile, *place: Number) -> Number:
         value = value + bias[place[2]] if biased else value
@@ -132,6 +134,8 @@ def product(
                     for row in T.serial(m):
                         value = dots.dot(left, (item, row), right, (item, col))
                         out[item, row, col] = finished(value, bias, addend, item, row, col)
+        elif only_adds and residuals.suits(m, n):
+            residuals.multiply(left, right, addend, out)
         else:
             operands = _aligned([left, right], are_ragged)
             for tile, runs in choices(dtype, chip, (batch, m, n, k)):
