@@ -58,8 +58,9 @@ class Copy(TileOp):
     - "tma" into global memory is committed at once, and has read its source after a `WaitGroup` for "store". From a
       fragment it goes through `staging_buffer`, a shared buffer of which each warp has its own part.
 
-    A load's rows from `height` on matter to nothing, so it need not fetch them; the launcher can work that out. A store
-    through a staging buffer leaves out its rows from `height` on, which is a multiple of 16.
+    A load's rows from `height` on matter to nothing, so it need not fetch them; the launcher can work that out. Nor
+    does what lies past the tensor's end, along the tile's dimensions in `clipped`. A store through a staging buffer
+    leaves out its rows from `height` on, which is a multiple of 16.
     """
 
     source: Region
@@ -72,6 +73,7 @@ class Copy(TileOp):
     pads: bool = False  # whether TMA makes padded codes of packed ones
     paired: bool = False  # whether both blocks of a pair load as much, and the first one's mbarrier expects all of it
     height: Expr | None = None
+    clipped: tuple[int, ...] = ()
     layout: Layout | None = None
 
     def effects(self) -> Effects:

@@ -31,7 +31,8 @@ class Needs:
     def __init__(self, kernel: ir.Kernel, context: Context) -> None:
         self._is_on = context.chip.tma and context.is_on("trimming") and context.is_on("guards")
         self._users, self._escaped = effects.users(kernel.body), walk.escaped(kernel.body)
-        self._varying = {*walk.defined(kernel.body), *kernel.blocks, kernel.thread}
+        self._inner, self._is_clustered = {*walk.defined(kernel.body), kernel.thread}, kernel.cluster != (1, 1, 1)
+        self._varying = {*self._inner, *kernel.blocks}
         self._stepping = walk.defined([*walk.find(kernel.body, ir.For), *walk.find(kernel.body, ir.While)])
         self._resolved = resolver(kernel.body)
         self._found: dict[_Axis, list[Need]] = {}
@@ -42,6 +43,13 @@ class Needs:
         bounds = [self._most(need.extent) for need in needs]
         extent = functools.reduce(index.maximum, bounds, index.lift(math.gcd(ROWS, *map(index.divisor, bounds))))
         return Need(index.minimum(extent, tile.shape[dim]), all(need.is_masked for need in needs))
+
+    def in_block(self, tile: Buffer, dim: int) -> Expr:
+        """A bound for one block, from its place in the grid. It may be negative, or longer than the tile."""
+        bounds = [need.extent for need in self._needs((tile, dim))]
+        if self._is_clustered or not bounds or any(each.loads or each.vars & self._inner for each in bounds):
+            return self.along(tile, dim).extent
+        return functools.reduce(index.maximum, bounds)
 
     def _needs(self, axis: _Axis) -> list[Need]:
         """One for each store that the axis leads to."""

@@ -22,6 +22,7 @@ class ThreadGroup:
     count: int
     warp: Expr  # within the group, in a form that the hardware's compiler knows to be the same in all lanes
     is_starved: bool = False  # whether they have handed most of their registers to others
+    elected: Expr | None = None  # if any one lane of a warp can do the work of its first, whether this is that one
 
 
 class Memory:

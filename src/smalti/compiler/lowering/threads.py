@@ -10,7 +10,7 @@ from smalti.compiler.analysis.context import Context
 from smalti.compiler.lowering import tensor_memory
 from smalti.compiler.lowering.loops import lower_parallel
 from smalti.compiler.lowering.memory import Flattener, Memory, ThreadGroup
-from smalti.compiler.lowering.products import in_whole_warpgroups, lower_gemm, lower_scaled, pins
+from smalti.compiler.lowering.products import for_each_width, in_whole_warpgroups, lower_gemm, lower_scaled, pins
 from smalti.compiler.lowering.reductions import lower_reduce
 from smalti.compiler.lowering.scans import lower_scan
 from smalti.compiler.lowering.tma import lower_tma
@@ -51,16 +51,6 @@ def _start(kernel: ir.Kernel, body: Body, warp: Var, context: Context) -> Body:
     everyone = ir.Barrier("cluster" if is_shared and kernel.cluster != (1, 1, 1) else "block")
     meeting = tensor_memory.around_first_barrier(kernel, everyone, warp)
     return walk.located((*build.when(values.equal(kernel.thread, 0), steps), *meeting), kernel.span)
-
-
-def _elected(body: Body, lane: Var) -> Iterator[Statement]:
-    """Any one lane of an added warp can do its work. Unless it is elected, ptxas puts a loop around each TMA load."""
-    for step in body:
-        if isinstance(step, ir.If) and step.condition is values.equal(lane, 0) and not step.otherwise:
-            yield ir.Elect(elected := Var("elected", ir.dtypes.BOOL), span=step.span)
-            yield replace(step, condition=elected)
-        else:
-            yield step
 
 
 class _Lowerer:
@@ -110,13 +100,15 @@ class _Lowerer:
             inner = self.body(
                 role.body, ThreadGroup(index.lift(0), 1, index.lift(0), group.is_starved), first + role.first
             )
-            return values.equal(group.thread, role.first), walk.substitute(tuple(inner), {role.thread: 0})
+            is_chosen = values.equal(group.thread, role.first)
+            if group.elected and role.first % width == 0:
+                is_chosen = values.all_of((values.equal(group.warp, role.first // width), group.elected))
+            return is_chosen, walk.substitute(tuple(inner), {role.thread: 0})
         start, warp = role.first // width, Var.ranging("warp", role.count // width)
-        body = tuple(
-            self.body(role.body, ThreadGroup(role.thread, role.count, warp, group.is_starved), first + role.first)
-        )
-        if role.is_added and role.count == width and self._memory.chip.tma:
-            body = tuple(_elected(body, role.thread))
+        elected = Var("elected", ir.dtypes.BOOL)  # else ptxas puts a loop around each TMA load of a single lane
+        has_lanes = role.is_added and self._memory.chip.tma and any(isinstance(step, ir.Role) for step in role.body)
+        own = ThreadGroup(role.thread, role.count, warp, group.is_starved, elected if has_lanes else None)
+        body = (*[ir.Elect(elected, span=role.span)] * has_lanes, *self.body(role.body, own, first + role.first))
         used = walk.free_vars(body)
         names = ir.Let(role.thread, group.thread - role.first), ir.Let(warp, group.warp - start)
         return values.within(group.warp, start + role.count // width, start), (
@@ -161,6 +153,8 @@ class _Lowerer:
             return (replace(step, name=index.lift(self._name(step, group, first)), threads=group.count),)
         if isinstance(step, ir.SetRegisters) and not memory.chip.set_registers:
             return ()
+        if isinstance(step, ir.For) and (loops := for_each_width(step)):
+            return tuple(self.body(loops, group, first))
         if isinstance(step, ir.For) and step.kind == "vector" and not walk.contains(step.body, ir.Jump):
             return self._vector_loop(step)
         if isinstance(step, ir.Store) and step.asynchronous:

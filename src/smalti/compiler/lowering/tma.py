@@ -21,31 +21,48 @@ def lower_tma(copy: ir.Copy, group: ThreadGroup, memory: Memory, meeting: Callab
         return tuple(_store_in_bands(copy, copy.staging_buffer, group, memory, meeting()))
     if copy.staging_buffer:
         return _staged_store(copy, copy.staging_buffer, group, memory)
-    plan = boxes.of_copy(copy, memory.kernel, copy.multicast)
+    if copy.barrier and copy.source.buffer.scope == "global":
+        return build.when(values.equal(group.thread, 0), _load(copy, memory))
+    plan = boxes.of_copy(copy, memory.kernel)
     assert isinstance(plan, Boxes)
-    share = math.prod(plan.counts) // copy.multicast
 
     def store(number: Expr) -> Body:
         return (ir.TensorStore(plan.map, *_place(plan, number, copy.target, copy.source, memory)),)
 
-    def load(number: Expr) -> Body:
-        assert copy.barrier
-        number += memory.kernel.blocks[0] % copy.multicast * share
-        blocks = (1 << copy.multicast) - 1 if copy.multicast > 1 else 0
-        return (
-            ir.TensorLoad(
-                plan.map, *_place(plan, number, copy.source, copy.target, memory), copy.barrier, blocks, copy.paired
-            ),
-        )
-
-    if copy.barrier and copy.source.buffer.scope == "global":
-        size = plan.bytes * (1 + copy.paired)
-        places = zip(memory.kernel.blocks, memory.kernel.cluster, strict=False)
-        expects = values.all_of(values.equal(block % side, 0) for block, side in places if copy.paired)
-        body = *build.when(expects, [ir.ExpectTx(copy.barrier, size)]), *build.repeat("box", share, load)
-    else:
-        body = *build.repeat("box", share, store), ir.Commit("store")
+    body = *build.repeat("box", math.prod(plan.counts), store), ir.Commit("store")
     return build.when(values.equal(group.thread, 0), body)
+
+
+def _load(copy: ir.Copy, memory: Memory) -> Body:
+    """A last tile that is cut short has a lower box. Blocks that multiply as one must load equally much."""
+    if 0 not in copy.clipped or copy.paired:
+        return _load_boxes(copy, memory)
+    dim, rows = copy.source.dims[0], copy.target.shape[0]
+    start, size = copy.source.start[dim], copy.source.buffer.shape[dim]
+    last = replace(copy, multicast=1, height=index.maximum(size - 1, 0) % rows + 1)
+    is_last = values.less(index.maximum(size - rows, 0), start)
+    return build.when(is_last, _load_boxes(last, memory), _load_boxes(copy, memory))
+
+
+def _load_boxes(copy: ir.Copy, memory: Memory) -> Body:
+    plan, barrier = boxes.of_copy(copy, memory.kernel, copy.multicast), copy.barrier
+    assert isinstance(plan, Boxes) and barrier
+    share, across = math.prod(plan.counts) // copy.multicast, index.lift(plan.counts[-1] if plan.counts else 1)
+    blocks, size = (1 << copy.multicast) - 1 if copy.multicast > 1 else 0, plan.bytes * (1 + copy.paired)
+    inside = across  # of the boxes that lie side by side
+    if 1 in copy.clipped and not copy.paired:
+        room = copy.source.buffer.shape[-1] - copy.source.start[-1]
+        inside = index.minimum(index.maximum(index.ceildiv(room, plan.box[-1]), 1), across)
+
+    def load(number: Expr) -> Body:
+        number += memory.kernel.blocks[0] % copy.multicast * share
+        place = _place(plan, number, copy.source, copy.target, memory)
+        loading = ir.TensorLoad(plan.map, *place, barrier, blocks, copy.paired)
+        return build.when(values.less(number % across, inside), [loading])
+
+    places = zip(memory.kernel.blocks, memory.kernel.cluster, strict=False)
+    expects = values.all_of(values.equal(block % side, 0) for block, side in places if copy.paired)
+    return *build.when(expects, [ir.ExpectTx(barrier, size // across * inside)]), *build.repeat("box", share, load)
 
 
 def _place(

@@ -24,8 +24,9 @@ def trim_tiles(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if isinstance(step, ir.Copy) and _loads_matrix(step):
             tile = step.target.buffer
             height, text = needs.along(tile, 0).extent, f"only the rows of {tile.name} that matter are loaded"
-            if height is not tile.shape[0] and context.chooses("trimming", step.span, text):
-                return (replace(step, height=height),)
+            clipped = tuple(dim for dim in (0, 1) if _may_end_early(step, dim, needs))
+            if (clipped or height is not tile.shape[0]) and context.chooses("trimming", step.span, text):
+                return (replace(step, height=None if height is tile.shape[0] else height, clipped=clipped),)
         if isinstance(step, ir.Gemm) and context.chip.wgmma and step.accumulator.region.is_whole:
             height, is_masked = needs.along(step.accumulator.buffer, step.accumulator.dims[0])
             is_chosen = is_masked and index.is_multiple(height, ROWS) and height.low < height.high
@@ -34,6 +35,14 @@ def trim_tiles(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return None
 
     return replace(kernel, body=walk.transform(kernel.body, rule))
+
+
+def _may_end_early(copy: ir.Copy, dim: int, needs: Needs) -> bool:
+    """Whether the tensor may end in its last tile along this dimension, where the zeros then matter to nothing."""
+    tile, along = copy.target.buffer, copy.source.dims[dim]
+    start, size, side = copy.source.start[along], copy.source.buffer.shape[along], tile.extents[dim]
+    is_ragged = index.is_multiple(start, side) and not index.is_multiple(size, side) and start.low >= 0
+    return is_ragged and needs.in_block(tile, dim) is size - start
 
 
 def _loads_matrix(copy: ir.Copy) -> bool:

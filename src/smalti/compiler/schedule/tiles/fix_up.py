@@ -100,8 +100,8 @@ def fix_up(split: SplitLoop, order: TileOrder, workers: Expr, partials: dict[Buf
     discarding = build.repeat("turn", index.ceildiv(parts * math.prod(lines), _THREADS) * has_lines, discard, "rolled")
     head, tail = narrowing(split.head), narrowing(split.tail)
     adding = build.repeat("batch", index.ceildiv(parts, at_once), add, "rolled")
-    is_needed = values.all_of((order.is_real(tile), split.matters((down * height, across * width))))
-    work = build.when(is_needed, (*order.naming(kernel.blocks, tile), *head, *adding, *tail, *discarding))
+    work = build.when(split.matters((down * height, across * width)), (*head, *adding, *tail, *discarding))
+    work = build.when(order.is_real(tile), (*order.naming(kernel.blocks, tile), *work))
     return replace(
         kernel,
         name=f"{kernel.name}_fix_up",

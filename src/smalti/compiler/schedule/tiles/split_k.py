@@ -206,7 +206,7 @@ def find_loop(kernel: ir.Kernel, context: Context) -> SplitLoop | Refusal | None
         for number, total in enumerate(totals)
     }
     needs = Needs(kernel, context)
-    needed = (functools.reduce(index.maximum, (needs.along(total, dim).extent for total in totals)) for dim in (0, 1))
+    needed = (functools.reduce(index.maximum, (needs.in_block(total, dim) for total in totals)) for dim in (0, 1))
     return SplitLoop(kernel, loop, first, stop, slot, partials, context.is_on("last_wave", False), tuple(needed))
 
 
