@@ -1,10 +1,13 @@
+import itertools
+
 import pytest
 import torch
 from ops.checking import Place, assert_right
 from torch.nn import functional
 
+import smalti
 from smalti import ops
-from smalti.ops.programs import tilings
+from smalti.ops.programs import products, tilings
 
 ACTIVATIONS = {
     "relu": torch.relu,
@@ -177,12 +180,36 @@ def test_each_size_of_tile(dtype, ragged):
 
 
 SIZES = [
-    *((1, 8200, 520), (7, 520, 2056), (100, 264, 2056), (100, 2056, 1096), (500, 2040, 520)),
-    *((500, 4088, 1096), (190, 18944, 1096), (1000, 4088, 2056), (2100, 2056, 4104)),
+    *((1, 264, 520), (1, 264, 2056), (1, 4088, 520), (100, 264, 520), (100, 264, 4104)),
+    *((100, 1032, 1096), (1000, 1032, 520), (100, 18944, 520), (1000, 2056, 520), (190, 18944, 520)),
 ]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_sizes_above_take_every_tile(dtype):
-    taken = {tile for size in SIZES for tile, runs in tilings.choices(dtype, "hopper", (1, *size)) if runs}
-    assert taken == set(tilings.tiles_for(dtype, "hopper"))
+@pytest.mark.parametrize("fits", [False, True])
+def test_the_sizes_above_take_every_tile(dtype, fits):
+    found = [each for size in SIZES for each in tilings.choices(dtype, "hopper", (1, *size), fits=fits)]
+    assert {tile for tile, runs in found if runs} == {tile for tile, _ in found}
+
+
+FITTED = [tile for tile, _ in tilings.choices("bfloat16", "hopper", (1, 1, 1, 1), fits=True) if tile.is_fitted]
+
+
+@pytest.mark.parametrize("tile", FITTED, ids=lambda tile: f"{tile.m}x{tile.n}")
+def test_fitted_tiles_cover_each_row_once(tile):
+    for m, n in itertools.product([1, 16, 17, 129, 257, 323, 1000, 4097, 70001], [8, 896, 5120, 151936]):
+        count = tilings.bands(tile, 1, m, n)
+        tops, rows = zip(*(tilings.band(tile, m, count, number) for number in range(count)), strict=True)
+        assert [*tops, sum(rows)] == [0, *itertools.accumulate(rows)]
+        assert m <= sum(rows) < m + 16 and max(rows) <= tile.m
+
+
+@pytest.mark.parametrize("tile, flip_right", [(tile, at % 2 == 0) for at, tile in enumerate(FITTED)])
+def test_a_fitted_tile_in_the_simulator(monkeypatch, tile, flip_right):
+    monkeypatch.setattr(products, "choices", lambda *_, **__: [(tile, True)])
+    form = "bfloat16", "hopper", "ieee", (1, 8, 8), False, flip_right, True, "relu"
+    kernel = smalti.compile(products.product(*form).program, out_idx=[-1], target="simulate/sm_90a")
+    for m in 23, tile.m + 40:
+        left, right, bias = (torch.randint(-2, 3, shape).bfloat16() for shape in [(1, m, 72), (1, 72, 136), (136,)])
+        result = kernel(left, right.mT.contiguous() if flip_right else right, bias, torch.empty(1, m, 136).bfloat16())
+        assert torch.equal(result, (left.double() @ right.double() + bias).relu().bfloat16())

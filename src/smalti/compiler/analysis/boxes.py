@@ -30,7 +30,7 @@ class Boxes:
 
     def offsets(self, number: Index) -> tuple[Expr, ...]:
         """Where a box starts within the copy."""
-        sides = self.box if self.height is None else (self.height, *self.box[1:])
+        sides: tuple[Index, ...] = self.box if self.height is None else (self.height, *self.box[1:])
         return tuple(at * side for at, side in zip(index.unflatten(number, self.counts), sides, strict=True))
 
     def trimmed(self, rows: Expr, dim: int) -> "Boxes":

@@ -8,7 +8,7 @@ import smalti.language as T
 from smalti.ops.programs import dots, residuals
 from smalti.ops.programs.common import BY_ROWS, Number, Tile, held, program, size
 from smalti.ops.programs.pointwise import ACTIVATIONS
-from smalti.ops.programs.tilings import Tiles, choices
+from smalti.ops.programs.tilings import Tiles, band, bands, choices, is_ever_split
 
 PANEL = 8
 _RUN, _LINE = 8, 64  # elements: those of one access, and those of which a padded row is a multiple
@@ -68,7 +68,7 @@ def _summed(tile: Tiles, part: Number, k: Number, add: Callable[[Number, Tile], 
 
 
 def _launch(tile: Tiles, m: Number, n: Number, batch: Number) -> Any:
-    grid = T.ceildiv(m, tile.m) * tile.parts, T.ceildiv(n, tile.n), batch
+    grid = bands(tile, batch, m, n) * tile.parts, T.ceildiv(n, tile.n), batch
     return T.Kernel(*grid, threads=tile.threads, cluster_dims=tile.parts)
 
 
@@ -102,7 +102,9 @@ def product(
         with _launch(tile, m, n, batch) as (block, col, item):
             left_tile = T.alloc_shared(stored(tile.m, tile.k, flip_left), dtype)
             right_tile = T.alloc_shared(stored(tile.k, tile.n, flip_right), dtype)
-            top, edge = block // tile.parts * tile.m, col * tile.n
+            (top, rows), edge = band(tile, m, bands(tile, batch, m, n), block // tile.parts), col * tile.n
+            if not is_ever_split(tile):
+                T.annotate_pass_configs({"smalti.last_wave": False})
             if dtype == "float32" and precision == "ieee" and chip in ("hopper", "blackwell"):
                 T.annotate_pass_configs({"smalti.last_wave": True})  # its steps are slow enough for any split
 
@@ -116,7 +118,7 @@ def product(
                 for i, j in T.Parallel(*total.shape):
                     total[i, j] = finished(total[i, j], bias, addend, item, top + down + i, edge + j)
             if tile.parts == 1:
-                send(total, out[item, top, edge], out.dtype, multiples[1])
+                send(total, out[item, top : top + rows, edge : edge + tile.n], out.dtype, multiples[1])
             else:
                 T.copy(total, out[item, top + down, edge])
 
@@ -138,7 +140,7 @@ def product(
             residuals.multiply(left, right, addend, out)
         else:
             operands = _aligned([left, right], are_ragged)
-            for tile, runs in choices(dtype, chip, (batch, m, n, k)):
+            for tile, runs in choices(dtype, chip, (batch, m, n, k), fits=not flip_left and not sum_dtype):
                 if runs:
                     multiply(tile, *operands, bias, addend, out)
 

@@ -11,7 +11,10 @@ from smalti.ops.programs.common import SM_COUNT, Number, cheapest
 
 
 class Tiles(NamedTuple):
-    """The `parts` blocks of a cluster share one tile's steps along k."""
+    """The `parts` blocks of a cluster share one tile's steps along k.
+
+    Of a tile that `is_fitted`, each call uses only so many rows that its last wave is full.
+    """
 
     m: int
     n: int
@@ -19,31 +22,42 @@ class Tiles(NamedTuple):
     stages: int
     threads: int
     parts: int = 1
+    is_fitted: bool = False
 
 
 class Costs(NamedTuple):
-    """In nanoseconds, fitted to timings on an H100. They only have to rank the tiles."""
+    """In nanoseconds, fitted to timings on an H200. They only have to rank the tiles."""
 
     step: int
     tile: int  # beside its steps
     launch: int
-    split: int  # of the last wave, for its partial sums and its fix-up
-    traffic: int  # for each 2**16 elements of the operands and the result
+    split: int  # of the last wave, for its partial sums and its fix-up; 0 if it is never split
+    exposed: int  # the percentage of the work, or of the traffic if that is shorter, that the other does not hide
+    lowest: int = 0  # the rows below which a fitted tile gets no quicker
 
 
 _HOPPER = {
-    Tiles(128, 256, 64, 4, 256): Costs(575, 980, 3170, 10460, 24),
-    Tiles(192, 192, 64, 4, 384): Costs(716, 1390, 2140, 9920, 17),
-    Tiles(128, 128, 64, 6, 256): Costs(364, 350, 2040, 7300, 23),
-    Tiles(64, 128, 64, 8, 128): Costs(216, 320, 1430, 5720, 28),
-    Tiles(64, 64, 128, 6, 128): Costs(315, 280, 1530, 4880, 19),
-    Tiles(64, 64, 128, 3, 128, 4): Costs(459, 1570, 1250, 0, 20),
-    Tiles(16, 64, 128, 5, 128): Costs(126, 280, 1590, 2300, 26),
-    Tiles(16, 64, 128, 5, 128, 4): Costs(107, 1030, 1120, 0, 32),
+    Tiles(128, 256, 64, 4, 256): Costs(592, 1480, 1850, 9780, 31),
+    Tiles(192, 192, 64, 4, 384): Costs(716, 1390, 2140, 9920, 30),
+    Tiles(128, 128, 64, 6, 256): Costs(347, 900, 1720, 7970, 22),
+    Tiles(64, 128, 64, 8, 128): Costs(216, 600, 1430, 5720, 28),
+    Tiles(64, 64, 128, 6, 128): Costs(293, 800, 1250, 6300, 5),
+    Tiles(16, 64, 128, 5, 128): Costs(287, 300, 870, 4650, 13),
+    Tiles(16, 64, 128, 5, 128, 2): Costs(242, 90, 1500, 0, 34),
+}
+_HOPPER_FITTED = {
+    Tiles(128, 256, 64, 4, 256): Costs(592, 1480, 1850, 9780, 31),
+    Tiles(256, 128, 64, 4, 256, is_fitted=True): Costs(574, 2280, 1770, 0, 31, 161),
+    Tiles(128, 128, 64, 6, 256, is_fitted=True): Costs(347, 1350, 1720, 7970, 22, 101),
+    Tiles(128, 64, 64, 8, 128, is_fitted=True): Costs(197, 970, 1940, 5670, 28, 108),
+    Tiles(64, 64, 128, 6, 128): Costs(293, 810, 1250, 6310, 5),
+    Tiles(16, 64, 128, 5, 128): Costs(287, 300, 870, 4650, 13),
+    Tiles(16, 64, 128, 5, 128, 2): Costs(242, 90, 1500, 0, 34),
+    Tiles(16, 64, 128, 5, 128, 4): Costs(150, 0, 2340, 0, 56),
 }
 _HOPPER_FLOAT32 = {
-    Tiles(128, 128, 32, 5, 256): Costs(2793, 2170, 3330, 3320, 13),
-    Tiles(64, 64, 32, 3, 128): Costs(856, 420, 1770, 2200, 14),
+    Tiles(128, 128, 32, 5, 256): Costs(2793, 2170, 3330, 3320, 42),
+    Tiles(64, 64, 32, 3, 128): Costs(856, 420, 1770, 2200, 45),
 }
 _COSTS = {
     "hopper": _HOPPER,
@@ -62,7 +76,9 @@ FLOAT32_TILES = {
 _ENOUGH_BLOCKS = 56
 _PACKING_ROWS = 24  # a CPU could multiply so many more while it loads and packs the right operand
 _SMS_FOR_CLUSTERS = 120  # a cluster cannot span two of the chip's GPCs
-_WGMMA_ROWS, _FEW_ROWS, _NEVER = 64, 32, 1 << 20
+_ELEMENTS_IN_A_NANOSECOND = 2100  # from memory
+_WGMMA_ROWS, _STRIP, _NEVER = 64, 16, 1 << 20
+_MANY = 1 << 12  # tiles, with which the last wave no longer matters
 
 
 def tiles_for(dtype: str, chip: str) -> tuple[Tiles, ...]:
@@ -70,16 +86,18 @@ def tiles_for(dtype: str, chip: str) -> tuple[Tiles, ...]:
     return (FLOAT32_TILES if dtype == "float32" else TILES)[chip]
 
 
-def choices(dtype: str, chip: str, sizes: tuple[Number, ...], splits: bool = True) -> Iterator[tuple[Tiles, Number]]:
-    """Each tile, with the condition under which it runs for a batch, m, n and k. The compiler `splits` last waves."""
-    tiles, (batch, m, n, k) = (
-        tiles_for(dtype, chip),
-        (each if isinstance(each, int) else T.int64(each) for each in sizes),
-    )
+def choices(
+    dtype: str, chip: str, sizes: tuple[Number, ...], splits: bool = True, fits: bool = False
+) -> Iterator[tuple[Tiles, Number]]:
+    """Each tile, with the condition under which it runs for a batch, m, n and k.
+
+    The compiler `splits` last waves. A program `fits` tiles if it asks `bands` and `band` which rows a block has.
+    """
+    tiles, (batch, m, n, k) = tiles_for(dtype, chip), map(_wide, sizes)
     if chip in _COSTS:
-        table = _HOPPER_FLOAT32 if dtype == "float32" else _COSTS[chip]
+        table = _HOPPER_FLOAT32 if dtype == "float32" else _HOPPER_FITTED if fits and chip == "hopper" else _COSTS[chip]
         durations = (_duration(tile, costs, (batch, m, n, k), splits) for tile, costs in table.items())
-        best = cheapest(dict(enumerate(durations)))
+        tiles, best = tuple(table), cheapest(dict(enumerate(durations)))
     elif chip == "cpu":
         best = cheapest({at: _cpu_work(tile, m, n) for at, tile in enumerate(tiles)})
     else:  # the first if it is half filled, and gives enough blocks
@@ -89,18 +107,52 @@ def choices(dtype: str, chip: str, sizes: tuple[Number, ...], splits: bool = Tru
     return ((tile, best == number) for number, tile in enumerate(tiles))
 
 
+def is_ever_split(tile: Tiles) -> bool:
+    return not tile.is_fitted or _HOPPER_FITTED[tile].split > 0
+
+
+def bands(tile: Tiles, batch: Number, m: Number, n: Number) -> Number:
+    """Among how many tiles the rows are shared. An even number lets pairs of blocks share the right operand."""
+    least = T.ceildiv(m, tile.m)
+    if not tile.is_fitted:
+        return least
+    last, across = T.max(m - 1, 0) // _STRIP, T.max(T.min(batch, _MANY) * T.min(T.ceildiv(n, tile.n), _MANY), 1)
+    filling = T.ceildiv(T.min(least, _MANY) * T.min(across, _MANY), SM_COUNT) * SM_COUNT // across
+    most = T.max(T.min(filling, 2 * (last + 1) // (tile.m // _STRIP)), T.max(least, 1))
+    needed = last // (last // most + 1) + 1
+    return T.min(T.ceildiv(needed, 2) * 2, most)
+
+
+def band(tile: Tiles, m: Number, count: Number, number: Number) -> tuple[Number, Number]:
+    """Where one of so many tiles starts, and its rows. Those with a strip more come last, where the matrix ends."""
+    if not tile.is_fitted:
+        return number * tile.m, tile.m
+    last = T.max(m - 1, 0) // _STRIP
+    tall = T.min(last // count + 1, tile.m // _STRIP)
+    short = count * tall - last - 1  # how many
+    start = number * tall - T.min(number, short)
+    return T.max(start, 0) * _STRIP, T.min(tall - T.min(T.max(short - number, 0), 1), tall) * _STRIP
+
+
+def _wide(size: Number) -> Number:
+    return size if isinstance(size, int) else T.int64(size)
+
+
 def _cpu_work(tile: Tiles, m: Number, n: Number) -> Number:
     return T.ceildiv(m, tile.m) * (tile.m + _PACKING_ROWS) * T.ceildiv(n, tile.n) * tile.n
 
 
 def _duration(tile: Tiles, costs: Costs, sizes: tuple[Number, ...], splits: bool) -> Number:
     batch, m, n, k = sizes
-    count = batch * T.ceildiv(m, tile.m) * T.ceildiv(n, tile.n)
+    down = bands(tile, batch, m, n)
+    count = batch * down * T.ceildiv(n, tile.n)
     each = T.ceildiv(k, tile.k * tile.parts) * costs.step + costs.tile
-    waves = T.ceildiv(count, SM_COUNT if tile.parts == 1 else _SMS_FOR_CLUSTERS // tile.parts) * each
-    if splits and tile.parts == 1:
+    if tile.is_fitted:
+        each = each * T.max(T.ceildiv(m, T.max(down, 1) * _STRIP) * _STRIP, costs.lowest) // tile.m
+    work = T.ceildiv(count, (SM_COUNT if tile.parts <= 2 else _SMS_FOR_CLUSTERS) // tile.parts) * each
+    if splits and costs.split:
         parts = SM_COUNT // T.max(count % SM_COUNT, 1)
-        waves = T.min(waves, count // SM_COUNT * each + each // parts + costs.split)
-    if tile.m < _WGMMA_ROWS:  # each further band would read the right operand again
-        waves += m // (_FEW_ROWS + 1) * _NEVER
-    return costs.launch + waves + batch * ((m + n) * k + m * n) // (1 << 16) * costs.traffic
+        work = T.min(work, count // SM_COUNT * each + each // parts + costs.split)
+    traffic = batch * ((m + n) * k + m * n) // _ELEMENTS_IN_A_NANOSECOND
+    duration = costs.launch + T.max(work, traffic) + T.min(work, traffic) * costs.exposed // 100
+    return duration + (m // (2 * tile.m + 1) * _NEVER if tile.m < _WGMMA_ROWS else 0)  # each band reads all weights
