@@ -396,7 +396,8 @@ def test_threads_that_name_their_own_slices_copy_and_fill_them_whole(target):
         with T.Kernel(1, threads=128):
             tile, warp, thread = T.alloc_shared((9, 96), "int32"), T.get_warp_idx(), T.get_thread_binding()
             T.copy(source[order[warp], :], tile[warp, :])
-            T.fill(tile[4 + warp, :], warp)
+            row = T.alloc_var("int32", 4 + warp)
+            T.fill(tile[row, :], warp)
             if thread < 24:
                 T.copy(source[7, thread * 4 : thread * 4 + 4], tile[8, thread * 4 : thread * 4 + 4])
             T.copy(tile, out)

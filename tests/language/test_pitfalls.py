@@ -177,6 +177,20 @@ def test_atomics_from_every_thread(target):
     assert total == 128
 
 
+def test_and_and_or_give_one_of_their_operands(target):
+    @T.prim_func
+    def choose(A: T.Tensor(4, "int32"), B: T.Tensor((3, 4), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(4):
+                B[0, i], B[1, i], B[2, i] = A[i] or 7, A[i] and i + 5, i > 1 and A[i] or -1  # noqa: RUF021
+
+    assert target.run(choose, np.array([0, 2, 0, -3], np.int32)).tolist() == [
+        [7, 2, 7, -3],
+        [0, 6, 0, 8],
+        [-1] * 3 + [-3],
+    ]
+
+
 def test_booleans_as_numbers(target):
     @T.prim_func
     def scan(A: T.Tensor(4, "bool"), B: T.Tensor(4, "int32")):

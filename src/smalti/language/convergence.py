@@ -16,9 +16,8 @@ from smalti import ir
 from smalti.ir import numeric, values, walk
 from smalti.ir.dtypes import INT32, UINT32
 from smalti.language import tracer
-from smalti.language.tracer import Block
+from smalti.language.tracer import WARP, Block
 
-WARP = 32
 EVERY_LANE = (1 << WARP) - 1
 _JUMPS = {kind: values.const(code, INT32) for code, kind in enumerate(("none", "continue", "break"))}
 

@@ -193,12 +193,17 @@ def is_each_threads(*regions: ir.Region) -> bool:
     """Whether threads name different slices of memory, which each must then go through by itself."""
     if any(region.buffer.scope == "fragment" for region in regions):
         require_shared(*regions)
-    return any(sharing.differs(*region.start, *region.extent) for region in regions)
+    return any(sharing.differs(*_bounds(region)) for region in regions)
 
 
 def require_shared(*regions: ir.Region) -> None:
     for region in regions:
-        sharing.require_shared(f"this slice of {region.buffer.name}", *region.start, *region.extent)
+        sharing.require_shared(f"this slice of {region.buffer.name}", *_bounds(region))
+
+
+def _bounds(region: ir.Region) -> Point:
+    address = region.buffer.root.address
+    return *region.start, *region.extent, *([] if address is None else [address])
 
 
 def move(

@@ -10,10 +10,9 @@ from smalti.ir.dtypes import INT32, UINT64
 from smalti.language import buffers, copies, hints, loops, operations, scalars, tracer
 from smalti.language.branches import Branch
 from smalti.language.buffers import UNNAMED, Tile
-from smalti.language.convergence import WARP
 from smalti.language.operations import GemmWarpPolicy
 from smalti.language.scalars import Number, Value
-from smalti.language.tracer import fail
+from smalti.language.tracer import WARP, fail
 from smalti.language.warps import GROUP
 
 _MOST_ARRIVALS = (1 << 20) - 1

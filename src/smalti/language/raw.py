@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from smalti import ir
 from smalti.language import buffers, externs, launches, loops, memory, scalars, tracer, warps
-from smalti.language.convergence import WARP
 from smalti.language.scalars import Number, Value
-from smalti.language.tracer import fail
+from smalti.language.tracer import WARP, fail
 
 
 class comm_reducer(NamedTuple):

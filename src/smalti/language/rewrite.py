@@ -82,6 +82,15 @@ def _slot(place: Any, name: str, context: ast.expr_context) -> ast.Subscript:
     return _at(place, ast.Subscript(_name(place, SCOPE), _at(place, ast.Constant(name)), context))
 
 
+def _conditions(node: ast.AST) -> list[ast.expr]:
+    """The expressions right under a node, and their own `and` and `or`, of which only the truth matters."""
+    is_not = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+    found = [test] if (test := getattr(node, "operand" if is_not else "test", None)) else []
+    for each in found:
+        found += each.values if isinstance(each, ast.BoolOp) else []
+    return found
+
+
 class Rewriter(ast.NodeTransformer):
     """Rewrites the body of one function, in place."""
 
@@ -90,6 +99,7 @@ class Rewriter(ast.NodeTransformer):
         self.tracked = set(_stored_names(own_nodes(function.body)))
         self.loops: list[str] = []
         self.serials = itertools.count()
+        self.conditions = {each for node in ast.walk(function) for each in _conditions(node)}
 
     def rewrite(self) -> list[ast.stmt]:
         function = self.function
@@ -286,7 +296,8 @@ class Rewriter(ast.NodeTransformer):
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.expr:
         result, *rest = map(self.visit, node.values)
         for operand in rest:
-            result = _call(node, "both" if isinstance(node.op, ast.And) else "either", result, _later(operand))
+            name, is_condition = "both" if isinstance(node.op, ast.And) else "either", node in self.conditions
+            result = _call(node, name, result, _later(operand), _at(node, ast.Constant(is_condition)))
         return result  # type: ignore[no-any-return]
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:

@@ -198,16 +198,17 @@ class Scope:
     # Conditions
 
     @staticmethod
-    def both(left: Any, right: Callable[[], Any]) -> Any:
+    def both(left: Any, right: Callable[[], Any], is_condition: bool = True) -> Any:
         if not isinstance(left, Value):
             return left and right()
-        return lazy_select(left, lambda: _truth(right()), lambda: False)
+        return lazy_select(left, lambda: _operand(right(), is_condition), lambda: False)
 
     @staticmethod
-    def either(left: Any, right: Callable[[], Any]) -> Any:
+    def either(left: Any, right: Callable[[], Any], is_condition: bool = True) -> Any:
         if not isinstance(left, Value):
             return left or right()
-        return lazy_select(left, lambda: True, lambda: _truth(right()))
+        first = True if is_condition or left.type is ir.dtypes.BOOL else left
+        return lazy_select(left, lambda: first, lambda: _operand(right(), is_condition))
 
     @staticmethod
     def negation(operand: Any) -> Any:
@@ -287,7 +288,10 @@ def _contains(choices: Any, item: Any) -> Any:
     return item in choices
 
 
-def _truth(thing: Any) -> Any:
+def _operand(thing: Any, is_condition: bool) -> Any:
+    """What `and` or `or` gives for it: as in Python a number itself, unless only its truth matters."""
+    if scalars.is_number(thing) and not is_condition:
+        return thing
     return Value(scalars.condition(thing)) if isinstance(thing, Value) else bool(thing)
 
 

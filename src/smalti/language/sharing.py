@@ -8,7 +8,7 @@ from smalti import ir
 from smalti.ir import index, numeric, values, walk
 from smalti.language import tracer
 
-_KEEP_DIFFERENCES = ("add", "sub", "mul", "cast", "min", "max", "floormod")
+_KEEP_DIFFERENCES = ("add", "sub", "mul", "cast", "reinterpret", "min", "max", "floormod", "select", "lt", "le")
 
 
 def differs(*bounds: ir.Expr) -> bool:
@@ -40,8 +40,11 @@ def _table(node: ir.Expr, threads: Any) -> Any:
 def _present() -> Any:
     """The threads that the open branches let in. None count if a shuffle, a vote or a jump may have picked some."""
     launch, blocks = tracer.launch(), list(tracer.current().block.outward())
-    threads, before = np.arange(launch.thread.high + 1), [each for block in blocks for each in block.body()]
-    exchanged = {each.result for each in walk.statements(before) if isinstance(each, ir.Shuffle | ir.Vote)}
+    threads, before = np.arange(launch.thread.high + 1), [each for block in blocks[::-1] for each in block.body()]
+    exchanged: set[ir.Var] = set()
+    for each in walk.statements(before):
+        if isinstance(each, ir.Shuffle | ir.Vote) or (isinstance(each, ir.Let) and each.value.vars & exchanged):
+            exchanged.update(walk.bound(each))
     conditions = [part for block in blocks if block.side for part in values.conjuncts(block.side[0])]
     exits = [each.condition for each in before if isinstance(each, ir.If) and walk.contains([each], ir.Jump)]
     if any(each.vars & exchanged for each in conditions + exits) or any(each.vars == {launch.thread} for each in exits):
@@ -53,14 +56,16 @@ def _present() -> Any:
 
 
 def _differs(node: ir.Expr, threads: Any) -> bool:
-    launch = tracer.launch()
     if (table := _table(node, threads)) is not None:
         return bool((table != table[:1]).any())
-    if isinstance(node, ir.Var):
-        return node in launch.from_thread and _differs(launch.from_thread[node], threads)
+    if (value := tracer.launch().from_thread.get(node)) is not None:
+        return _differs(value, threads)
+    parts, operation = node.operands, walk.operation_of(node)
     if isinstance(node, ir.Sum):
         own = {term: weight for term, weight in node.terms if _table(term, threads) is not None}
-        parts = index.weighted(own.items()), *(term for term in node.operands if term not in own)
-    else:
-        parts = node.operands if isinstance(node, ir.Load) or walk.operation_of(node) in _KEEP_DIFFERENCES else ()
-    return any(_differs(part, threads) for part in parts)
+        parts = index.weighted(own.items()), *(term for term in parts if term not in own)
+    elif operation in ("floordiv", "shr") and isinstance(parts[1], ir.Const) and not node.loads:
+        parts = (walk.substitute(node, dict.fromkeys(node.vars - {tracer.launch().thread}, 0)),)
+    elif not isinstance(node, ir.Load | ir.Address) and operation not in _KEEP_DIFFERENCES:
+        return False
+    return any(_differs(part, threads) for part in parts if part is not node)

@@ -15,6 +15,7 @@ from typing import Any, Literal, NoReturn
 from smalti import ir
 from smalti.errors import CompileError, Span, closest
 
+WARP = 32
 MOST_STATEMENTS = 20_000
 MOST_STEPS = 100_000  # of compile-time loops and macro calls together
 MOST_DEPTH = 64  # of macros inside macros, and of run-time blocks inside each other
@@ -99,10 +100,25 @@ class Launch:
     freed: dict[ir.Buffer, Block] = field(default_factory=dict)  # where T.deallocate_tmem stands
     generator: Any = None  # the state of T.rng_init
     reducer: Any = None  # that of the open T.attr
-    from_thread: dict[ir.Var, ir.Expr] = field(default_factory=dict)  # the named values that use the thread index
+    from_thread: dict[ir.Expr, ir.Expr] = field(default_factory=dict)  # names and variables that follow from its index
 
     def is_from_thread(self, value: ir.Expr) -> bool:
-        return any(var is self.thread or var in self.from_thread for var in value.vars)
+        parts = (*value.vars, *ir.walk.loads([value])) if self.from_thread else ()
+        return self.thread in value.vars or any(part in self.from_thread for part in parts)
+
+    def follow(self, statement: ir.Statement) -> None:
+        """Note what it gives each thread of its own."""
+        own, thread = self.from_thread, self.thread
+        if isinstance(statement, ir.Let) and self.is_from_thread(statement.value):
+            own[statement.var] = own.get(statement.value, statement.value)
+        elif isinstance(statement, ir.Atomic) and statement.result and statement.operation == "add":
+            own[statement.result] = thread  # no two threads get one ticket
+        elif isinstance(statement, ir.Shuffle) and statement.value.vars == {thread} and not statement.value.loads:
+            own[statement.result] = ir.walk.substitute(statement.value, {thread: thread // WARP * WARP})
+        elif isinstance(statement, ir.Store) and statement.buffer.scope == "local" and not statement.indices:
+            own.pop(variable := ir.Load(statement.buffer, ()), None)
+            if not statement.value.loads and self.is_from_thread(statement.value):
+                own[variable] = statement.value
 
 
 class Trace:
@@ -151,6 +167,9 @@ class Trace:
         if not all(statement.span for statement in statements):
             statements = ir.walk.located(statements, here())
         self.block.statements += statements
+        if self.launch:
+            for statement in statements:
+                self.launch.follow(statement)
         if not all(isinstance(statement, ir.Let) for statement in statements):
             self.tick()
 
@@ -162,8 +181,6 @@ class Trace:
     def let(self, name: str, value: ir.Expr) -> ir.Var:
         var = ir.Var.holding(name, value)
         self.emit(ir.Let(var, value, span=here()))
-        if self.launch and self.launch.is_from_thread(value):
-            self.launch.from_thread[var] = value
         return var
 
     def step(self) -> None:

@@ -7,9 +7,9 @@ from smalti import ir
 from smalti.ir import values
 from smalti.ir.dtypes import BOOL, INT8, INT32, UINT32
 from smalti.language import arithmetic, buffers, convergence, loops, memory, scalars, tracer, vectors
-from smalti.language.convergence import EVERY_LANE, WARP
+from smalti.language.convergence import EVERY_LANE
 from smalti.language.scalars import Number, Value
-from smalti.language.tracer import fail
+from smalti.language.tracer import WARP, fail
 
 GROUP = 128
 _NAMED_BARRIERS = 16
