@@ -231,3 +231,19 @@ def test_a_producer_starts_its_first_load_before_it_reads_a_loops_bounds(target,
     assert_equal(target.run(scores, query, keys, np.array([3, 2], "int32")), expected)
     source = smalti.lower(scores, target="cuda/sm_90a").kernel_source
     assert (source.rindex("bounds[which") < source.index("&query_map, 0")) == is_placed_by_bounds
+
+
+@on(HOPPER, GPU)
+def test_a_move_within_a_reshaped_operand_reads_before_it_writes(target):
+    @T.prim_func
+    def program(given: T.Tensor((16, 64), "float16"), out: T.Tensor((32, 32))):
+        with T.Kernel(1, threads=32):
+            tile, total = T.alloc_shared((16, 64), "float16"), T.alloc_fragment((32, 32), "float32")
+            T.copy(given, tile)
+            T.copy(tile[:12, :], tile[4:, :])
+            T.gemm(T.reshape(tile, (32, 32)), T.reshape(tile, (32, 32)), total, clear_accum=True)
+            T.copy(total, out)
+
+    given = integers((16, 64), "float16", -2, 2)
+    moved = wide(np.vstack([given[:4], given[:12]])).reshape(32, 32)
+    assert_equal(target.run(program, given), moved @ moved)

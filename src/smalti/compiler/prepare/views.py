@@ -30,7 +30,9 @@ def reshape_operands(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if not root or root not in operands or root in walk.escaped(kernel.body) or root in kernel.layouts:
             continue
         names = [each for each in walk.buffers(kernel.body) if each.root is root]
-        if all((each.dtype, each.count, each.block) == (root.dtype, root.count, None) for each in names):
+        is_moved = any(x.source.buffer.root is root is x.target.buffer.root for x in walk.find(kernel.body, ir.Copy))
+        is_alike = all((each.dtype, each.count, each.block) == (root.dtype, root.count, None) for each in names)
+        if is_alike and not is_moved:  # as a loop, a move within the tile would no longer read before it writes
             home = replace(root, shape=operands[root][0].shape)
             renamed = walk.rename(kernel.body, {each: home for each in names if each.shape == home.shape})
             others = [each for each in walk.buffers(renamed) if each.root in (root, home) and each is not home]
