@@ -422,3 +422,19 @@ def test_tickets_from_before_and_after_a_reset_keep_their_order(target, is_held)
     order = [x for x in steps if isinstance(x, ir.Barrier) or (isinstance(x, ir.Store) and x.buffer.scope == "global")]
     stores = [position for position, step in enumerate(order) if isinstance(step, ir.Store)]
     assert stores[1] > stores[0] + 1
+
+
+def test_neighbouring_lanes_read_neighbouring_elements_of_rows_that_may_not_be_aligned():
+    width, found = T.dynamic("width"), {}
+
+    @T.prim_func
+    def row_sums(x: T.Tensor((8, width), "bfloat16"), out: T.Tensor((8,))):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_fragment((8, 256), "float32"), T.alloc_fragment(8, "float32")
+            T.copy(x[0, 0], tile)
+            T.reduce_sum(tile, total, dim=1)
+            T.copy(total, out)
+
+    pipeline.lower(row_sums, "sm_90a", {"smalti.alignment": False}, found.__setitem__)
+    (layout,) = (layout for tile, layout in found["assign_layouts"].layouts.items() if tile.name == "tile")
+    assert layout.thread_of((np.zeros(64, int), np.arange(64))).tolist() == [*range(32)] * 2

@@ -80,7 +80,7 @@ class Site:
     def layouts_for_reductions(self) -> Iterator[FragmentLayout]:
         """Each row in one warp, or in a few lanes of it."""
         for lanes in self._warp, self._warp // 4:
-            yield self._dealt(lanes)
+            yield self._dealt(lanes, min(self._aligned_vectors(), default=0))
 
     def _dealt(self, within: int = 0, vector: int = 0) -> FragmentLayout:
         """Fragments take shorter vectors if only those divide them: padding costs registers and tests."""

@@ -4,6 +4,7 @@ The places of one warp's elements are worked out for its first registers. Those 
 are, and those of one register how many sectors or banks each vector meets.
 """
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -94,6 +95,8 @@ def _estimate(node: Expr, known: dict[Expr, Any], lets: Mapping[Var, Expr]) -> A
 def _cost(access: MemoryAccess, offsets: Table) -> float:
     size, own = access.buffer.dtype.bytes, set(offsets[0].tolist())
     width, first = VECTOR_BYTES // size, int(offsets[0, 0])
+    if access.buffer.scope == "global":  # a typical size is aligned, but a vector needs proof of that
+        width = math.gcd(width, index.divisor(index.dot(access.indices[:-1], access.buffer.steps[:-1])))
     while width > 1 and not (own.issuperset(range(first, first + width)) and not (offsets[:, 0] % width).any()):
         width //= 2
     starts = (offsets[:, 0] * size).tolist()
