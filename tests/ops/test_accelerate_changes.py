@@ -68,7 +68,8 @@ def changes_of(path):
     return {f"{each.__name__}_of_{path}": each for each in (hook, own_forward, subclass)}
 
 
-for path in "mlp.gate_proj", "mlp.act_fn", "mlp", "input_layernorm", "self_attn", "self_attn.v_proj":
+LAYERS = "mlp.gate_proj", "mlp.down_proj", "self_attn.v_proj", "self_attn.o_proj"
+for path in *LAYERS, "mlp.act_fn", "mlp", "input_layernorm", "self_attn":
     CHANGES |= changes_of(path)
 
 

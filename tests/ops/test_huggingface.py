@@ -111,9 +111,9 @@ def test_every_part_is_replaced_and_other_models_stay_stock(place, kind, monkeyp
         calls[name] += 1
         return operation(*arguments, **keywords)
 
-    for name in "matmul", "gated_matmul", "rms_norm", "add_rms_norm", "rotary", "attention", "cross_entropy":
+    products = "matmul", "gated_matmul", "qkv_matmul", "add_matmul"
+    for name in *products, "rms_norm", "add_rms_norm", "rotary", "attention", "cross_entropy":
         monkeypatch.setattr(ops, name, partial(counted, name, getattr(ops, name)))
-    monkeypatch.setattr(ops, "qkv_matmul", partial(counted, "qkv_matmul", ops.qkv_matmul))
     stock, given = small_model(place, kind), tokens(place, 1, 9)
     ours = copy.deepcopy(ops.accelerate(ops.accelerate(copy.deepcopy(stock))))
     assert ours.state_dict().keys() == stock.state_dict().keys()
@@ -123,18 +123,20 @@ def test_every_part_is_replaced_and_other_models_stay_stock(place, kind, monkeyp
         found = ours(given, labels=given, output_hidden_states=True)
     norms = 7 if kind == "qwen3" else 3
     assert calls == {
-        "matmul": 11,
+        "matmul": 9,
         "gated_matmul": 2,
         "rms_norm": norms,
-        "add_rms_norm": 2,
+        "add_matmul": 2,
+        "add_rms_norm": 2,  # since collecting the states puts a hook on attention
         "rotary": 4,
         "attention": 2,
         "cross_entropy": 1,
     }
     torch.testing.assert_close(found.hidden_states, expected.hidden_states, atol=0.1, rtol=0.02)
     calls.clear()
-    ours(given)
-    assert (calls["qkv_matmul"], calls["add_rms_norm"]) == (0 if kind == "qwen2" else 2, 4)  # Qwen2's have biases
+    ops.accelerate(small_model(place, kind))(given)
+    joint = 0 if kind == "qwen2" else 2  # its layers have biases
+    assert [calls[name] for name in ("qkv_matmul", "add_matmul", "add_rms_norm")] == [joint, 4, 4]
 
 
 def test_a_saved_model_loads_as_a_stock_one(tmp_path):

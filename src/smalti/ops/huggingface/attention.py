@@ -4,6 +4,7 @@ Each runs a twin of the stock `forward`, so caches and keywords are handled as t
 model's config still names "sdpa", and only what that name leads to is replaced.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from transformers.utils.import_utils import is_tracing
 from smalti import ops
 from smalti.ops.huggingface.layers import is_bare
 from smalti.ops.huggingface.stock import (
+    StandIn,
     are_operands,
     assume,
     builtin,
@@ -26,9 +28,11 @@ from smalti.ops.huggingface.stock import (
     hides_keywords,
     is_exchanged,
     is_ordinary,
+    itself,
     only_runs_forward,
     subclass,
     twin,
+    uses_only,
 )
 from smalti.ops.sequences import WIDEST_HEAD
 
@@ -42,6 +46,13 @@ _OTHER_KEYWORDS = (
     "softcap",
     *sorted(inspect.signature(sdpa_attention.sdpa_attention_forward).parameters.keys() - _KNOWN_KEYWORDS),
 )
+_PLAIN_FORWARD = {
+    *("q_proj", "k_proj", "v_proj", "q_norm", "k_norm", "apply_rotary_pos_emb", "update", "layer_idx", "o_proj"),
+    *("ALL_ATTENTION_FUNCTIONS", "get_interface", "config", "_attn_implementation", "eager_attention_forward"),
+    *("training", "attention_dropout", "scaling", "sliding_window", "getattr"),
+    *("shape", "head_dim", "view", "transpose", "reshape", "contiguous"),
+}
+"""All that is named by a `forward` that returns what `o_proj` gives."""
 
 
 @dataclass
@@ -65,14 +76,19 @@ def decoder_class(stock: Any) -> type:
     modeling, family = sys.modules[stock.__module__], stock.__name__.removesuffix("Model")
     layer_class, attention = (getattr(modeling, family + name) for name in ("DecoderLayer", "Attention"))
     parts = [function(masking_utils, name) for name in _MASK_PARTS]
-    bindings, makers = [*parts, function(layer_class, "forward", modeling.__name__)], {}
-    for name in vars(modeling).keys() & _MASK_MAKERS:
-        makers[name], needed = twin(
-            modeling, name, {"ALL_MASK_ATTENTION_FUNCTIONS": {"sdpa": _mask}}, masking_utils.__name__
-        )
-        bindings += needed
-    with_causal_masks, needed = twin(stock, "forward", makers)
-    assumptions = assume(*bindings, *needed)
+    bindings = [*parts, function(layer_class, "forward", modeling.__name__)]
+
+    def with_causal_masks(may_be_packed: bool) -> Any:
+        makers, ours = {}, {"ALL_MASK_ATTENTION_FUNCTIONS": {"sdpa": functools.partial(_mask, may_be_packed)}}
+        for name in vars(modeling).keys() & _MASK_MAKERS:
+            makers[name], needed = twin(modeling, name, ours, masking_utils.__name__)
+            bindings.extend(needed)
+        made, needed = twin(stock, "forward", makers)
+        bindings.extend(needed)
+        return made
+
+    with_positions, without_positions = with_causal_masks(True), with_causal_masks(False)
+    assumptions = assume(*bindings)
 
     def passes_masks_on(layer: Any) -> bool:
         is_stock = (type(layer) is layer_class or is_exchanged(layer, layer_class)) and hides_keywords(layer)
@@ -85,17 +101,18 @@ def decoder_class(stock: Any) -> type:
             and masking_utils.ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is masking_utils.sdpa_mask
             and all(passes_masks_on(layer) for layer in self.layers)
         )
-        return (with_causal_masks if is_stock else stock.forward)(self, *arguments, **keywords)
+        ours = with_positions if len(arguments) > 2 or keywords.get("position_ids") is not None else without_positions
+        return (ours if is_stock else stock.forward)(self, *arguments, **keywords)
 
     return subclass(stock, assumptions, forward=forward)
 
 
-def _mask(**arguments: Any) -> Any:
+def _mask(may_be_packed: bool, **arguments: Any) -> Any:
     """The stock decoder asks for causality, and at most for a window, and padding or packing."""
     padding, keys, lengths = arguments["attention_mask"], arguments["kv_length"], None
     if not arguments["q_length"] == keys > 1 or (padding is not None and padding.shape[1:] != (keys,)):
         return masking_utils.sdpa_mask(**arguments)
-    if padding is None and not arguments["allow_is_causal_skip"]:
+    if may_be_packed and padding is None and not arguments["allow_is_causal_skip"]:
         lengths = _packed_lengths(arguments["mask_function"], arguments["batch_size"], keys, arguments["device"])
     if padding is not None and not is_tracing(padding) and padding.all():
         padding = None
@@ -103,7 +120,7 @@ def _mask(**arguments: Any) -> Any:
 
 
 def _packed_lengths(rule: Callable[..., Tensor], batch: int, keys: int, device: torch.device) -> Tensor:
-    """A sequence starts at each token that cannot see the one before. Under torch.compile any input may be packed."""
+    """A sequence starts at each token that cannot see the one before. Under torch.compile any positions may be so."""
     items, places = torch.arange(batch, device=device)[:, None], torch.arange(keys, device=device).expand(batch, keys)
     sequences = (~rule(items, 0, places, (places - 1).clamp(min=0)))[:, 1:].cumsum(1)
     lengths = (places == 0).int()
@@ -126,7 +143,7 @@ def attention_class(stock: Any) -> type:
             if chosen is sdpa_attention.sdpa_attention_forward and sdpa.hold():
                 return _attend
             return lambda module, query, key, value, mask, **rest: chosen(
-                _itself(module), query, key, value, _built(mask), **rest
+                itself(module), query, key, value, _built(mask), **rest
             )
 
     ours, needed = twin(stock, "forward", {"apply_rotary_pos_emb": rotate, "ALL_ATTENTION_FUNCTIONS": Registry()})
@@ -138,33 +155,25 @@ def attention_class(stock: Any) -> type:
             return ours(_projected(self, keywords.get("hidden_states")), *arguments, **keywords)
         return stock.forward(self, *arguments, **{name: _built(value) for name, value in keywords.items()})
 
-    return subclass(stock, assume(*needed, *rotation.bindings, *sdpa.bindings), forward=forward)
-
-
-class _Projected:
-    """Stands in for an attention module whose first three layers have been applied to `hidden` already."""
-
-    def __init__(self, module: Any, hidden: Tensor, results: tuple[Tensor, ...]) -> None:
-        self.module = module
-        self.q_proj = lambda given: results[0] if given is hidden else module.q_proj(given)
-        self.k_proj = lambda given: results[1] if given is hidden else module.k_proj(given)
-        self.v_proj = lambda given: results[2] if given is hidden else module.v_proj(given)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name)
+    everything, is_plain = (*needed, *rotation.bindings, *sdpa.bindings), uses_only(stock, "forward", _PLAIN_FORWARD)
+    return subclass(stock, assume(*everything), forward=forward, ends_with_a_layer=assume(*everything, is_plain))
 
 
 def _projected(module: Any, hidden: Any) -> Any:
-    layers = module.q_proj, module.k_proj, module.v_proj
+    """The module, or one whose first three layers have been applied to `hidden` together."""
+    names = "q_proj", "k_proj", "v_proj"
+    layers = [getattr(module, name) for name in names]
     if not (torch.is_grad_enabled() and all(is_bare(each) for each in layers)):
         return module
     weights = [each.weight for each in layers]
-    fits = are_operands(hidden, *weights) and all(each.ndim == 2 for each in weights)
-    return _Projected(module, hidden, ops.qkv_matmul(hidden, *weights)) if fits else module
+    if not (are_operands(hidden, *weights) and all(each.ndim == 2 for each in weights)):
+        return module
 
+    def applied(layer: Any, result: Tensor) -> Callable[[Tensor], Any]:
+        return lambda given: result if given is hidden else layer(given)
 
-def _itself(module: Any) -> Any:
-    return module.module if isinstance(module, _Projected) else module
+    results = zip(names, layers, ops.qkv_matmul(hidden, *weights), strict=True)
+    return StandIn(module, {name: applied(layer, result) for name, layer, result in results})
 
 
 def _can_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
@@ -211,6 +220,6 @@ def _attend(
         mask = _built(mask)
         if not (fits and (mask is None or (is_ordinary(mask) and not mask.requires_grad))):
             options = {"dropout": dropout, "scaling": scaling, "is_causal": is_causal}
-            return sdpa_attention.sdpa_attention_forward(_itself(module), query, key, value, mask, **options, **others)
+            return sdpa_attention.sdpa_attention_forward(itself(module), query, key, value, mask, **options, **others)
         options = {"attn_mask": mask, "is_causal": bool(causal and mask is None and query.shape[2] > 1)}
     return ops.attention(query, key, value, scale=scaling, enable_gqa=True, **options).transpose(1, 2), None

@@ -11,6 +11,7 @@ from transformers.activations import SiLUActivation
 from smalti import ops
 from smalti.ops import autocast
 from smalti.ops.huggingface.stock import (
+    StandIn,
     are_operands,
     assume,
     builtin,
@@ -64,33 +65,55 @@ def _can_normalise(norm: Any, values: Tensor) -> bool:
 
 
 def decoder_layer_class(stock: Any) -> type:
-    """The addition that follows attention is done by the norm that follows it, and both norms add its gradient."""
-    stock_norm = getattr(sys.modules[stock.__module__], stock.__name__.replace("DecoderLayer", "RMSNorm"))
+    """Each residual is added by the linear layer before it, or else by the norm after it. Norms add its gradient."""
+    modeling, family = sys.modules[stock.__module__], stock.__name__.removesuffix("DecoderLayer")
+    stock_norm, attention, mlp = (getattr(modeling, family + name) for name in ("RMSNorm", "Attention", "MLP"))
     parts = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
     assumptions = assume(uses_only(stock, "forward", parts))
 
+    def normalised(norm: Any, values: Tensor, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The norm of the sum, and the sum."""
+        if residual is not None:
+            is_alike = (values.dtype, values.shape) == (residual.dtype, residual.shape) and is_ordinary(residual)
+        else:
+            is_alike = torch.is_grad_enabled()
+        if is_alike and is_exchanged(norm, stock_norm) and only_runs_forward(norm) and _can_normalise(norm, values):
+            return ops.add_rms_norm(values, residual, norm.weight, norm.variance_epsilon)
+        summed = values if residual is None else residual + values
+        return norm(summed), summed
+
     @functools.wraps(stock.forward)
     def forward(self: Any, hidden_states: Tensor, *arguments: Any, **keywords: Any) -> Any:
-        norm = self.post_attention_layernorm
         is_usual = not arguments and "attention_mask" in keywords and "position_embeddings" in keywords
-        if not (is_usual and assumptions.hold() and is_exchanged(norm, stock_norm) and only_runs_forward(norm)):
+        if not (is_usual and assumptions.hold()):
             return stock.forward(self, hidden_states, *arguments, **keywords)
-        first = self.input_layernorm
-        is_plain = torch.is_grad_enabled() and is_exchanged(first, stock_norm) and only_runs_forward(first)
-        if is_plain and _can_normalise(first, hidden_states):
-            normal, hidden_states = ops.add_rms_norm(hidden_states, None, first.weight, first.variance_epsilon)
+        normal, summed = normalised(self.input_layernorm, hidden_states)
+        if (adding := _adding(summed, self.self_attn, attention, "o_proj")) is not None:
+            terms = [type(self.self_attn).forward(adding, hidden_states=normal, **keywords)[0]]
         else:
-            normal = first(hidden_states)
-        attended, _ = self.self_attn(hidden_states=normal, **keywords)
-        is_alike = (attended.dtype, attended.shape) == (hidden_states.dtype, hidden_states.shape)
-        if is_alike and is_ordinary(attended) and _can_normalise(norm, hidden_states):
-            normal, summed = ops.add_rms_norm(attended, hidden_states, norm.weight, norm.variance_epsilon)
-        else:
-            summed = hidden_states + attended
-            normal = norm(summed)
+            terms = [self.self_attn(hidden_states=normal, **keywords)[0], summed]
+        normal, summed = normalised(self.post_attention_layernorm, *terms)
+        if (adding := _adding(summed, self.mlp, mlp, "down_proj")) is not None:
+            return type(self.mlp).forward(adding, normal)
         return summed + self.mlp(normal)
 
     return subclass(stock, assumptions, forward=forward)
+
+
+def _adding(residual: Tensor, module: Any, stock: type, name: str) -> StandIn | None:
+    """A stand-in whose last layer, of this name, also adds the residual. None if anything could see the difference."""
+    if not (is_exchanged(module, stock) and only_runs_forward(module) and module.ends_with_a_layer.hold()):
+        return None
+    if not is_bare(layer := getattr(module, name)) or autocast.is_on(residual):
+        return None
+
+    def last(given: Tensor) -> Any:
+        fits = are_operands(residual, given, layer.weight) and layer.weight.ndim == 2
+        if fits and residual.shape == (*given.shape[:-1], layer.weight.shape[0]):
+            return ops.add_matmul(residual, given, layer.weight)
+        return residual + layer(given)
+
+    return StandIn(module, {name: last})
 
 
 def mlp_class(stock: Any) -> type:
@@ -110,7 +133,7 @@ def mlp_class(stock: Any) -> type:
         fits = are_operands(gate, up) and (gate.dtype, gate.shape) == (up.dtype, up.shape)
         return self.down_proj(ops.swiglu(gate, up) if fits else activation(gate) * up)
 
-    return subclass(stock, assumptions, forward=forward)
+    return subclass(stock, assumptions, forward=forward, ends_with_a_layer=assumptions)
 
 
 def is_bare(layer: Any) -> bool:

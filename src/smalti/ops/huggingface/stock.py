@@ -167,6 +167,20 @@ def _is_intercepted() -> bool:
     return bool(torch_private.dispatch_modes() or torch_private.is_tracing() or torch_private.forward_level() >= 0)
 
 
+class StandIn:
+    """A module with others in place of some of its layers, to be the `self` of one call of its `forward`."""
+
+    def __init__(self, module: Any, layers: Mapping[str, Any]) -> None:
+        self.module, self.layers = module, layers
+
+    def __getattr__(self, name: str) -> Any:
+        return self.layers[name] if name in self.layers else getattr(self.module, name)
+
+
+def itself(module: Any) -> Any:
+    return itself(module.module) if isinstance(module, StandIn) else module
+
+
 def subclass(stock: type, assumptions: Assumptions, **members: Any) -> type:
     """A model or a decoder layer keeps its class's name, which transformers saves, and looks things up by."""
     members["assumptions"] = assumptions
