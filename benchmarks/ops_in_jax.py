@@ -1,8 +1,10 @@
 """Each operation under jax.jit, beside itself in eager PyTorch: python benchmarks/ops_in_jax.py
 
 A lap is a chain of calls, each of which takes the result of the one before. Its time includes the host's work.
+To start and await any work costs JAX some hundred microseconds, so laps follow each other for a fortieth of a second.
 """
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +21,7 @@ import jax
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIZES = {"small": (64, 1024, 64), "large": (8192, 4096, 16)}  # tokens, their width, and the calls of a chain
-LAPS, ROUNDS = 4, 5
+SECONDS, ROUNDS = 0.025, 5
 
 
 def steps(tokens: int, width: int) -> dict[str, tuple[Callable[..., Any], list[torch.Tensor]]]:
@@ -52,13 +54,16 @@ def chain(step: Callable[..., Any], count: int, value: Any, *others: Any) -> Any
     return value
 
 
-def microseconds(call: Callable[[], Any], wait: Callable[[Any], object], count: int) -> float:
+def seconds(call: Callable[[], Any], wait: Callable[[Any], object], laps: int) -> float:
+    """Of one lap."""
     start = time.perf_counter()
-    wait([call() for _ in range(LAPS)])
-    return (time.perf_counter() - start) * 1e6 / (LAPS * count)
+    for _ in range(laps):
+        result = call()
+    wait(result)
+    return (time.perf_counter() - start) / laps
 
 
-def races() -> Iterator[tuple[str, dict[str, Callable[[], float]]]]:
+def races() -> Iterator[tuple[str, int, dict[str, Callable[[int], float]]]]:
     for size, (tokens, width, count) in SIZES.items():
         for name, (step, tensors) in steps(tokens, width).items():
             arrays, chained = [jax.dlpack.from_dlpack(each) for each in tensors], partial(chain, step, count)
@@ -66,16 +71,16 @@ def races() -> Iterator[tuple[str, dict[str, Callable[[], float]]]]:
                 "torch": (partial(chained, *tensors), lambda _: getattr(torch, DEVICE).synchronize()),
                 "jax": (partial(jax.jit(chained), *arrays), jax.block_until_ready),
             }
-            contenders = {side: partial(microseconds, *lap, count) for side, lap in laps.items()}
-            for contender in contenders.values():
-                contender()
-            yield f"{name}, {size}", contenders
+            for lap in laps.values():
+                seconds(*lap, 3)
+            yield f"{name}, {size}", count, {side: partial(seconds, *lap) for side, lap in laps.items()}
 
 
-def report(label: str, contenders: dict[str, Callable[[], float]]) -> None:
-    times = timing.race(contenders, ROUNDS, lambda _: None)
-    speed = times["torch"] / times["jax"]
-    print(f"{label:24} torch {times['torch']:8.1f} µs, JAX {times['jax']:8.1f} µs, speed {speed:.2f}")
+def report(label: str, count: int, contenders: dict[str, Callable[[int], float]]) -> None:
+    laps = math.ceil(SECONDS / contenders["torch"](1))
+    times = timing.race({side: partial(timed, laps) for side, timed in contenders.items()}, ROUNDS, lambda _: None)
+    ours, theirs = (times[side] * 1e6 / count for side in ("jax", "torch"))
+    print(f"{label:24} torch {theirs:8.1f} µs, JAX {ours:8.1f} µs, speed {theirs / ours:.2f}")
 
 
 if __name__ == "__main__":
