@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from ops.checking import Place
 from torch.nn import functional
 
 from smalti import ops
@@ -35,6 +36,15 @@ def causal(place, inputs):
 @pytest.mark.parametrize("width", [64, 128, 256])
 def test_causal_grouped_attention(place, width):
     causal(place, tensors(place, 200, 200, width, batch=1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [96, 192])
+def test_many_tiles_for_each_block_and_heads_that_are_cut(width):
+    place = Place("cuda")
+    for queries, keys in (250, 250), (150, 90), (3, 1100):
+        inputs = tensors(place, queries, keys, width, batch=40, heads=(8, 2))
+        place.compare(lambda *x: ops.attention(*x, enable_gqa=True), stock, *inputs)
 
 
 @pytest.mark.simulated("sm_86")

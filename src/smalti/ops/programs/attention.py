@@ -29,7 +29,7 @@ def _other_tiles(form: Form) -> tuple[Tiles, Number]:
     if form.width <= 64:
         return _WIDE_TILES, not is_causal and keys > _SHORT
     is_one_wave = few_blocks(T.ceildiv(queries, 128), heads, batch) <= SM_COUNT
-    return _SHORT_TILES, T.Or(is_one_wave, keys <= _SHORT) if is_causal else is_one_wave
+    return _SHORT_TILES, T.Or(is_one_wave, T.And(keys <= _SHORT, T.ceildiv(queries, _SHORT_TILES.rows) % 2 == 1))
 
 
 @jit(out_idx=[-2, -1], pass_configs=FAST_MATH)
@@ -76,6 +76,8 @@ def attention(*constants: Any) -> Any:
 
         def launch(tiles: Tiles) -> None:
             switches = {"smalti.persistence": False} if form.has_spans else {}  # its loop would take the last registers
+            if form.chip == "hopper":  # pairs of blocks would wait for each other at each short tile
+                switches["smalti.multicast"] = False
             grid = T.ceildiv(queries, tiles.rows), heads, batch
             isolation.launch(functools.partial(work, tiles), grid, tiles.rows, tiles.threads, form.isolates, switches)
 

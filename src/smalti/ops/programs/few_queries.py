@@ -15,13 +15,13 @@ from smalti.ops.programs.softmax import LEAST, RunningSoftmax
 from smalti.ops.programs.visibility import Sight
 
 TILES = {
-    "hopper": {128: Tiles(64, 64, 4, 128), 256: Tiles(64, 64, 2, 128), 512: Tiles(64, 32, 2, 128)},
+    "hopper": {128: Tiles(64, 64, 4, 128), 256: Tiles(64, 64, 2, 128), 512: Tiles(64, 64, 3, 128)},
     "blackwell": {128: Tiles(64, 64, 4, 128), 256: Tiles(64, 64, 2, 256), 512: Tiles(64, 32, 2, 128)},
     "gpu": {128: Tiles(64, 64, 2, 128), 256: Tiles(64, 32, 2, 128), 512: Tiles(64, 16, 2, 128)},
 }
 CPU_TILES = Tiles(6, 128, 0, 128)
 _FEW, _FEW_ON_A_CPU, _LONG = 32, 6, 512
-_RESIDENT, _CPU_BLOCKS, _MOST_PARTS, _SHORTEST_PART, _WAVES = 2 * SM_COUNT, 4, 32, 128, 4
+_CPU_BLOCKS, _MOST_PARTS, _SHORTEST_PART, _WAVES = 4, 32, 128, 4
 
 
 def suits(form: Form, rows: int) -> Number:
@@ -39,8 +39,9 @@ def _parts(form: Form, bands: Number) -> Number:
     blocks = T.max(few_blocks(bands, heads, batch), 1)
     if form.chip == "cpu":
         return T.max(T.min(_CPU_BLOCKS // blocks, keys // _LONG), 1)
-    at_once = T.min(_RESIDENT // blocks, keys // _SHORTEST_PART)
-    in_waves = T.min(_WAVES * _RESIDENT // blocks, keys // _LONG) * T.min(blocks // (_RESIDENT + 1), 1)
+    resident = SM_COUNT * (1 if form.width > 128 else 2)
+    at_once = T.min(resident // blocks, keys // _SHORTEST_PART)
+    in_waves = T.min(_WAVES * resident // blocks, keys // _LONG) * T.min(blocks // (resident + 1), 1)
     return T.min(T.max(T.max(at_once, in_waves), 1), _MOST_PARTS)
 
 
