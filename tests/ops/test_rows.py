@@ -68,6 +68,13 @@ def test_softmax(place):
     place.compare(ops.softmax, lambda x: x.softmax(-1), place.random(2, 5, 1000) * 4)
 
 
+@pytest.mark.parametrize("width", [120, 121, 127])
+def test_softmax_with_each_size_of_tile(place, width):
+    """Rows of 121 have room to start at an aligned address, and those of 127 have none."""
+    for count in 3, 2200, 17000:
+        place.compare(ops.softmax, lambda x: x.softmax(-1), place.random(count, width) * 4)
+
+
 @pytest.mark.parametrize(("shape", "dim"), [((7, 5, 3), 1), ((0, 3), 1), ((4, 1), -1), ((), 0), ((64, 20001), 1)])
 def test_softmax_along_any_axis(place, shape, dim):
     values = place.random(*shape, dtype=torch.float32) * 4

@@ -1,21 +1,22 @@
 """How blocks share out the rows of a matrix whose width is dynamic, and reach them 16 bytes at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import smalti.language as T
 from smalti.ops.programs.common import SM_COUNT, Number, Tile, size
 
 NARROWEST, WIDEST, RUN = 128, 8192, 8
-ELEMENTS, THREADS = 4096, 256
+THREADS, SURVEY_THREADS = 256, 128  # for wide rows; more elements for each thread make a reduction cheaper
 MOST_PARTS, ENOUGH_BLOCKS = 32, 32 * SM_COUNT
-_SMALL = SM_COUNT * ELEMENTS
+_LEAST_THREADS, _MOST_THREADS = 128, 512
+_SMALL, _LARGE = SM_COUNT << 11, SM_COUNT << 14  # elements
 
 
 def capacity_for(width: int) -> int:
-    """A power of two that holds a row wherever it starts, or more than WIDEST."""
-    needed, capacity = width + (RUN - 1 if width % RUN else 0), NARROWEST
-    while capacity < needed and capacity <= WIDEST:
+    """A power of two that holds a row, or more than WIDEST."""
+    capacity = NARROWEST
+    while capacity < width and capacity <= WIDEST:
         capacity *= 2
     return capacity
 
@@ -30,10 +31,13 @@ class Bands:
         row b      .  .  b0 b1   b2 b3 b4 b5
     """
 
-    def __init__(self, capacity: int, multiple: int, skews: bool = True) -> None:
-        self.count, self.width = size("count"), size("width", multiple)
-        self.is_wide, self._is_ragged = capacity > WIDEST, skews and multiple < RUN
-        self.rows, self.cols = max(1, ELEMENTS // capacity), min(capacity, WIDEST)
+    def __init__(self, capacity: int, multiple: int, own: int = 2 * RUN, skews: bool = False) -> None:
+        """A thread holds its `own` number of elements. Narrow rows start so only if it `skews`, which takes room."""
+        self.count, self.width, self._multiple = size("count"), size("width", multiple), multiple
+        self.is_wide, self.cols = capacity > WIDEST, min(capacity, WIDEST)
+        self._is_ragged = multiple < RUN and (skews or self.is_wide)
+        self.rows = max(1, _LEAST_THREADS * own // capacity)
+        self.threads = THREADS if self.is_wide else min(self.rows * self.cols // own, _MOST_THREADS)
         self.bands = T.ceildiv(self.count, self.rows)
         self.chunks: Number = 1
         self.parts: Number = 1
@@ -41,12 +45,17 @@ class Bands:
             self.chunks = T.max(T.ceildiv(self.width + (RUN - 1) * self._is_ragged, WIDEST), 1)
             self.parts = T.min(T.min(self.chunks, MOST_PARTS), ENOUGH_BLOCKS // T.max(self.count, 1) + 1)
 
-    def ways(self) -> list[tuple["Bands", Number]]:
-        """Bands, each with when to take it. For a small matrix, latency counts and not the width of accesses."""
-        if self.is_wide or not self._is_ragged:
-            return [(self, True)]
-        is_small = self.count <= _SMALL // self.cols
-        return [(Bands(self.cols, 1, skews=False), is_small), (self, T.Not(is_small))]
+    def ways(self, most_own: int) -> Iterator[tuple["Bands", Number]]:
+        """Bands, each with when to take it. The smaller a matrix, the more latency counts, and the less accesses do."""
+        if self.is_wide:
+            yield self, True
+            return
+        is_small, is_large = self.count <= _SMALL // self.cols, self.count > _LARGE // self.cols
+        has_room = self._multiple < RUN and self.width <= self.cols - (RUN - 1)
+        yield Bands(self.cols, self._multiple, RUN), is_small
+        yield self, T.And(T.Not(is_small), T.Not(is_large))
+        yield Bands(self.cols, self._multiple, most_own), T.And(is_large, T.Not(has_room))
+        yield Bands(self.cols, self._multiple, most_own, skews=True), T.And(is_large, has_room)
 
     def matrix(self, dtype: str) -> Any:
         return T.Tensor((self.count, self.width), dtype)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import smalti.language as T
-from smalti.ops.programs.bands import MOST_PARTS, THREADS, Bands
+from smalti.ops.programs.bands import MOST_PARTS, RUN, SURVEY_THREADS, THREADS, Bands
 from smalti.ops.programs.common import Number, Tile, program
 from smalti.ops.programs.softmax import HIDDEN
 
@@ -62,23 +62,27 @@ def softmax(dtype: str, capacity: int, multiple: int) -> Any:
     def launch(bands: Bands, values: Tile, out: Tile) -> None:
         if bands.is_wide:
             partials = T.alloc_global((bands.count, GAPS, bands.parts), "float32")
-            with T.Kernel(bands.parts, bands.count, threads=THREADS) as (part, row):
+            with T.Kernel(bands.parts, bands.count, threads=SURVEY_THREADS) as (part, row):
                 peak, mass = bands.per_row(2)
                 _weigh(bands, values, row, part, bands.tile(), peak, mass)
                 partials[row, PEAK, part], partials[row, MASS, part] = peak[0], mass[0]
-        with T.Kernel(bands.chunks, bands.bands, threads=THREADS) as (chunk, band):
+        with T.Kernel(bands.chunks, bands.bands, threads=bands.threads) as (chunk, band):
             first, held, (peak, mass) = bands.first_row(band), bands.tile(), bands.per_row(2)
             if bands.is_wide:
                 bands.fetch(first, chunk, HIDDEN, (values, held))
                 _merge(partials, first, peak, mass)
-                bands.store(out, first, chunk, lambda i, j: T.exp(held[i, j] - peak[i]) / mass[i])
             else:
                 _weigh(bands, values, first, 0, held, peak, mass)
-                bands.store(out, first, chunk, lambda i, j: held[i, j] / mass[i])
+            for i in T.Parallel(bands.rows):
+                mass[i] = 1 / mass[i]
+            if bands.is_wide:
+                bands.store(out, first, chunk, lambda i, j: T.exp(held[i, j] - peak[i]) * mass[i])
+            else:
+                bands.store(out, first, chunk, lambda i, j: held[i, j] * mass[i])
 
     @T.prim_func
     def soften(values: usual.matrix(dtype), out: usual.matrix(dtype)) -> None:
-        for bands, runs in usual.ways():
+        for bands, runs in usual.ways(4 * RUN):
             if runs:
                 launch(bands, values, out)
 
@@ -106,13 +110,13 @@ def softmax_backward(dtype: str, capacity: int, multiple: int) -> Any:
 
         if bands.is_wide:
             partials = T.alloc_global((bands.count, 1, bands.parts), "float32")
-            with T.Kernel(bands.parts, bands.count, threads=THREADS) as (part, row):
+            with T.Kernel(bands.parts, bands.count, threads=SURVEY_THREADS) as (part, row):
                 (expected,) = bands.per_row(1)
                 T.clear(expected)
                 for turn in T.serial(bands.turns(part)):
                     add_products(*fetched(row, part + turn * bands.parts), expected)
                 partials[row, 0, part] = expected[0]
-        with T.Kernel(bands.chunks, bands.bands, threads=THREADS) as (chunk, band):
+        with T.Kernel(bands.chunks, bands.bands, threads=bands.threads) as (chunk, band):
             first, (expected,) = bands.first_row(band), bands.per_row(1)
             arriving, share = fetched(first, chunk)
             if bands.is_wide:
@@ -124,7 +128,7 @@ def softmax_backward(dtype: str, capacity: int, multiple: int) -> Any:
 
     @T.prim_func
     def soften_backward(gradient: matrix, out: matrix, of_values: matrix) -> None:
-        for bands, runs in usual.ways():
+        for bands, runs in usual.ways(2 * RUN):
             if runs:
                 launch(bands, gradient, out, of_values)
 
@@ -182,10 +186,10 @@ def cross_entropy(
         sums = T.alloc_global((2, blocks), "float32") if reduces else None
         if bands.is_wide:
             partials = T.alloc_global((count, FIELDS, bands.parts), "float32")
-            with T.Kernel(bands.parts, bands.count, threads=THREADS) as (part, row):
+            with T.Kernel(bands.parts, bands.count, threads=SURVEY_THREADS) as (part, row):
                 for field, found in enumerate(survey(row, part)):
                     partials[row, field, part] = found[0]
-        with T.Kernel(blocks, threads=THREADS) as block:
+        with T.Kernel(blocks, threads=bands.threads) as block:
             first, own = block * rows, T.alloc_fragment((rows,), "float32")
             if bands.is_wide:
                 peak, mass, gaps = [T.alloc_fragment((rows,), "float32") for _ in range(3)]
@@ -249,7 +253,7 @@ def cross_entropy_backward(
         counted: T.Tensor((1 if reduces else 0,)),
         of_logits: bands.matrix(dtype),
     ) -> None:
-        with T.Kernel(bands.chunks, bands.bands, threads=THREADS) as (chunk, band):
+        with T.Kernel(bands.chunks, bands.bands, threads=bands.threads) as (chunk, band):
             first, held, (arriving, peak, log_mass) = bands.first_row(band), bands.tile(dtype), bands.per_row(3)
             label = T.alloc_fragment((bands.rows,), "int32")  # -1 in a row that is ignored
             bands.fetch(first, chunk, 0, (logits, held))

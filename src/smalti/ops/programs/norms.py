@@ -14,6 +14,7 @@ WARP_ELEMENTS = 256  # when each thread has eight
 BACKWARD_THREADS, BACKWARD_STAGES, CPU_BLOCKS = 640, 3, 64  # the threads are those of all an SM's blocks
 FEW_ROWS = 512  # for which one launch does all, and the gain's gradient comes straight from the inputs
 MOMENTS = 4  # two, and padding to the 16 bytes that one copy moves
+_MOST_RUNS = 4  # of eight elements, for each thread of the forward pass
 _STRIP = 32
 
 
@@ -25,6 +26,17 @@ def _tile(width: int) -> tuple[int, int, int, int]:
     rows = min(64, max(1, ELEMENTS // power_of_two(cols)))
     warps = rows * cols // WARP_ELEMENTS
     return rows, cols, chunks, 32 * (warps if warps % 2 else warps // 2)
+
+
+def _forward_tile(width: int) -> tuple[int, int, int, int]:
+    """As `_tile`. A narrow row is held by one warp, which then needs no barrier, and a wider one by a block."""
+    _, cols, chunks, _ = _tile(width)
+    if cols < WARP_ELEMENTS:
+        return min(64, 1024 // cols), cols, chunks, 128
+    runs = cols // WARP_ELEMENTS
+    if runs <= _MOST_RUNS:
+        return 4, cols, chunks, 128
+    return 1, cols, chunks, 32 * (runs if runs % 2 else runs // (_MOST_RUNS if runs % 16 == 0 else 2))
 
 
 def _early(vector: Tile, cols: int, is_loaded: bool) -> Tile:
@@ -48,7 +60,7 @@ def norm(
     epsilon: float,
 ) -> Any:
     """`summed` is the values plus any residual. `moments` has each row's mean, and one over its deviation."""
-    count, (rows, cols, chunks, threads) = size("count"), _tile(width)
+    count, (rows, cols, chunks, threads) = size("count"), _forward_tile(width)
     matrix, vector = T.Tensor((count, width), dtype), T.Tensor((width,), gain_dtype)
 
     @T.prim_func
@@ -61,7 +73,7 @@ def norm(
         summed: T.Tensor((count if has_residual else 0, width), dtype),
         moments: T.Tensor((count, MOMENTS)),
     ) -> None:
-        with T.Kernel(T.ceildiv(count, rows), threads=min(threads, 256) if threads % 256 == 0 else threads) as band:
+        with T.Kernel(T.ceildiv(count, rows), threads=threads) as band:
             held, terms = T.alloc_fragment((rows, cols), "float32"), T.alloc_fragment((rows, cols), "float32")
             mean, scale = T.alloc_fragment((rows,), "float32"), T.alloc_fragment((rows,), "float32")
 

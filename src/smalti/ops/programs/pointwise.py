@@ -34,16 +34,21 @@ ACTIVATIONS = {"relu": _relu, "silu": _silu, "gelu": _gelu, "gelu_tanh": _gelu_t
 """Each gives its value and its slope."""
 
 
+def _chunk(dtype: str) -> int:
+    """Sixteen bytes for each thread."""
+    return CHUNK // 2 if dtype == "float32" else CHUNK
+
+
 @program(outputs=1)
 def gated(dtype: str, multiple: int, activation: str, has_up: bool) -> Any:
-    count = size("count", multiple, "int64")
+    count, chunk = size("count", multiple, "int64"), _chunk(dtype)
     flat = T.Tensor((count,), dtype)
 
     @T.prim_func
     def activate(gate: flat, up: flat, out: flat) -> None:
-        with T.Kernel(T.ceildiv(count, CHUNK), threads=THREADS) as block:
-            for i in T.Parallel(CHUNK):
-                at = block * CHUNK + i
+        with T.Kernel(T.ceildiv(count, chunk), threads=THREADS) as block:
+            for i in T.Parallel(chunk):
+                at = block * chunk + i
                 out[at] = ACTIVATIONS[activation](T.float32(gate[at]))[0] * (up[at] if has_up else 1)
 
     return activate
@@ -51,16 +56,16 @@ def gated(dtype: str, multiple: int, activation: str, has_up: bool) -> Any:
 
 @program(outputs=2)
 def gated_backward(dtype: str, multiple: int, activation: str, has_up: bool) -> Any:
-    count = size("count", multiple, "int64")
+    count, chunk = size("count", multiple, "int64"), _chunk(dtype)
     flat = T.Tensor((count,), dtype)
 
     @T.prim_func
     def activate_backward(
         gradient: flat, gate: flat, up: flat, of_gate: flat, of_up: T.Tensor((count if has_up else 0,), dtype)
     ) -> None:
-        with T.Kernel(T.ceildiv(count, CHUNK), threads=THREADS) as block:
-            for i in T.Parallel(CHUNK):
-                at = block * CHUNK + i
+        with T.Kernel(T.ceildiv(count, chunk), threads=THREADS) as block:
+            for i in T.Parallel(chunk):
+                at = block * chunk + i
                 arriving, level = T.float32(gradient[at]), T.float32(gate[at])
                 value, slope = ACTIVATIONS[activation](level)
                 of_gate[at] = arriving * slope * (up[at] if has_up else 1)
