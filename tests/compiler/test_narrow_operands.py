@@ -128,3 +128,26 @@ def test_a_thread_that_has_both_halves_of_a_byte_stores_it_plainly(target, start
     assert_equal(nibbles(out), expected)
     (kernel,) = pipeline.lower(narrow, "sm_90a", {}).program.kernels
     assert walk.contains(kernel.body, ir.Atomic) == bool(start)
+
+
+@on(HOPPER, GPU)
+def test_steps_are_paired_so_that_a_thread_has_both_halves(target):
+    @T.prim_func
+    def narrow(x: T.Tensor((3, 64, 8), "int32"), rows: T.Tensor(2, "int32"), out: T.Tensor((3, 64), "uint4")):
+        with T.Kernel(1, threads=64):
+            tile, top = T.alloc_fragment((64, 8), "int32"), T.alloc_fragment(64, "int32")
+            T.copy(x[0, :, :], tile)
+            T.reduce_max(tile, top)
+            for j in T.Parallel(64):
+                out[0, j] = top[j]
+            for j in T.Parallel(32):
+                out[rows[0], 2 * j + 1], out[rows[0], 2 * j] = x[1, 2 * j + 1, 0], x[1, 2 * j, 0]
+            if T.get_thread_binding() == 0:
+                for j in T.serial(64):
+                    if rows[1] > 0:
+                        out[rows[1], j] = x[2, j, 0]
+
+    x, out = integers((3, 64, 8), "int32", 0, 15), any_bits((3, 32), "uint8")
+    target.call(target.compile(narrow), x, np.array([2, 1], np.int32), out)
+    assert_equal(nibbles(out), np.stack([x[0].max(1), x[2, :, 0], x[1, :, 0]]))
+    assert not walk.contains(pipeline.lower(narrow, "sm_90a", {}).program.kernels[0].body, ir.Atomic)

@@ -43,6 +43,7 @@ from smalti.compiler.prepare.uniform_control import make_control_uniform
 from smalti.compiler.prepare.unstaging import hold_operands, hold_tiles
 from smalti.compiler.prepare.variants import specialise
 from smalti.compiler.prepare.views import remove_views, reshape_operands
+from smalti.compiler.prepare.whole_bytes import store_whole_bytes
 from smalti.compiler.retreats import retreated
 from smalti.compiler.schedule.deferred_wait import defer_waits
 from smalti.compiler.schedule.dependent_launch import overlap_launch, with_early_tensors
@@ -81,6 +82,7 @@ PASSES: tuple[Pass, ...] = (
     make_control_uniform,
     drop_barrier_names,
     reshape_operands,
+    store_whole_bytes,
     keep_factors,
     reduce_row_updates,
     tile_blackwell_operations,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from smalti import ir
 from smalti.compiler.analysis import effects
-from smalti.ir import Body, Statement, walk
+from smalti.ir import Body, Statement, values, walk
 
 
 def with_partial_stores(body: Body) -> Iterator[Statement | tuple[ir.Atomic, ir.Atomic]]:
@@ -20,6 +20,21 @@ def with_partial_stores(body: Body) -> Iterator[Statement | tuple[ir.Atomic, ir.
                 continue
         yield body[position]
         position += 1
+
+
+def as_one_store(clear: ir.Atomic, first: ir.Atomic, other: ir.Atomic, second: ir.Atomic) -> ir.Store | None:
+    """Two such stores in a row, if they set all the bits of one element."""
+    is_whole = (
+        isinstance(clear.value, ir.Const)
+        and isinstance(other.value, ir.Const)
+        and not clear.value.low & other.value.low
+    )
+    loaded = {load.buffer.root for load in walk.loads([first.value, second.value, *first.indices])}
+    if not is_whole or first.indices != second.indices or first.buffer.root in loaded:
+        return None
+    dtype = first.buffer.dtype
+    value = values.apply("or", (values.apply("and", (first.value, other.value), dtype), second.value), dtype)
+    return ir.Store(first.buffer, first.indices, value, span=first.span)
 
 
 def read_and_partly_stored(loop: ir.Parallel) -> list[tuple[ir.Atomic, ir.Atomic]]:

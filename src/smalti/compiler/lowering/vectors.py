@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from smalti import ir
 from smalti.compiler.analysis import effects
-from smalti.compiler.analysis.partial_stores import with_partial_stores
+from smalti.compiler.analysis.partial_stores import as_one_store, with_partial_stores
 from smalti.compiler.analysis.traffic import SMALLEST_ASYNC, VECTOR_BYTES
 from smalti.compiler.lowering.memory import Memory
 from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, index, values, walk
@@ -117,16 +117,8 @@ class _Vectoriser:
         if self._length % 2 == 0:
             pair = Var.ranging("pair", self._length // 2)
             halves = [walk.substitute(updates, {self._lane: pair * 2 + half}) for half in (0, 1)]
-            (clear, first), (other, second) = (walk.find(half, ir.Atomic) for half in halves)
-            masks = [index.constant(each.value) for each in (clear, other)]
-            if first.indices == second.indices and None not in masks and not clear.value.low & other.value.low:
-                if first.buffer.root not in {load.buffer.root for load in walk.loads([first.value, *first.indices])}:
-                    dtype = first.buffer.dtype
-                    value = values.apply(
-                        "or", (values.apply("and", (first.value, other.value), dtype), second.value), dtype
-                    )
-                    store = ir.Store(first.buffer, first.indices, value, span=first.span)
-                    return vectorise((store,), pair, self._memory)
+            if store := as_one_store(*walk.find(halves[0] + halves[1], ir.Atomic)):
+                return vectorise((store,), pair, self._memory)
         return tuple(step for update in updates for step in walk.located(self._statement(update), update.span))
 
     def _statement(self, statement: Statement) -> Body:
