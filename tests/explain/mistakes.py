@@ -119,7 +119,24 @@ def lookup(mended):
     return program
 
 
+def bytes_along_n(mended):
+    @T.prim_func
+    def program(a: T.Tensor((N, N), "int8"), b: T.Tensor((N, N), "int8"), out: T.Tensor((N, N), "int32")):
+        with T.Kernel(N // 128, N // 128, threads=256) as (bx, by):
+            left, right = T.alloc_shared((128, 128), "int8"), T.alloc_shared((128, 128), "int8")
+            total = T.alloc_fragment((128, 128), "int32")
+            T.clear(total)
+            for step in T.Pipelined(N // 128, num_stages=3):
+                T.copy(a[by * 128, step * 128], left)
+                T.copy(b[bx * 128, step * 128] if mended else b[step * 128, bx * 128], right)
+                T.gemm(left, right, total, transpose_B=mended)  #!
+            T.copy(total, out[by * 128, bx * 128])
+
+    return program
+
+
 MISTAKES = {
+    bytes_along_n: "transpose_B",
     transpose: "far apart",
     row_sums: "few lanes",
     total: "many lanes update one element of out",

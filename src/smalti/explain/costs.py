@@ -104,7 +104,7 @@ def estimate(kernel: ir.Kernel, chip: Chip, notes: Sequence[Note], registers: in
     blocks = math.prod(run.grid)
     fitting = occupancy(chip, kernel.threads, registers, kernel.shared_bytes).blocks
     resident = max(1, min(fitting, math.ceil(blocks / chip.sm_count)))
-    meter = _Meter(run, notes, resident)
+    meter = _Meter(kernel, run, notes, resident)
     for step, flow in run.visits():
         if flow.likely[1:].any():
             meter.add(step, flow)
@@ -142,9 +142,10 @@ def _distinct(numbers: Any, active: Any) -> float:
 
 
 class _Meter:
-    def __init__(self, run: Run, notes: Sequence[Note], resident: int) -> None:
+    def __init__(self, kernel: ir.Kernel, run: Run, notes: Sequence[Note], resident: int) -> None:
         self._run, self._resident = run, resident
         self._detours = {note.span: note.text for note in notes if note.kind == "fallback" and note.topic == "layout"}
+        self._products = {step.span for step in walk.find(kernel.body, ir.Mma)}
         self._costs: dict[tuple[Span | None, Unit, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
         self._traffic: dict[Buffer, dict[tuple[Span | None, bool], float]] = defaultdict(lambda: defaultdict(float))
         self._counted: set[Expr] = set()
@@ -297,6 +298,10 @@ class _Meter:
         if detour and flow.loops and detour.split()[0] in name:
             remedy = "Index a fragment in one way in all its loops, or read the tile that it was copied from."
             self._charge(flow, "loads and stores", detour, taken, 0, remedy)
+        elif touch.bytes == 1 and step.span in self._products:
+            what = f"this gemm reads {name} a byte at a time, since its rows do not run along k"
+            remedy = "Store 8-bit operands as [m, k] and [n, k], and pass transpose_B=True."
+            self._charge(flow, "loads and stores", what, taken, least / 4, remedy)
         elif taken >= 2 * least and is_atomic:
             remedy = "Use a reduction or T.alloc_reducer."
             self._charge(flow, "loads and stores", f"many lanes update one element of {name}", taken, least, remedy)
