@@ -23,6 +23,7 @@ from torch.distributed.fsdp import fully_shard
 
 import smalti.distributed as elastic
 from smalti.distributed.sharded import commits, protect, restoring
+from smalti.distributed.sharded.snapshot import Capture
 
 own = SimpleNamespace()  # what a rank keeps between the functions that it runs
 # The second has the CPU take the GPU's way
@@ -77,8 +78,8 @@ def die_at(_, moment, count):
         "forward": (nn.Tanh, "forward"),
         "after the optimiser": (torch.optim.lr_scheduler.ExponentialLR, "step"),
         "between buckets": (commits, "swap_buckets"),
-        "before the agreement": (commits, "share_object"),
-        "after the agreement": (commits.Committer, "_own_snapshot"),
+        "before the agreement": (Capture, "manifest"),
+        "after the agreement": (commits.Committer, "_own_buckets"),
         "restoring": (restoring, "swap_buckets"),
     }[moment]
     original, calls = getattr(owner, name), itertools.count(1)

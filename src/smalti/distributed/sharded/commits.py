@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from smalti.distributed.elastic import check
 from smalti.distributed.group import Group
-from smalti.distributed.sharded.moves import share_object, swap_buckets, swap_objects
+from smalti.distributed.sharded.moves import swap_buckets, swap_objects
 from smalti.distributed.sharded.snapshot import Capture, Snapshot
 
 
@@ -57,29 +58,28 @@ class Committer:
         """The new commit, and whether all ranks have news. If this raises, it does on all, and `last` is untouched."""
         group = self._group
         check()
-        offer = {
-            rank: (capture.manifest if rank in self._keepers else None, capture.bucket_sizes)
-            for rank in range(group.size())
-        }
+        offer = {rank: (rank in self._keepers, capture.bucket_sizes) for rank in range(group.size())}
         offers = swap_objects(group, f"committing step {step}".encode(), offer)
-        snapshots = {rank: Snapshot(manifest, []) for rank, (manifest, _) in offers.items() if manifest}
+        kept: dict[int, list[Tensor]] = {rank: [] for rank, (is_keeper, _) in offers.items() if is_keeper}
         for index in range(max(len(sizes) for _, sizes in offers.values()) if self._keepers else 0):
             has_bucket = index < len(capture.bucket_sizes)
             sends = dict.fromkeys(self._keepers, capture.pack(index, self._device)) if has_bucket else {}
-            receives = {rank: offers[rank][1][index] for rank in snapshots if index < len(offers[rank][1])}
+            receives = {rank: offers[rank][1][index] for rank in kept if index < len(offers[rank][1])}
             longest = max(sizes[index] for _, sizes in offers.values() if index < len(sizes))
             for rank, bucket in swap_buckets(group, self._device, sends, receives, longest).items():
-                snapshots[rank].buckets.append(bucket)
+                kept[rank].append(bucket)
+        manifest = capture.manifest()  # while a GPU moves the buckets
         check()
-        news = share_object(group, f"finishing step {step}".encode(), has_news)
-        snapshots[group.own_rank] = self._own_snapshot(capture, last)
-        return Commit(step, self._ranks, snapshots), all(news.values())
+        ending = {rank: (manifest if rank in self._keepers else b"", has_news) for rank in range(group.size())}
+        endings = swap_objects(group, f"finishing step {step}".encode(), ending)
+        snapshots = {rank: Snapshot(endings[rank][0], buckets) for rank, buckets in kept.items()}
+        snapshots[group.own_rank] = Snapshot(manifest, self._own_buckets(capture, last))
+        return Commit(step, self._ranks, snapshots), all(news for _, news in endings.values())
 
-    def _own_snapshot(self, capture: Capture, last: Commit | None) -> Snapshot:
-        """It is packed again, in place of the last one, since keeping what was sent would take that much more."""
+    def _own_buckets(self, capture: Capture, last: Commit | None) -> list[Tensor]:
+        """They are packed again, in place of the last ones, since keeping what was sent would take that much more."""
         old = last.snapshots.get(self._group.own_rank) if last else None
         spares = dict(enumerate(old.buckets if old else ()))
         if last:
             last.snapshots.clear()
-        buckets = [capture.pack(index, self._device, spares.get(index)) for index in range(len(capture.bucket_sizes))]
-        return Snapshot(capture.manifest, buckets)
+        return [capture.pack(index, self._device, spares.get(index)) for index in range(len(capture.bucket_sizes))]

@@ -117,7 +117,7 @@ def _rounds(wishes: dict[int, list[_Bucket]], census: Census) -> Iterator[dict[t
 
 def _copy(reads: list[_Read], bucket: Tensor) -> None:
     for entry, part, target in reads:
-        target.copy_(entry.within(bucket)[part])
+        target.copy_(entry.within(bucket.view(entry.dtype))[part])
 
 
 def _slices(offsets: torch.Size, lengths: torch.Size) -> tuple[slice, ...]:

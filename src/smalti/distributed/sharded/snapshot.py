@@ -5,6 +5,7 @@ import math
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from smalti.distributed.errors import UsageError
 from smalti.distributed.operands import densified
 
 _ALIGNMENT = 16
+_BATCHED_TYPES = torch.float32, torch.bfloat16, torch.float16  # torch's batched copy lacks some of the others
 _INLINE_BYTES = 16 << 10  # plain tensors on the CPU up to this size, such as an optimiser's counts, are in the manifest
 
 
@@ -39,8 +41,8 @@ class Entry(NamedTuple):
     start: int
 
     def within(self, bucket: Tensor) -> Tensor:
-        size = math.prod(self.shape) * self.dtype.itemsize
-        return bucket[self.start : self.start + size].view(self.dtype).view(self.shape)
+        """`bucket` is viewed as this entry's dtype."""
+        return bucket.as_strided(self.shape, _dense_strides(self.shape), self.start // self.dtype.itemsize)
 
 
 class Manifest(NamedTuple):
@@ -76,15 +78,19 @@ class Capture:
         self._packed: dict[object, Entry] = {}
         self.bucket_sizes: list[int] = []
         _Pickler(structure := io.BytesIO(), self._stand_in).dump(state)
-        self.manifest = pickle.dumps(Manifest(structure.getvalue(), self._entries, self.bucket_sizes))
+        self._structure = structure.getvalue()
+
+    def manifest(self) -> bytes:
+        return pickle.dumps(Manifest(self._structure, self._entries, self.bucket_sizes))
 
     def pack(self, index: int, device: torch.device, spare: Tensor | None = None) -> Tensor:
         """One bucket, in `spare` if that fits."""
         size = self.bucket_sizes[index]
         bucket = spare if spare is not None and len(spare) == size else new_bucket(size, device)
-        with torch.no_grad():
-            for entry, tensor in self._contents[index]:
-                entry.within(bucket).copy_(tensor)
+        for dtype in {entry.dtype for entry, _ in self._contents[index]}:
+            typed = bucket.view(dtype)
+            contents = [(entry, each) for entry, each in self._contents[index] if entry.dtype == dtype and each.numel()]
+            _copy_all([entry.within(typed) for entry, _ in contents], [tensor for _, tensor in contents])
         return bucket
 
     def _stand_in(self, tensor: Tensor) -> object:
@@ -114,18 +120,34 @@ class Capture:
 
     def _add(self, tensor: Tensor, sharding: Sharding | None) -> int:
         """Tied weights are packed once."""
-        identity = tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride(), id(sharding)
-        if identity not in self._packed:
+        dtype, shape = tensor.dtype, tuple(tensor.shape)
+        identity = tensor.data_ptr() or id(tensor), dtype, shape, tensor.stride(), id(sharding)
+        if (entry := self._packed.get(identity)) is None:
             size = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
             if not self.bucket_sizes or 0 < self.bucket_sizes[-1] > self._bucket_bytes - size:
                 self.bucket_sizes.append(0)
                 self._contents.append([])
             place = len(self.bucket_sizes) - 1, self.bucket_sizes[-1]
-            self._packed[identity] = Entry(tensor.dtype, tuple(tensor.shape), tensor.device.type, sharding, *place)
-            self._contents[-1].append((self._packed[identity], tensor))
+            entry = self._packed[identity] = Entry(dtype, shape, tensor.device.type, sharding, *place)
+            self._contents[-1].append((entry, tensor))
             self.bucket_sizes[-1] += size
-        self._entries.append(self._packed[identity])
+        self._entries.append(entry)
         return len(self._entries) - 1
+
+
+@torch.no_grad()
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """Of one dtype. A launch for each would take a GPU's host longer than the copies take."""
+    if targets and targets[0].dtype in _BATCHED_TYPES:
+        torch._foreach_copy_(targets, sources)
+        return
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+@lru_cache(maxsize=1024)
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def new_bucket(size: int, device: torch.device) -> Tensor:

@@ -26,7 +26,7 @@ class _Extras(NamedTuple):
 def state_of(parts: Sequence[Any], device: str) -> object:
     on_gpu = None if device == "cpu" else torch_gpu.get_rng_state()
     generators = random.getstate(), np.random.get_state(), torch.get_rng_state(), on_gpu
-    state_dicts = [part.state_dict() for part in parts]  # first, since FSDP then puts its sharded parameters back
+    state_dicts = list(map(_state_dict_of, parts))  # first, since FSDP then puts its sharded parameters back
     parameters = _parameters_of(parts)
     places = {id(parameter): place for place, parameter in parameters.items()}
     extras = [_extras_of(part) if isinstance(part, nn.Module) else None for part in parts]
@@ -50,6 +50,12 @@ def load_state(parts: Sequence[Any], state: Any) -> None:
     torch.set_rng_state(on_host)
     if on_gpu is not None:
         torch_gpu.set_rng_state(on_gpu)
+
+
+def _state_dict_of(part: Any) -> object:
+    """Most of the time of a model's goes into detaching its DTensors, which a snapshot has no need of."""
+    is_torch_s_own = getattr(part.state_dict, "__func__", None) is nn.Module.state_dict
+    return part.state_dict(keep_vars=True) if is_torch_s_own else part.state_dict()
 
 
 def _parameters_of(parts: Sequence[Any]) -> dict[_Place, Tensor]:
