@@ -33,6 +33,10 @@ def test_every_reduction_of_every_type(cluster):
     cluster.run(run)
 
 
+def test_parts_so_large_that_two_connections_share_them(cluster):
+    cluster.run(lambda _: Trial("broadcast", 1_100_001).start().finish())
+
+
 def test_bits_booleans_and_complex_numbers(cluster):
     def run(rank):
         def reduced(value, op):

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import socket
 import time
 
 import pytest
@@ -14,6 +15,7 @@ from distributed.soak import KINDS, soak
 from distributed.trials import NAMES, Trial
 
 import smalti.distributed as elastic
+from smalti.distributed.data import sockets
 
 on_one_host_and_several = pytest.mark.parametrize("hosts", ["aaa", "abc"])
 
@@ -70,6 +72,26 @@ def test_all_survivors_raise_on_the_same_call_and_can_retry(hosts, victim):
         first, second = cluster.results()
     assert first == second
     assert first[1:] == ((victim,), sorted(cluster.ranks), [int(rank != victim) for rank in range(3)], 1)
+
+
+@pytest.mark.parametrize("lane", [0, 1])
+def test_a_large_call_is_made_again_if_one_of_its_two_connections_breaks(lane):
+    def run(rank):
+        transfer = sockets.transfer
+
+        def break_once(sends, *rest):
+            if sends[0][-1] > 4 << 20:
+                sockets.transfer = transfer
+                with socket.socket(fileno=os.dup(sends[0][lane])) as connection:
+                    connection.shutdown(socket.SHUT_RDWR)
+            return transfer(sends, *rest)
+
+        if rank:
+            sockets.transfer = break_once
+        return Trial("all_reduce", 1_100_001).start().finish(), sockets.transfer is transfer
+
+    with Cluster("ab") as cluster:
+        assert cluster.run(run) == [([0, 1], True)] * 2
 
 
 @pytest.mark.parametrize("hosts", ["aaa", "aab"])

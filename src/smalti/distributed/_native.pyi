@@ -21,9 +21,9 @@ def fail_at_exit() -> None:
     """Make the process's exit status 1, once Python has shut down in its usual way."""
 
 def transfer(
-    sends: list[tuple[int, int, int]], receives: list[tuple[int, int, int]], bell: int, deadline: float, /
+    sends: list[tuple[int, int, int, int]], receives: list[tuple[int, int, int, int]], bell: int, deadline: float, /
 ) -> int:
-    """Move spans, each on the socket before it, of which a list has none twice.
+    """Move spans, each on the two sockets before it, of which a list has none twice. The second may be -1.
 
     Returns 0 when done, 1 if the descriptor `bell` became readable, 2 at a broken connection, 3 past the deadline.
     """

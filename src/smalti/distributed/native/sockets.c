@@ -1,12 +1,17 @@
-/* Sending and receiving on several sockets at once, without the GIL, until all is done or a bell rings. */
+/* Sending and receiving on several sockets at once, without the GIL, until all is done or a bell rings.
+ *
+ * One thread's copying bounds the speed of a large flow, and the kernel lets one thread at a time copy on a socket. So
+ * the second half of such a flow takes a second socket, and a second thread. */
 #include "native.h"
 
 #include <poll.h>
+#include <pthread.h>
 #include <sched.h>
+#include <stdatomic.h>
 #include <sys/socket.h>
 
 typedef enum { DONE, RUNG, BROKEN, EXPIRED, RAISED } Status;
-enum { NAP_MILLISECONDS = 50, MOST_BYTES_AT_ONCE = 512 << 10 };
+enum { NAP_MILLISECONDS = 50, MOST_BYTES_AT_ONCE = 512 << 10, MOST_BYTES_IN_ONE_LANE = 4 << 20 };
 static const double SPIN_SECONDS = 100e-6;
 
 typedef struct {
@@ -16,15 +21,27 @@ typedef struct {
     size_t left;
 } Flow;
 
-/* Reads a list of (socket, address, bytes), and leaves out the empty ones. */
-static bool parse_flows(PyObject *list, short direction, Flow *flows, int *count) {
+/* The flows of one thread. */
+typedef struct {
+    Flow flows[2 * MAX_RANKS];
+    int count, bell;
+    double deadline;
+    _Atomic Status *outcome; /* the first failure of any lane, which ends the other too */
+    PyThreadState *thread;   /* NULL in the second */
+} Lane;
+
+/* Reads a list of (socket, second socket or -1, address, bytes), and leaves out the empty ones. */
+static bool parse_flows(PyObject *list, short direction, Lane *first, Lane *second) {
     Py_ssize_t length = PyList_Size(list);
     if (length > MAX_RANKS) PyErr_SetString(PyExc_ValueError, "too many sockets");
     for (Py_ssize_t index = 0; index < length && !PyErr_Occurred(); index++) {
-        int socket;
-        unsigned long long address, bytes;
-        if (PyArg_Parse(PyList_GetItem(list, index), "(iKK)", &socket, &address, &bytes) && bytes)
-            flows[(*count)++] = (Flow){socket, direction, (char *)(uintptr_t)address, bytes};
+        int socket, other;
+        unsigned long long number, bytes;
+        if (!PyArg_Parse(PyList_GetItem(list, index), "(iiKK)", &socket, &other, &number, &bytes) || !bytes) continue;
+        char *address = (char *)(uintptr_t)number;
+        size_t rest = other >= 0 && bytes > MOST_BYTES_IN_ONE_LANE ? bytes / 2 : 0;
+        first->flows[first->count++] = (Flow){socket, direction, address, bytes - rest};
+        if (rest) second->flows[second->count++] = (Flow){other, direction, address + bytes - rest, rest};
     }
     return !PyErr_Occurred();
 }
@@ -39,25 +56,27 @@ static ssize_t advance(Flow *flow) {
     return moved;
 }
 
-static Status await_any(const Flow *flows, int count, int bell, PyThreadState **thread) {
-    struct pollfd waits[2 * MAX_RANKS + 1] = {{bell, POLLIN, 0}};
-    for (int index = 0; index < count; index++) waits[index + 1] = (struct pollfd){flows[index].socket, flows[index].direction, 0};
-    if (poll(waits, count + 1, NAP_MILLISECONDS) > 0) return waits[0].revents ? RUNG : DONE;
-    PyEval_RestoreThread(*thread);
+static Status await_any(Lane *lane) {
+    struct pollfd waits[2 * MAX_RANKS + 1] = {{lane->bell, POLLIN, 0}};
+    for (int index = 0; index < lane->count; index++)
+        waits[index + 1] = (struct pollfd){lane->flows[index].socket, lane->flows[index].direction, 0};
+    if (poll(waits, lane->count + 1, NAP_MILLISECONDS) > 0) return waits[0].revents ? RUNG : DONE;
+    if (!lane->thread) return DONE;
+    PyEval_RestoreThread(lane->thread);
     bool raised = PyErr_CheckSignals() < 0;
-    *thread = PyEval_SaveThread();
+    lane->thread = PyEval_SaveThread();
     return raised ? RAISED : DONE;
 }
 
-static Status run_flows(Flow *flows, int count, int bell, double deadline, PyThreadState **thread) {
+static Status run_flows(Lane *lane) {
     double sleep_after = 0;
-    while (count) {
+    while (lane->count && *lane->outcome == DONE) {
         bool has_moved = false;
-        for (int index = 0; index < count; index++) {
-            ssize_t moved = advance(&flows[index]);
+        for (int index = 0; index < lane->count; index++) {
+            ssize_t moved = advance(&lane->flows[index]);
             if (moved < 0) return BROKEN;
             has_moved |= moved > 0;
-            if (!flows[index].left) flows[index--] = flows[--count];
+            if (!lane->flows[index].left) lane->flows[index--] = lane->flows[--lane->count];
         }
         if (has_moved) {
             sleep_after = 0;
@@ -67,21 +86,34 @@ static Status run_flows(Flow *flows, int count, int bell, double deadline, PyThr
         if (!sleep_after) sleep_after = now + SPIN_SECONDS;
         Status status = DONE;
         if (now < sleep_after) sched_yield();
-        else status = now > deadline ? EXPIRED : await_any(flows, count, bell, thread);
+        else status = now > lane->deadline ? EXPIRED : await_any(lane);
         if (status != DONE) return status;
     }
     return DONE;
 }
 
+static void *run_lane(void *lane) {
+    Status status = run_flows(lane), so_far = DONE;
+    atomic_compare_exchange_strong(((Lane *)lane)->outcome, &so_far, status);
+    return NULL;
+}
+
 PyObject *transfer(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *sends, *receives;
-    int bell, count = 0;
+    int bell;
     double deadline;
-    Flow flows[2 * MAX_RANKS];
     if (!PyArg_ParseTuple(arguments, "O!O!id", &PyList_Type, &sends, &PyList_Type, &receives, &bell, &deadline)) return NULL;
-    if (!parse_flows(sends, POLLOUT, flows, &count) || !parse_flows(receives, POLLIN, flows, &count)) return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    Status status = run_flows(flows, count, bell, deadline, &thread);
-    PyEval_RestoreThread(thread);
-    return status == RAISED ? NULL : PyLong_FromLong(status);
+    _Atomic Status outcome = DONE;
+    Lane lanes[2], *first = &lanes[0], *second = &lanes[1];
+    for (Lane *lane = first; lane <= second; lane++)
+        lane->count = 0, lane->bell = bell, lane->deadline = deadline, lane->outcome = &outcome, lane->thread = NULL;
+    if (!parse_flows(sends, POLLOUT, first, second) || !parse_flows(receives, POLLIN, first, second)) return NULL;
+    first->thread = PyEval_SaveThread();
+    pthread_t helper;
+    bool has_helper = second->count && !pthread_create(&helper, NULL, run_lane, second);
+    run_lane(first);
+    if (has_helper) pthread_join(helper, NULL);
+    else run_lane(second);
+    PyEval_RestoreThread(first->thread);
+    return PyErr_Occurred() ? NULL : PyLong_FromLong(outcome);
 }
