@@ -8,9 +8,13 @@ from typing import Any, cast
 
 from smalti.runtime.frameworks import Route, kind_of_value
 
+_PLAIN = frozenset((int, float, bool, str, type(None)))
+
 
 def constant_of(value: Any) -> Any:
     """The value with its symbolic numbers made plain, which makes torch.compile specialise on them."""
+    if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
+        return value
     if isinstance(value, tuple | list):
         items = [constant_of(item) for item in value]
         return value if all(map(operator.is_, items, value)) else items if isinstance(value, list) else tuple(items)

@@ -1,19 +1,20 @@
 """A `Rule` under PyTorch's autograd."""
 
-import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from smalti import torch_private
 from smalti.runtime.gradients import Rule
 
 
 def apply(rule: Rule, inputs: Sequence[Any], written: Sequence[int] = ()) -> tuple[Any, ...]:
     """The outputs. They must include the inputs at the positions in `written`."""
     needed = [isinstance(each, torch.Tensor) and each.requires_grad for each in inputs]
-    made: tuple[Any, ...] = _Differentiable.apply(_Call(rule, needed, written), *inputs)  # type: ignore[no-untyped-call]
+    function = _Differentiable if torch_private.are_transforms_active() else _Untransformed
+    made: tuple[Any, ...] = function.apply(_Call(rule, needed, written), *inputs)  # type: ignore[no-untyped-call]
     return made[: rule.output_count]
 
 
@@ -53,5 +54,13 @@ class _Differentiable(torch.autograd.Function):
         return None, *(gradient if need else None for gradient, need in zip(found, needed, strict=True))
 
 
-# torch asks for this in every call.
-vars(_Differentiable.forward)["__signature__"] = inspect.signature(_Differentiable.forward)
+class _Untransformed(torch.autograd.Function):
+    """The same in one step, which torch.func cannot take. It spares torch a binding of the signature in each call."""
+
+    @staticmethod
+    def forward(context: Any, *inputs: Any) -> tuple[Any, ...]:
+        output = _Differentiable.forward(*inputs)
+        _Differentiable.setup_context(context, inputs, output)
+        return output
+
+    backward = staticmethod(_Differentiable.backward)
