@@ -18,6 +18,10 @@ def test_three_layers_whose_widths_end_within_a_step(place):
     compare(place, 35, 72, (136, 8, 40))
 
 
+def test_three_layers_whose_rows_are_not_aligned(place):
+    compare(place, 5, 72, (7, 8, 40))
+
+
 def compare_sum(place, count, n, k):
     inputs = place.random(1, count, n), place.random(1, count, k), place.random(n, k) / 8
     place.compare(ops.add_matmul, lambda residual, x, weight: residual + x @ weight.T, *inputs)
@@ -57,7 +61,6 @@ def test_an_unused_result_and_a_frozen_weight(place):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("ragged", [0, 3])
-def test_each_size_of_tile(ragged):
+def test_each_size_of_tile():
     for count, k in (1, 8200), (7, 520), (100, 264), (100, 2056), (500, 2040), (1000, 4088), (2100, 2056):
-        compare(Place("cuda"), count, k + ragged, (1096 + ragged, 264, 200))
+        compare(Place("cuda"), count, k, (1096, 264, 200))

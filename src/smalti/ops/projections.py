@@ -8,7 +8,7 @@ from smalti.ops.eager import operation
 from smalti.ops.gradients import Arrays, Differentiable, Settings
 from smalti.ops.products import multiply
 from smalti.ops.programs import products
-from smalti.ops.programs.summed_products import MOST_TERMS, summed_products
+from smalti.ops.programs.summed_products import MOST_TERMS, MULTIPLE, summed_products
 from smalti.ops.rows import gated_backward
 
 
@@ -55,9 +55,11 @@ def _form(rows: Array) -> Settings:
 def _pulled(needed: Sequence[bool], gradients: Arrays, rows: Array, weights: Arrays) -> Arrays:
     """The gradients of the rows and of each weight, from those of each rows @ weight.T."""
     of_rows, absent = None, [None] * (MOST_TERMS - len(weights))
-    if needed[0]:
-        multiples = multiple(rows.shape[1]), tuple([multiple(each.shape[0]) for each in weights])
-        of_rows = summed_products(*_form(rows), *multiples)(*gradients, *absent, *weights, *absent)
+    if needed[0] and all(multiple(size) == MULTIPLE for each in weights for size in each.shape):
+        of_rows = summed_products(*_form(rows), len(weights))(*gradients, *absent, *weights, *absent)
+    elif needed[0]:  # only a single product pads its operands
+        terms = zip(gradients, weights, strict=True)
+        of_rows = sum(multiply(gradient[None], False, weight[None], False)[0] for gradient, weight in terms)
     pairs = zip(gradients, needed[1:], strict=True)
     return of_rows, *[multiply(each[None], True, rows[None], False)[0] if need else None for each, need in pairs]
 

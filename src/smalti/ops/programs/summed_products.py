@@ -8,7 +8,7 @@ from smalti.ops.programs.common import Number, Tile, program, size
 from smalti.ops.programs.products import _launch, _summed, send
 from smalti.ops.programs.tilings import Tiles, choices
 
-MOST_TERMS = 3
+MOST_TERMS, MULTIPLE = 3, 8
 
 
 @T.macro
@@ -21,10 +21,10 @@ def _load(tile: Tile, boxes: list[Tile], ends: list[Number], depth: Number) -> N
 
 
 @program(outputs=1)
-def summed_products(dtype: str, chip: str, precision: str, multiple: int, depth_multiples: tuple[int, ...]) -> Any:
-    """left_0 @ right_0 + left_1 @ right_1, and the third if `depth_multiples` has one for it."""
-    m, n, count = size("m"), size("n", multiple), len(depth_multiples)
-    depths = [size(f"k{term}", each) for term, each in enumerate((*depth_multiples, 1)[:MOST_TERMS])]
+def summed_products(dtype: str, chip: str, precision: str, count: int) -> Any:
+    """left_0 @ right_0 + left_1 @ right_1, and the third if `count` is 3. All sizes but m are multiples of MULTIPLE."""
+    m, n = size("m"), size("n", MULTIPLE)
+    depths = [size(f"k{term}", MULTIPLE) for term in range(MOST_TERMS)]
 
     @T.macro
     def multiply(tile: Tiles, lefts: list[Tile], rights: list[Tile], out: Tile) -> None:
@@ -41,7 +41,7 @@ def summed_products(dtype: str, chip: str, precision: str, multiple: int, depth_
 
             total, down = _summed(tile, block % tile.parts, ends[-1], add)
             if tile.parts == 1:
-                send(total, out[top, edge], dtype, multiple)
+                send(total, out[top, edge], dtype, MULTIPLE)
             else:
                 T.copy(total, out[top + down, edge])
 
