@@ -9,7 +9,7 @@ from typing import Any
 
 import smalti.language as T
 from smalti.ops.programs import isolation
-from smalti.ops.programs.common import SM_COUNT, Number, Tile, few_blocks, if_used
+from smalti.ops.programs.common import SM_COUNT, Number, Tile, cheapest, few_blocks, if_used
 from smalti.ops.programs.form import PADDING, Form, Tiles, absorb, choose
 from smalti.ops.programs.softmax import LEAST, RunningSoftmax
 from smalti.ops.programs.visibility import Sight
@@ -21,7 +21,8 @@ TILES = {
 }
 CPU_TILES = Tiles(6, 128, 0, 128)
 _FEW, _FEW_ON_A_CPU, _LONG = 32, 6, 512
-_CPU_BLOCKS, _MOST_PARTS, _SHORTEST_PART, _WAVES = 4, 32, 128, 4
+_CPU_BLOCKS, _MOST_PARTS, _SHORTEST_PART, _FEW_PARTS = 4, 32, 128, (1, 2, 3, 4, 6)
+_LONE_STEP, _FULL_STEP, _START, _MERGE = 95, 206, 100, 250  # in 10 ns: a step alone, and with memory at its limit
 
 
 def suits(form: Form, rows: int) -> Number:
@@ -33,16 +34,22 @@ def suits(form: Form, rows: int) -> Number:
     return T.Or(queries <= _FEW, T.And(2 * blocks <= SM_COUNT, T.max(queries, _LONG // 4) <= keys // 4))
 
 
-def _parts(form: Form, bands: Number) -> Number:
-    """As many as run at once, or else enough waves for the last to matter little."""
+def _parts(form: Form, bands: Number, cols: int) -> Number:
+    """As many as run at once. If there are enough blocks without, as many as best fill their last wave."""
     batch, heads, keys = form.sizes("key")
     blocks = T.max(few_blocks(bands, heads, batch), 1)
     if form.chip == "cpu":
         return T.max(T.min(_CPU_BLOCKS // blocks, keys // _LONG), 1)
-    resident = SM_COUNT * (1 if form.width > 128 else 2)
-    at_once = T.min(resident // blocks, keys // _SHORTEST_PART)
-    in_waves = T.min(_WAVES * resident // blocks, keys // _LONG) * T.min(blocks // (resident + 1), 1)
-    return T.min(T.max(T.max(at_once, in_waves), 1), _MOST_PARTS)
+    resident, steps = SM_COUNT * (1 if form.width > 128 else 2), T.min(T.ceildiv(keys, cols), 1 << 8)
+
+    def duration(parts: int) -> Number:
+        waves = T.ceildiv(blocks * parts, resident)
+        step = waves * _LONE_STEP + blocks * parts * (_FULL_STEP - _LONE_STEP) // resident
+        return T.ceildiv(steps, parts) * step + waves * _START + _MERGE * (parts > 1)
+
+    at_once = T.min(T.min(resident // blocks, keys // _SHORTEST_PART), _MOST_PARTS)
+    in_waves = cheapest({parts: duration(parts) for parts in _FEW_PARTS}) * T.min(2 * blocks // (resident + 1), 1)
+    return T.max(T.max(at_once, in_waves), 1)
 
 
 @T.macro
@@ -53,7 +60,7 @@ def attend(form: Form, runs: Number, tensors: tuple[Tile, ...]) -> None:
     rows, cols, stages, threads = CPU_TILES if form.chip == "cpu" else choose(TILES, form.chip, dtype, width)
     queries = T.min(form.sizes("query")[2], 1 << 16)  # or this way would not suit
     count, bands = queries * group, T.ceildiv(queries * group, rows)
-    parts = _parts(form, bands)
+    parts = _parts(form, bands, cols)
     is_split = T.min(parts - 1, 1) * T.int32(runs)
     sums = T.alloc_global((*if_used(is_split, batch * heads, parts, count), width), "float32")
     weights = T.alloc_global((batch * is_split, heads, count, 2, parts), "float32")  # each part's peak and mass
@@ -105,6 +112,7 @@ def attend(form: Form, runs: Number, tensors: tuple[Tile, ...]) -> None:
     isolation.launch(work, (bands * parts, heads, batch), rows, threads, form.isolates, switches)
     if parts > 1:
         with T.Kernel(count, heads, batch, threads=128) as (row, head, item):
+            T.pdl_trigger()
             softmax = RunningSoftmax(1, dtype, form.gain, fused=False)
             peaks, masses = [T.alloc_fragment((1, _MOST_PARTS), "float32") for _ in range(2)]
             terms, mixed = T.alloc_fragment((1, _MOST_PARTS, width), "float32"), T.alloc_fragment((1, width), "float32")
