@@ -1,13 +1,13 @@
 """How blocks share out the rows of a matrix whose width is dynamic, and reach them 16 bytes at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import smalti.language as T
 from smalti.ops.programs.common import SM_COUNT, Number, Tile, size
 
 NARROWEST, WIDEST, RUN = 128, 8192, 8
-THREADS, SURVEY_THREADS = 256, 128  # for wide rows; more elements for each thread make a reduction cheaper
+THREADS = 256
 MOST_PARTS, ENOUGH_BLOCKS = 32, 32 * SM_COUNT
 _LEAST_THREADS, _MOST_THREADS = 128, 512
 _SMALL, _LARGE = SM_COUNT << 11, SM_COUNT << 14  # elements
@@ -21,23 +21,30 @@ def capacity_for(width: int) -> int:
     return capacity
 
 
+def _in_vectors(tile: Tile) -> Any:
+    vector, threads = 16 // tile.dtype.bytes, T.get_thread_extent()
+    return T.Fragment(tile.shape, forward_thread_fn=lambda i, j: j // vector % threads)
+
+
 class Bands:
     """A tile has `rows` whole rows, or one of the `chunks` of a wide row. The chunks are dealt out to `parts` blocks.
 
-    If the width is no multiple of RUN, each row of a tile starts at the last aligned address before its first element:
+    A wide row whose width is no multiple of RUN starts, in its tile, at the last aligned address before its first
+    element. In narrow rows the two ends would cost more than that saves.
 
         memory   | a0 a1 a2 a3 | a4 a5 b0 b1 | b2 b3 b4 b5 |      here with runs of 4
         row a      a0 a1 a2 a3   a4 a5 .  .
         row b      .  .  b0 b1   b2 b3 b4 b5
     """
 
-    def __init__(self, capacity: int, multiple: int, own: int = 2 * RUN, skews: bool = False) -> None:
-        """A thread holds its `own` number of elements. Narrow rows start so only if it `skews`, which takes room."""
+    def __init__(self, capacity: int, multiple: int, own: int = 2 * RUN) -> None:
+        """A thread holds its `own` number of elements, unless the rows are wide."""
         self.count, self.width, self._multiple = size("count"), size("width", multiple), multiple
         self.is_wide, self.cols = capacity > WIDEST, min(capacity, WIDEST)
-        self._is_ragged = multiple < RUN and (skews or self.is_wide)
+        self._is_ragged = multiple < RUN and self.is_wide
         self.rows = max(1, _LEAST_THREADS * own // capacity)
         self.threads = THREADS if self.is_wide else min(self.rows * self.cols // own, _MOST_THREADS)
+        self.summing_threads = THREADS if self._is_ragged else _LEAST_THREADS  # for one wide input
         self.bands = T.ceildiv(self.count, self.rows)
         self.chunks: Number = 1
         self.parts: Number = 1
@@ -45,17 +52,14 @@ class Bands:
             self.chunks = T.max(T.ceildiv(self.width + (RUN - 1) * self._is_ragged, WIDEST), 1)
             self.parts = T.min(T.min(self.chunks, MOST_PARTS), ENOUGH_BLOCKS // T.max(self.count, 1) + 1)
 
-    def ways(self, most_own: int) -> Iterator[tuple["Bands", Number]]:
-        """Bands, each with when to take it. The smaller a matrix, the more latency counts, and the less accesses do."""
+    def ways(self, tensors: int) -> list[tuple["Bands", Number]]:
+        """Bands for so many inputs, each with when to take it. In a small matrix latency counts, and else the work."""
         if self.is_wide:
-            yield self, True
-            return
-        is_small, is_large = self.count <= _SMALL // self.cols, self.count > _LARGE // self.cols
-        has_room = self._multiple < RUN and self.width <= self.cols - (RUN - 1)
-        yield Bands(self.cols, self._multiple, RUN), is_small
-        yield self, T.And(T.Not(is_small), T.Not(is_large))
-        yield Bands(self.cols, self._multiple, most_own), T.And(is_large, T.Not(has_room))
-        yield Bands(self.cols, self._multiple, most_own, skews=True), T.And(is_large, has_room)
+            return [(self, True)]
+        is_small = self.count <= _SMALL // self.cols
+        is_large = tensors == 1 and self._multiple == RUN and self.count > _LARGE // self.cols
+        small, large = (Bands(self.cols, self._multiple, own) for own in (RUN, 4 * RUN))
+        return [(small, is_small), (self, T.Not(T.Or(is_small, is_large))), (large, is_large)]
 
     def matrix(self, dtype: str) -> Any:
         return T.Tensor((self.count, self.width), dtype)
@@ -103,13 +107,14 @@ class Bands:
             whole, loaded = self.count * self.width // RUN * RUN, [self.tile(matrix.dtype) for matrix, _ in pairs]
             for (matrix, _), runs in zip(pairs, loaded, strict=True):
                 flat = T.reshape(matrix, (whole,))
+                T.annotate_layout({runs: _in_vectors(runs)})  # the rare way below would have them dealt out singly
                 for i, j in T.Parallel(self.rows, self.cols):  # the runs past a row's end repeat its last
                     last = T.max(self.place(first + i, chunk, self.width) - 1, 0) // RUN
                     runs[i, j] = flat[self._start(first + i, chunk) + T.min(j // RUN, last) * RUN + j % RUN]
             start, stop = self.holding(first, chunk)
             for (_, held), runs in zip(pairs, loaded, strict=True):
                 T.copy(runs, held)
-            if not self.is_wide or not 0 < chunk < (self.width - RUN) // self.cols:
+            if not 0 < chunk < (self.width - RUN) // self.cols:
                 for matrix, held in pairs:
                     if self._start(first + self.rows - 1, chunk) + self.cols > whole:  # the tensor ends within a run
                         for i, j in T.Parallel(self.rows, self.cols):

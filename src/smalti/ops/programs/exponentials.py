@@ -3,7 +3,7 @@
 from typing import Any
 
 import smalti.language as T
-from smalti.ops.programs.bands import MOST_PARTS, RUN, SURVEY_THREADS, THREADS, Bands
+from smalti.ops.programs.bands import MOST_PARTS, THREADS, Bands
 from smalti.ops.programs.common import Number, Tile, program
 from smalti.ops.programs.softmax import HIDDEN
 
@@ -62,7 +62,7 @@ def softmax(dtype: str, capacity: int, multiple: int) -> Any:
     def launch(bands: Bands, values: Tile, out: Tile) -> None:
         if bands.is_wide:
             partials = T.alloc_global((bands.count, GAPS, bands.parts), "float32")
-            with T.Kernel(bands.parts, bands.count, threads=SURVEY_THREADS) as (part, row):
+            with T.Kernel(bands.parts, bands.count, threads=bands.summing_threads) as (part, row):
                 peak, mass = bands.per_row(2)
                 _weigh(bands, values, row, part, bands.tile(), peak, mass)
                 partials[row, PEAK, part], partials[row, MASS, part] = peak[0], mass[0]
@@ -82,7 +82,7 @@ def softmax(dtype: str, capacity: int, multiple: int) -> Any:
 
     @T.prim_func
     def soften(values: usual.matrix(dtype), out: usual.matrix(dtype)) -> None:
-        for bands, runs in usual.ways(4 * RUN):
+        for bands, runs in usual.ways(1):
             if runs:
                 launch(bands, values, out)
 
@@ -110,7 +110,7 @@ def softmax_backward(dtype: str, capacity: int, multiple: int) -> Any:
 
         if bands.is_wide:
             partials = T.alloc_global((bands.count, 1, bands.parts), "float32")
-            with T.Kernel(bands.parts, bands.count, threads=SURVEY_THREADS) as (part, row):
+            with T.Kernel(bands.parts, bands.count, threads=THREADS) as (part, row):
                 (expected,) = bands.per_row(1)
                 T.clear(expected)
                 for turn in T.serial(bands.turns(part)):
@@ -128,7 +128,7 @@ def softmax_backward(dtype: str, capacity: int, multiple: int) -> Any:
 
     @T.prim_func
     def soften_backward(gradient: matrix, out: matrix, of_values: matrix) -> None:
-        for bands, runs in usual.ways(2 * RUN):
+        for bands, runs in usual.ways(2):
             if runs:
                 launch(bands, gradient, out, of_values)
 
@@ -186,7 +186,7 @@ def cross_entropy(
         sums = T.alloc_global((2, blocks), "float32") if reduces else None
         if bands.is_wide:
             partials = T.alloc_global((count, FIELDS, bands.parts), "float32")
-            with T.Kernel(bands.parts, bands.count, threads=SURVEY_THREADS) as (part, row):
+            with T.Kernel(bands.parts, bands.count, threads=bands.summing_threads) as (part, row):
                 for field, found in enumerate(survey(row, part)):
                     partials[row, field, part] = found[0]
         with T.Kernel(blocks, threads=bands.threads) as block:
