@@ -63,4 +63,6 @@ class _Untransformed(torch.autograd.Function):
         _Differentiable.setup_context(context, inputs, output)
         return output
 
-    backward = staticmethod(_Differentiable.backward)
+    @staticmethod
+    def backward(context: Any, *arriving: torch.Tensor | None) -> tuple[Any, ...]:
+        return _Differentiable.backward(context, *arriving)
