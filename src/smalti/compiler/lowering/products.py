@@ -1,7 +1,6 @@
 """Gemms, as wgmma, mma.sync or MFMA instructions."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 
 from smalti import ir
 from smalti.compiler.analysis.gemms import tiling_of
@@ -44,11 +43,10 @@ def pins(regions: tuple[Region, ...]) -> Iterator[Statement]:
 def _wgmma(gemm: ir.Gemm, group: ThreadGroup, memory: Memory) -> Iterator[Statement]:
     tiling, dtype = tiling_of(gemm), gemm.a.buffer.dtype
     depth, chunk = tensor_cores.depth(dtype), tiling.chunk
-    width = gemm.height.high if gemm.height is not None and _can_narrow(gemm) else chunk
     top = group.warp % tiling.warps_m // GROUP_WARPS * GROUP_WARPS * ROWS
     edge = group.warp // tiling.warps_m % tiling.warps_n * tiling.columns
 
-    def one(step: Expr, strip: Expr, piece: Expr) -> Body:
+    def one(step: Expr, strip: Expr, piece: Expr, width: int) -> Body:
         row, k, column = strip * tiling.warps_m * ROWS, step * depth, piece * chunk
         left: ir.Descriptor | Region
         if gemm.a.buffer.scope == "fragment":
@@ -60,42 +58,29 @@ def _wgmma(gemm: ir.Gemm, group: ThreadGroup, memory: Memory) -> Iterator[Statem
         sums = memory.run(gemm.accumulator.buffer, gemm.accumulator.element(row, column), width // 2)
         return (ir.Wgmma(left, right, sums, keep),)
 
-    def layer(step: Expr) -> Body:
-        pieces = tiling.columns // chunk
-        return build.repeat("part", tiling.strips * pieces, lambda part: one(step, part // pieces, part % pieces))
+    def issued(width: int) -> Body:
+        def layer(step: Expr) -> Body:
+            return build.repeat("part", tiling.strips * pieces, lambda at: one(step, at // pieces, at % pieces, width))
 
+        return ir.Fence("gemm"), *build.repeat("k", gemm.a.shape[1] // depth, layer), ir.Commit("gemm")
+
+    def chosen(height: Expr, widths: range) -> Body:
+        """The branches cost nothing that shows, even in each step of a loop."""
+        lower, upper = widths[: len(widths) // 2], widths[len(widths) // 2 :]
+        if not lower:
+            return issued(upper[0])
+        return build.when(values.less(lower[-1], height), chosen(height, upper), chosen(height, lower))
+
+    pieces = tiling.columns // chunk
     yield from pins(gemm.effects().reads)
-    yield ir.Fence("gemm")
-    yield from build.repeat("k", gemm.a.shape[1] // depth, layer)
-    yield ir.Commit("gemm")
+    if gemm.height is not None and gemm.accumulator.dims == (1, 0) and chunk == gemm.accumulator.shape[1]:
+        widest = gemm.height.high  # a program with less than half of that to do would take a smaller tile
+        yield from chosen(gemm.height, range(widest, widest // 2 - 1, -ROWS)[::-1])
+    else:
+        yield from issued(chunk)
     if gemm.wait:
         yield ir.WaitGroup("gemm")
         yield from pins(gemm.effects().writes)
-
-
-def _can_narrow(gemm: ir.Gemm) -> bool:
-    tiling = tiling_of(gemm)
-    return tiling.instruction == "wgmma" and gemm.accumulator.dims == (1, 0) and tiling.chunk == tiling.shape[1]
-
-
-def for_each_width(loop: ir.For) -> Body | None:
-    """A loop whose wgmmas are as wide as each launch chooses, as a choice among loops with fixed widths.
-
-    They go down to half the tile: a program with less to do would take a smaller one.
-    """
-    gemms = [step for step in loop.body if isinstance(step, ir.Gemm) and step.height is not None and _can_narrow(step)]
-    heights = {gemm.height for gemm in gemms}
-    if len(heights) != 1 or (height := heights.pop()) is None or height.low == height.high:
-        return None
-
-    def chosen(widths: range) -> Body:
-        lower, upper = widths[: len(widths) // 2], widths[len(widths) // 2 :]
-        if lower:
-            return build.when(values.less(lower[-1], height), chosen(upper), chosen(lower))
-        fixed = (replace(step, height=index.lift(upper[0])) if step in gemms else step for step in loop.body)
-        return (replace(loop, body=tuple(fixed)),)
-
-    return chosen(range(height.high, height.high // 2 - 1, -ROWS)[::-1])
 
 
 def descriptor(operand: Matrix, corner: tuple[Expr, ...], k: int, memory: Memory) -> ir.Descriptor:

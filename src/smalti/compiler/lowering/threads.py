@@ -10,7 +10,7 @@ from smalti.compiler.analysis.context import Context
 from smalti.compiler.lowering import tensor_memory
 from smalti.compiler.lowering.loops import lower_parallel
 from smalti.compiler.lowering.memory import Flattener, Memory, ThreadGroup
-from smalti.compiler.lowering.products import for_each_width, in_whole_warpgroups, lower_gemm, lower_scaled, pins
+from smalti.compiler.lowering.products import in_whole_warpgroups, lower_gemm, lower_scaled, pins
 from smalti.compiler.lowering.reductions import lower_reduce
 from smalti.compiler.lowering.scans import lower_scan
 from smalti.compiler.lowering.tma import lower_tma
@@ -153,8 +153,6 @@ class _Lowerer:
             return (replace(step, name=index.lift(self._name(step, group, first)), threads=group.count),)
         if isinstance(step, ir.SetRegisters) and not memory.chip.set_registers:
             return ()
-        if isinstance(step, ir.For) and (loops := for_each_width(step)):
-            return tuple(self.body(loops, group, first))
         if isinstance(step, ir.For) and step.kind == "vector" and not walk.contains(step.body, ir.Jump):
             return self._vector_loop(step)
         if isinstance(step, ir.Store) and step.asynchronous:

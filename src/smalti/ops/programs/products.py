@@ -8,7 +8,7 @@ import smalti.language as T
 from smalti.ops.programs import dots, residuals
 from smalti.ops.programs.common import BY_ROWS, Number, Tile, held, program, size
 from smalti.ops.programs.pointwise import ACTIVATIONS
-from smalti.ops.programs.tilings import Tiles, band, bands, choices, is_ever_split
+from smalti.ops.programs.tilings import DIRECT, Tiles, band, bands, choices, is_ever_split, is_small
 
 PANEL = 8
 _RUN, _LINE = 8, 64  # elements: those of one access, and those of which a padded row is a multiple
@@ -138,6 +138,8 @@ def product(
                         out[item, row, col] = finished(value, bias, addend, item, row, col)
         elif only_adds and residuals.suits(m, n):
             residuals.multiply(left, right, addend, out)
+        elif any(are_ragged) and is_small(batch, m, n, k):
+            multiply(DIRECT, left, right, bias, addend, out)
         else:
             operands = _aligned([left, right], are_ragged)
             for tile, runs in choices(dtype, chip, (batch, m, n, k), fits=not flip_left and not sum_dtype):

@@ -3,6 +3,7 @@
 A program holds a kernel for each tile, and the launcher works out the costs, so no size needs another compilation.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -37,23 +38,26 @@ class Costs(NamedTuple):
 
 
 _HOPPER = {
-    Tiles(128, 256, 64, 4, 256): Costs(592, 1480, 1850, 9780, 31),
-    Tiles(192, 192, 64, 4, 384): Costs(716, 1390, 2140, 9920, 30),
-    Tiles(128, 128, 64, 6, 256): Costs(347, 900, 1720, 7970, 22),
-    Tiles(64, 128, 64, 8, 128): Costs(216, 600, 1430, 5720, 28),
-    Tiles(64, 64, 128, 6, 128): Costs(293, 800, 1250, 6300, 5),
-    Tiles(16, 64, 128, 5, 128): Costs(287, 300, 870, 4650, 13),
-    Tiles(16, 64, 128, 5, 128, 2): Costs(242, 90, 1500, 0, 34),
+    Tiles(128, 256, 64, 4, 256): Costs(568, 1300, 2450, 11870, 31),
+    Tiles(192, 192, 64, 4, 384): Costs(666, 1640, 1950, 11350, 33),
+    Tiles(128, 128, 64, 6, 256): Costs(340, 950, 1260, 7270, 27),
+    Tiles(64, 128, 64, 8, 128): Costs(206, 680, 1270, 8120, 34),
+    Tiles(64, 64, 128, 6, 128): Costs(310, 700, 1280, 4280, 16),
+    Tiles(64, 64, 128, 3, 128, 2): Costs(372, 60, 2410, 0, 60),
+    Tiles(16, 64, 128, 5, 128): Costs(290, 250, 1240, 4760, 11),
+    Tiles(16, 64, 256, 5, 128, 2): Costs(257, 140, 2390, 0, 49),
 }
 _HOPPER_FITTED = {
-    Tiles(128, 256, 64, 4, 256): Costs(592, 1480, 1850, 9780, 31),
-    Tiles(256, 128, 64, 4, 256, is_fitted=True): Costs(574, 2280, 1770, 0, 31, 161),
-    Tiles(128, 128, 64, 6, 256, is_fitted=True): Costs(347, 1350, 1720, 7970, 22, 101),
-    Tiles(128, 64, 64, 8, 128, is_fitted=True): Costs(197, 970, 1940, 5670, 28, 108),
-    Tiles(64, 64, 128, 6, 128): Costs(293, 810, 1250, 6310, 5),
-    Tiles(16, 64, 128, 5, 128): Costs(287, 300, 870, 4650, 13),
-    Tiles(16, 64, 128, 5, 128, 2): Costs(242, 90, 1500, 0, 34),
-    Tiles(16, 64, 128, 5, 128, 4): Costs(150, 0, 2340, 0, 56),
+    Tiles(128, 256, 64, 4, 256): Costs(581, 1190, 2200, 11120, 28),
+    Tiles(256, 128, 64, 4, 256, is_fitted=True): Costs(567, 2250, 1780, 0, 31, 160),
+    Tiles(128, 128, 64, 6, 256, is_fitted=True): Costs(343, 1510, 1460, 6100, 24, 100),
+    Tiles(128, 64, 64, 8, 128, is_fitted=True): Costs(208, 1110, 1070, 6230, 28, 116),
+    Tiles(64, 128, 128, 4, 128): Costs(431, 650, 1800, 5960, 28),
+    Tiles(64, 64, 128, 6, 128): Costs(310, 730, 1110, 5810, 5),
+    Tiles(64, 64, 128, 3, 128, 2): Costs(352, 0, 2290, 0, 90),
+    Tiles(16, 64, 128, 5, 128): Costs(282, 340, 590, 4630, 18),
+    Tiles(16, 64, 256, 5, 128, 2): Costs(289, 90, 1800, 0, 51),
+    Tiles(16, 64, 128, 5, 128, 4): Costs(240, 1220, 1040, 0, 25),
 }
 _HOPPER_FLOAT32 = {
     Tiles(128, 128, 32, 5, 256): Costs(2793, 2170, 3330, 3320, 42),
@@ -73,6 +77,10 @@ FLOAT32_TILES = {
     "gpu": (Tiles(64, 128, 32, 2, 256),),
     "cpu": TILES["cpu"],
 }
+DIRECT = Tiles(32, 64, 64, 2, 128)
+"""For operands that TMA cannot load, in products too small to be worth a launch that pads them."""
+
+_MOST_DIRECT_STEPS = 1500  # of all tiles
 _ENOUGH_BLOCKS = 56
 _PACKING_ROWS = 24  # a CPU could multiply so many more while it loads and packs the right operand
 _SMS_FOR_CLUSTERS = 120  # a cluster cannot span two of the chip's GPCs
@@ -108,7 +116,12 @@ def choices(
 
 
 def is_ever_split(tile: Tiles) -> bool:
-    return not tile.is_fitted or _HOPPER_FITTED[tile].split > 0
+    return _HOPPER_FITTED[tile].split > 0 if tile.is_fitted else tile != DIRECT
+
+
+def is_small(batch: Number, m: Number, n: Number, k: Number) -> Number:
+    counts = (T.min(T.ceildiv(size, side), _MANY) for size, side in zip((batch, m, n, k), (1, *DIRECT), strict=False))
+    return T.And(k <= 2 * DIRECT.k, math.prod(counts) <= _MOST_DIRECT_STEPS)
 
 
 def bands(tile: Tiles, batch: Number, m: Number, n: Number) -> Number:

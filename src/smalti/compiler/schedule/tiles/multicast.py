@@ -11,7 +11,7 @@ from smalti.compiler.schedule.slices import Slicer
 from smalti.compiler.schedule.tiles.order import PAIR, TileOrder
 from smalti.ir import Body, Expr, Index, Statement, Var, build, index, values, walk
 
-_FEW, _LONG = 8, 1 << 20  # tiles along an axis
+_FEW, _LONG = 8, 1 << 10  # tiles along an axis
 
 
 class CommonLoads:
@@ -32,17 +32,20 @@ class CommonLoads:
     def turned(self) -> Expr:
         """1 for the launches whose pairs had better lie along the other of the first two axes, and else 0.
 
-        L2 is slow to deliver what only a few blocks read, so pairs share the larger tensor. And the odd tiles of a
-        short axis would come last, and fetch all of it from memory again.
+        L2 is slow to deliver what only a few blocks read, so pairs share the larger tensor. But the odd tiles of a
+        short axis come last, and in a later wave would fetch all of it from memory again.
         """
         if not self._across:
             return index.lift(0)
-        own, other = (index.minimum(self._kernel.grid[axis], _LONG) for axis in (self.axis, 1 - self.axis))
-        own, other = index.maximum(own, 0), index.maximum(other, 0)
-        is_even = 1 - self._kernel.grid[1 - self.axis] % PAIR
+        extents = [index.maximum(index.minimum(extent, _LONG), 1) for extent in self._kernel.grid]
+        own, other = extents[self.axis], extents[1 - self.axis]
+        has_waves = _exceeds(index.product(extents), ir.SM_COUNT)
+        own_is_odd, other_is_odd = (
+            each % PAIR * _exceeds(each, 1) * _exceeds(2 * _FEW, each) * has_waves for each in (own, other)
+        )
         is_larger = _exceeds(_bytes(self._across) * own, _bytes(self.copies) * other) * _exceeds(_FEW + 1, other)
-        is_short_and_odd = own % PAIR * _exceeds(2 * _FEW, own)
-        return index.maximum(is_even * is_larger, is_short_and_odd * index.maximum(is_even, _exceeds(other, own)))
+        avoids_odd = own_is_odd * index.maximum(1 - other_is_odd, _exceeds(other, own))
+        return index.maximum((1 - other_is_odd) * is_larger, avoids_odd)
 
     def _saved(self, axis: int, copies: list[ir.Copy]) -> float:
         extent = self._kernel.grid[axis]
