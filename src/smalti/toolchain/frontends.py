@@ -18,6 +18,7 @@ from smalti.toolchain.values import Options, ToolchainError, encoded
 Output: TypeAlias = Literal["cubin", "ptx", "linkable ptx"]
 
 _FILE_NAME = "kernel.cu"
+_MANY_KERNELS = 6  # which are worth as many threads
 
 
 class Frontend(Protocol):
@@ -60,6 +61,8 @@ class Nvrtc:
         words = [*_common_flags(arch, flags, output), "-default-device"]  # or a generic lambda counts as host code
         if self.version >= (12, 9):
             words.append("--no-cache")  # its own cache would start the driver, and a hit would have no log
+            if source.count("__launch_bounds__") >= _MANY_KERNELS:
+                words.append(f"--split-compile={_MANY_KERNELS}")
         if includes_anything(source) or flags.values("--pre-include="):
             words += (f"-I{folder}" for folder in cuda_include_folders(self.library.path, self.version[0]))
         library, program = self.library, ctypes.c_void_p()
