@@ -32,7 +32,7 @@ class CommonLoads:
     def turned(self) -> Expr:
         """1 for the launches whose pairs had better lie along the other of the first two axes, and else 0.
 
-        L2 is slow to deliver what only a few blocks read, so pairs share the larger tensor. But the odd tiles of a
+        L2 is slow to deliver what only a few blocks read, so pairs share the tensor that has them. But the odd tiles of a
         short axis come last, and in a later wave would fetch all of it from memory again.
         """
         if not self._across:
@@ -43,7 +43,8 @@ class CommonLoads:
         own_is_odd, other_is_odd = (
             each % PAIR * _exceeds(each, 1) * _exceeds(2 * _FEW, each) * has_waves for each in (own, other)
         )
-        is_larger = _exceeds(_bytes(self._across) * own, _bytes(self.copies) * other) * _exceeds(_FEW + 1, other)
+        loads = _bytes(self._across) * own * own, _bytes(self.copies) * other * other  # each tensor over its readers
+        is_larger = _exceeds(*loads) * _exceeds(_FEW + 1, other)
         avoids_odd = own_is_odd * index.maximum(1 - other_is_odd, _exceeds(other, own))
         return index.maximum((1 - other_is_odd) * is_larger, avoids_odd)
 
