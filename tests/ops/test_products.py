@@ -180,32 +180,33 @@ def test_each_size_of_tile(dtype, ragged):
 
 
 SIZES = [
-    *((1, 264, 520), (1, 264, 1096), (1, 520, 2056), (1, 264, 8200), (100, 264, 520)),
-    *((100, 264, 1096), (100, 1032, 1096), (500, 1032, 520), (100, 1032, 4104), (3100, 264, 520)),
-    *((190, 520, 8200), (100, 18944, 520), (1000, 2056, 520), (190, 18944, 520)),
+    *((1, 264, 520), (1, 264, 2056), (1, 264, 8200), (1, 2056, 2056), (1, 520, 8200)),
+    *((100, 264, 1096), (100, 1032, 1096), (500, 1032, 520), (3100, 264, 520), (1000, 1032, 520)),
+    *((100, 18944, 520), (1000, 2056, 520), (190, 18944, 520), (500, 520, 8200)),
 ]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("fits", [False, True])
+@pytest.mark.parametrize("fits", ["", "m", "mn"])
 def test_the_sizes_above_take_every_tile(dtype, fits):
     found = [each for size in SIZES for each in tilings.choices(dtype, "hopper", (1, *size), fits=fits)]
     assert {tile for tile, runs in found if runs} == {tile for tile, _ in found}
 
 
-FITTED = [tile for tile, _ in tilings.choices("bfloat16", "hopper", (1, 1, 1, 1), fits=True) if tile.is_fitted]
+FITTED = [tile for tile, _ in tilings.choices("bfloat16", "hopper", (1, 1, 1, 1), fits="mn") if tile.fitted]
 
 
 @pytest.mark.parametrize("tile", FITTED, ids=lambda tile: f"{tile.m}x{tile.n}")
-def test_fitted_tiles_cover_each_row_once(tile):
-    for m, n in itertools.product([1, 16, 17, 129, 257, 323, 1000, 4097, 70001], [8, 896, 5120, 151936]):
-        count = tilings.bands(tile, 1, m, n)
-        tops, rows = zip(*(tilings.band(tile, m, count, number) for number in range(count)), strict=True)
-        assert [*tops, sum(rows)] == [0, *itertools.accumulate(rows)]
-        assert m <= sum(rows) < m + 16 and max(rows) <= tile.m
+def test_fitted_tiles_cover_each_row_or_column_once(tile):
+    for m, n in itertools.product([1, 16, 17, 129, 257, 323, 1000, 4097, 70001], [3, 896, 5120, 50257]):
+        axis, (down, across) = tile.fitted, tilings.grid(tile, 1, m, n)
+        size, count = (m, down) if axis == "m" else (n, across)
+        starts, sides = zip(*(tilings.place(tile, axis, size, count, number) for number in range(count)), strict=True)
+        assert [*starts, sum(sides)] == [0, *itertools.accumulate(sides)]
+        assert size <= sum(sides) < size + 16 and max(sides) <= getattr(tile, axis)
 
 
-@pytest.mark.parametrize("tile, flip_right", [(tile, at % 2 == 0) for at, tile in enumerate(FITTED)])
+@pytest.mark.parametrize("tile, flip_right", [(tile, at != 1) for at, tile in enumerate(FITTED)])
 def test_a_fitted_tile_in_the_simulator(monkeypatch, tile, flip_right):
     monkeypatch.setattr(products, "choices", lambda *_, **__: [(tile, True)])
     form = "bfloat16", "hopper", "ieee", (1, 8, 8), False, flip_right, True, "relu"

@@ -8,7 +8,7 @@ import smalti.language as T
 from smalti.ops.programs import dots, residuals
 from smalti.ops.programs.common import BY_ROWS, Number, Tile, held, program, size
 from smalti.ops.programs.pointwise import ACTIVATIONS
-from smalti.ops.programs.tilings import DIRECT, Tiles, band, bands, choices, is_ever_split, is_small
+from smalti.ops.programs.tilings import DIRECT, Tiles, choices, grid, is_ever_split, is_small, place
 
 PANEL = 8
 _RUN, _LINE = 8, 64  # elements: those of one access, and those of which a padded row is a multiple
@@ -68,8 +68,8 @@ def _summed(tile: Tiles, part: Number, k: Number, add: Callable[[Number, Tile], 
 
 
 def _launch(tile: Tiles, m: Number, n: Number, batch: Number) -> Any:
-    grid = bands(tile, batch, m, n) * tile.parts, T.ceildiv(n, tile.n), batch
-    return T.Kernel(*grid, threads=tile.threads, cluster_dims=tile.parts)
+    down, across = grid(tile, batch, m, n)
+    return T.Kernel(down * tile.parts, across, batch, threads=tile.threads, cluster_dims=tile.parts)
 
 
 @program(outputs=1)
@@ -88,21 +88,26 @@ def product(
     batch, (m, n, k) = size("batch"), map(size, "mnk", multiples)
     along_rows = multiples[0 if flip_left else 2], multiples[2 if flip_right else 1]
     are_ragged = [chip != "cpu" and each < _RUN for each in along_rows]
+    fits = "" if flip_left or sum_dtype else "mn" if flip_right else "m"
     result = T.Tensor((batch, m, n), sum_dtype or dtype)
     is_linear = chip == "hopper" and flip_right and not flip_left and min(multiples[1:]) == _RUN
     only_adds = is_linear and sum_dtype == dtype != "float32" and not (biased or activation)
 
-    def finished(value: Number, bias: Tile, addend: Tile, *place: Number) -> Number:
-        value = value + bias[place[2]] if biased else value
+    def finished(value: Number, bias: Tile, addend: Tile, *at: Number) -> Number:
+        value = value + bias[at[2]] if biased else value
         value = ACTIVATIONS[activation](value)[0] if activation else value
-        return value + addend[place] if sum_dtype else value
+        return value + addend[at] if sum_dtype else value
 
     @T.macro
     def multiply(tile: Tiles, left: Tile, right: Tile, bias: Tile, addend: Tile, out: Tile) -> None:
         with _launch(tile, m, n, batch) as (block, col, item):
             left_tile = T.alloc_shared(stored(tile.m, tile.k, flip_left), dtype)
             right_tile = T.alloc_shared(stored(tile.k, tile.n, flip_right), dtype)
-            (top, rows), edge = band(tile, m, bands(tile, batch, m, n), block // tile.parts), col * tile.n
+            counts = grid(tile, batch, m, n)
+            top, rows = place(tile, "m", m, counts[0], block // tile.parts)
+            edge, cols = place(tile, "n", n, counts[1], col)
+            if tile.fitted == "n":
+                T.annotate_pass_configs({"smalti.multicast": False})
             if not is_ever_split(tile):
                 T.annotate_pass_configs({"smalti.last_wave": False})
             if dtype == "float32" and precision == "ieee" and chip in ("hopper", "blackwell"):
@@ -118,7 +123,7 @@ def product(
                 for i, j in T.Parallel(*total.shape):
                     total[i, j] = finished(total[i, j], bias, addend, item, top + down + i, edge + j)
             if tile.parts == 1:
-                send(total, out[item, top : top + rows, edge : edge + tile.n], out.dtype, multiples[1])
+                send(total, out[item, top : top + rows, edge : edge + cols], out.dtype, multiples[1])
             else:
                 T.copy(total, out[item, top + down, edge])
 
@@ -142,7 +147,7 @@ def product(
             multiply(DIRECT, left, right, bias, addend, out)
         else:
             operands = _aligned([left, right], are_ragged)
-            for tile, runs in choices(dtype, chip, (batch, m, n, k), fits=not flip_left and not sum_dtype):
+            for tile, runs in choices(dtype, chip, (batch, m, n, k), fits=fits):
                 if runs:
                     multiply(tile, *operands, bias, addend, out)
 

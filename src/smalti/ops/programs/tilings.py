@@ -14,7 +14,7 @@ from smalti.ops.programs.common import SM_COUNT, Number, cheapest
 class Tiles(NamedTuple):
     """The `parts` blocks of a cluster share one tile's steps along k.
 
-    Of a tile that `is_fitted`, each call uses only so many rows that its last wave is full.
+    Of a tile that is `fitted` along m or n, each call uses only so much that its last wave is full.
     """
 
     m: int
@@ -23,7 +23,7 @@ class Tiles(NamedTuple):
     stages: int
     threads: int
     parts: int = 1
-    is_fitted: bool = False
+    fitted: str = ""
 
 
 class Costs(NamedTuple):
@@ -34,30 +34,31 @@ class Costs(NamedTuple):
     launch: int
     split: int  # of the last wave, for its partial sums and its fix-up; 0 if it is never split
     exposed: int  # the percentage of the work, or of the traffic if that is shorter, that the other does not hide
-    lowest: int = 0  # the rows below which a fitted tile gets no quicker
+    lowest: int = 0  # the side below which a fitted tile gets no quicker
 
 
 _HOPPER = {
-    Tiles(128, 256, 64, 4, 256): Costs(568, 1300, 2450, 11870, 31),
-    Tiles(192, 192, 64, 4, 384): Costs(666, 1640, 1950, 11350, 33),
-    Tiles(128, 128, 64, 6, 256): Costs(340, 950, 1260, 7270, 27),
-    Tiles(64, 128, 64, 8, 128): Costs(206, 680, 1270, 8120, 34),
-    Tiles(64, 64, 128, 6, 128): Costs(310, 700, 1280, 4280, 16),
-    Tiles(64, 64, 128, 3, 128, 2): Costs(372, 60, 2410, 0, 60),
-    Tiles(16, 64, 128, 5, 128): Costs(290, 250, 1240, 4760, 11),
-    Tiles(16, 64, 256, 5, 128, 2): Costs(257, 140, 2390, 0, 49),
+    Tiles(128, 256, 64, 4, 256): Costs(561, 1340, 2170, 9460, 31),
+    Tiles(192, 192, 64, 4, 384): Costs(664, 1780, 1660, 10070, 27),
+    Tiles(128, 128, 64, 6, 256): Costs(346, 880, 1230, 6950, 26),
+    Tiles(64, 128, 64, 8, 128): Costs(198, 790, 990, 5010, 41),
+    Tiles(64, 64, 128, 6, 128): Costs(322, 680, 1060, 4580, 11),
+    Tiles(64, 64, 128, 3, 128, 2): Costs(406, 30, 2150, 0, 60),
+    Tiles(16, 64, 128, 5, 128): Costs(262, 650, 1270, 4490, 14),
+    Tiles(16, 64, 128, 5, 128, 2): Costs(246, 190, 1560, 0, 33),
 }
 _HOPPER_FITTED = {
-    Tiles(128, 256, 64, 4, 256): Costs(581, 1190, 2200, 11120, 28),
-    Tiles(256, 128, 64, 4, 256, is_fitted=True): Costs(567, 2250, 1780, 0, 31, 160),
-    Tiles(128, 128, 64, 6, 256, is_fitted=True): Costs(343, 1510, 1460, 6100, 24, 100),
-    Tiles(128, 64, 64, 8, 128, is_fitted=True): Costs(208, 1110, 1070, 6230, 28, 116),
-    Tiles(64, 128, 128, 4, 128): Costs(431, 650, 1800, 5960, 28),
-    Tiles(64, 64, 128, 6, 128): Costs(310, 730, 1110, 5810, 5),
-    Tiles(64, 64, 128, 3, 128, 2): Costs(352, 0, 2290, 0, 90),
-    Tiles(16, 64, 128, 5, 128): Costs(282, 340, 590, 4630, 18),
-    Tiles(16, 64, 256, 5, 128, 2): Costs(289, 90, 1800, 0, 51),
-    Tiles(16, 64, 128, 5, 128, 4): Costs(240, 1220, 1040, 0, 25),
+    Tiles(128, 256, 64, 4, 256): Costs(605, 1370, 1950, 11440, 29),
+    Tiles(192, 192, 64, 4, 384): Costs(716, 1650, 1690, 12420, 19),
+    Tiles(256, 128, 64, 4, 256, fitted="m"): Costs(592, 2390, 1580, 0, 32, 164),
+    Tiles(128, 128, 64, 6, 256, fitted="m"): Costs(358, 1400, 1570, 6540, 27, 92),
+    Tiles(128, 64, 64, 8, 128, fitted="m"): Costs(210, 1100, 1110, 6450, 30, 117),
+    Tiles(64, 128, 128, 4, 128): Costs(457, 750, 1910, 5910, 21),
+    Tiles(64, 64, 128, 6, 128): Costs(307, 700, 790, 4400, 16),
+    Tiles(64, 64, 128, 3, 128, 2): Costs(350, 50, 1910, 0, 76),
+    Tiles(16, 64, 256, 5, 128, fitted="n"): Costs(298, 10, 2490, 0, 0, 47),
+    Tiles(16, 64, 128, 5, 128, 2): Costs(224, 50, 1920, 0, 34),
+    Tiles(16, 64, 128, 5, 128, 4): Costs(202, 50, 2590, 0, 38),
 }
 _HOPPER_FLOAT32 = {
     Tiles(128, 128, 32, 5, 256): Costs(2793, 2170, 3330, 3320, 42),
@@ -85,7 +86,8 @@ _ENOUGH_BLOCKS = 56
 _PACKING_ROWS = 24  # a CPU could multiply so many more while it loads and packs the right operand
 _SMS_FOR_CLUSTERS = 120  # a cluster cannot span two of the chip's GPCs
 _ELEMENTS_IN_A_NANOSECOND = 2100  # from memory
-_WGMMA_ROWS, _STRIP, _NEVER = 64, 16, 1 << 20
+_WGMMA_ROWS, _NEVER = 64, 1 << 30
+_STRIPS = {"m": 16, "n": 8}  # of which a fitted tile has a whole number
 _MANY = 1 << 12  # tiles, with which the last wave no longer matters
 
 
@@ -95,15 +97,17 @@ def tiles_for(dtype: str, chip: str) -> tuple[Tiles, ...]:
 
 
 def choices(
-    dtype: str, chip: str, sizes: tuple[Number, ...], splits: bool = True, fits: bool = False
+    dtype: str, chip: str, sizes: tuple[Number, ...], splits: bool = True, fits: str = ""
 ) -> Iterator[tuple[Tiles, Number]]:
     """Each tile, with the condition under which it runs for a batch, m, n and k.
 
-    The compiler `splits` last waves. A program `fits` tiles if it asks `bands` and `band` which rows a block has.
+    The compiler `splits` last waves. A program that takes its `grid` and `place` from here `fits` tiles along "m",
+    and along "n" too if the right operand's rows lie along k.
     """
     tiles, (batch, m, n, k) = tiles_for(dtype, chip), map(_wide, sizes)
     if chip in _COSTS:
         table = _HOPPER_FLOAT32 if dtype == "float32" else _HOPPER_FITTED if fits and chip == "hopper" else _COSTS[chip]
+        table = {tile: costs for tile, costs in table.items() if tile.fitted in fits}
         durations = (_duration(tile, costs, (batch, m, n, k), splits) for tile, costs in table.items())
         tiles, best = tuple(table), cheapest(dict(enumerate(durations)))
     elif chip == "cpu":
@@ -116,7 +120,7 @@ def choices(
 
 
 def is_ever_split(tile: Tiles) -> bool:
-    return _HOPPER_FITTED[tile].split > 0 if tile.is_fitted else tile != DIRECT
+    return _HOPPER_FITTED[tile].split > 0 if tile.fitted else tile != DIRECT
 
 
 def is_small(batch: Number, m: Number, n: Number, k: Number) -> Number:
@@ -124,27 +128,40 @@ def is_small(batch: Number, m: Number, n: Number, k: Number) -> Number:
     return T.And(k <= 2 * DIRECT.k, math.prod(counts) <= _MOST_DIRECT_STEPS)
 
 
-def bands(tile: Tiles, batch: Number, m: Number, n: Number) -> Number:
-    """Among how many tiles the rows are shared. An even number lets pairs of blocks share the right operand."""
-    least = T.ceildiv(m, tile.m)
-    if not tile.is_fitted:
-        return least
-    last, across = T.max(m - 1, 0) // _STRIP, T.max(T.min(batch, _MANY) * T.min(T.ceildiv(n, tile.n), _MANY), 1)
-    filling = T.ceildiv(T.min(least, _MANY) * T.min(across, _MANY), SM_COUNT) * SM_COUNT // across
-    most = T.max(T.min(filling, 2 * (last + 1) // (tile.m // _STRIP)), T.max(least, 1))
-    needed = last // (last // most + 1) + 1
-    return T.min(T.ceildiv(needed, 2) * 2, most)
+def grid(tile: Tiles, batch: Number, m: Number, n: Number) -> tuple[Number, Number]:
+    """How many tiles there are down and across. An even number down lets pairs of blocks share the right operand."""
+    down, across = T.ceildiv(m, tile.m), T.ceildiv(n, tile.n)
+    if tile.fitted == "m":
+        most, last = (
+            _filling(down, batch, across, T.ceildiv(m, _STRIPS["m"]) * 2 // (tile.m // _STRIPS["m"])),
+            _last(m, "m"),
+        )
+        needed = last // (last // most + 1) + 1
+        return T.min(T.ceildiv(needed, 2) * 2, most), across
+    return down, _filling(across, batch, down, _last(n, "n") + 1) if tile.fitted else across
 
 
-def band(tile: Tiles, m: Number, count: Number, number: Number) -> tuple[Number, Number]:
-    """Where one of so many tiles starts, and its rows. Those with a strip more come last, where the matrix ends."""
-    if not tile.is_fitted:
-        return number * tile.m, tile.m
-    last = T.max(m - 1, 0) // _STRIP
-    tall = T.min(last // count + 1, tile.m // _STRIP)
-    short = count * tall - last - 1  # how many
-    start = number * tall - T.min(number, short)
-    return T.max(start, 0) * _STRIP, T.min(tall - T.min(T.max(short - number, 0), 1), tall) * _STRIP
+def _filling(least: Number, batch: Number, others: Number, most: Number) -> Number:
+    """As many tiles along an axis as take no more waves than the `least`."""
+    others = T.max(T.min(batch, _MANY) * T.min(others, _MANY), 1)
+    waves = T.ceildiv(T.min(least, _MANY) * T.min(others, _MANY), SM_COUNT)
+    return T.max(T.min(waves * SM_COUNT // others, most), T.max(least, 1))
+
+
+def _last(size: Number, axis: str) -> Number:
+    """The number of the last strip."""
+    return T.max(size - 1, 0) // _STRIPS[axis]
+
+
+def place(tile: Tiles, axis: str, size: Number, count: Number, number: Number) -> tuple[Number, Number]:
+    """Where one of so many tiles starts along an axis, and its side. The longer come last, where the matrix ends."""
+    side, strip, last = getattr(tile, axis), _STRIPS[axis], _last(size, axis)
+    if tile.fitted != axis:
+        return number * side, side
+    long = T.min(last // count + 1, side // strip)
+    short = count * long - last - 1  # how many have a strip less
+    start, is_short = number * long - T.min(number, short), T.min(T.max(short - number, 0), 1)
+    return T.max(start, 0) * strip, T.min(long - is_short, long) * strip
 
 
 def _wide(size: Number) -> Number:
@@ -157,15 +174,17 @@ def _cpu_work(tile: Tiles, m: Number, n: Number) -> Number:
 
 def _duration(tile: Tiles, costs: Costs, sizes: tuple[Number, ...], splits: bool) -> Number:
     batch, m, n, k = sizes
-    down = bands(tile, batch, m, n)
-    count = batch * down * T.ceildiv(n, tile.n)
-    each = T.ceildiv(k, tile.k * tile.parts) * costs.step + costs.tile
-    if tile.is_fitted:
-        each = each * T.max(T.ceildiv(m, T.max(down, 1) * _STRIP) * _STRIP, costs.lowest) // tile.m
+    down, across = grid(tile, batch, m, n)
+    count, each = batch * down * across, T.ceildiv(k, tile.k * tile.parts) * costs.step + costs.tile
+    if axis := tile.fitted:
+        size, tiles = (m, down) if axis == "m" else (n, across)
+        each = each * T.max((_last(size, axis) // tiles + 1) * _STRIPS[axis], costs.lowest) // getattr(tile, axis)
     work = T.ceildiv(count, (SM_COUNT if tile.parts <= 2 else _SMS_FOR_CLUSTERS) // tile.parts) * each
     if splits and costs.split:
         parts = SM_COUNT // T.max(count % SM_COUNT, 1)
         work = T.min(work, count // SM_COUNT * each + each // parts + costs.split)
     traffic = batch * ((m + n) * k + m * n) // _ELEMENTS_IN_A_NANOSECOND
     duration = costs.launch + T.max(work, traffic) + T.min(work, traffic) * costs.exposed // 100
-    return duration + (m // (2 * tile.m + 1) * _NEVER if tile.m < _WGMMA_ROWS else 0)  # each band reads all weights
+    if tile.fitted == "n":
+        return duration + T.min(T.max(batch * m - tile.m, 0), 1) * _NEVER
+    return duration + (m // (_WGMMA_ROWS + 1) * _NEVER if tile.m < _WGMMA_ROWS else 0)  # each band reads all weights

@@ -32,8 +32,8 @@ class CommonLoads:
     def turned(self) -> Expr:
         """1 for the launches whose pairs had better lie along the other of the first two axes, and else 0.
 
-        L2 is slow to deliver what only a few blocks read, so pairs share the tensor that has them. But the odd tiles of a
-        short axis come last, and in a later wave would fetch all of it from memory again.
+        L2 is slow to deliver what only a few blocks read, so pairs share the tensor with fewer readers. But the
+        odd tiles of a short axis come last, and in a later wave would fetch all of it from memory again.
         """
         if not self._across:
             return index.lift(0)
