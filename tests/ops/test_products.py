@@ -8,6 +8,7 @@ from torch.nn import functional
 import smalti
 from smalti import ops
 from smalti.ops.programs import products, tilings
+from smalti.ops.programs.common import EXACT
 
 ACTIVATIONS = {
     "relu": torch.relu,
@@ -210,7 +211,7 @@ def test_fitted_tiles_cover_each_row_or_column_once(tile):
 def test_a_fitted_tile_in_the_simulator(monkeypatch, tile, flip_right):
     monkeypatch.setattr(products, "choices", lambda *_, **__: [(tile, True)])
     form = "bfloat16", "hopper", "ieee", (1, 8, 8), False, flip_right, True, "relu"
-    kernel = smalti.compile(products.product(*form).program, out_idx=[-1], target="simulate/sm_90a")
+    kernel = smalti.compile(products.product.__wrapped__(*form), [-1], target="simulate/sm_90a", pass_configs=EXACT)
     for m in 23, tile.m + 40:
         left, right, bias = (torch.randint(-2, 3, shape).bfloat16() for shape in [(1, m, 72), (1, 72, 136), (136,)])
         result = kernel(left, right.mT.contiguous() if flip_right else right, bias, torch.empty(1, m, 136).bfloat16())

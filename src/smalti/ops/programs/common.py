@@ -28,7 +28,12 @@ def program(outputs: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         exact = jit(function, out_idx=list(range(-outputs, 0)), pass_configs=EXACT)
         fast = exact.with_options(pass_configs=FAST_MATH)
-        return lambda dtype, *constants: (exact if dtype == "float32" else fast)(dtype, *constants)
+
+        @functools.wraps(function)
+        def chosen(dtype: str, *constants: object) -> Any:
+            return (exact if dtype == "float32" else fast)(dtype, *constants)
+
+        return chosen
 
     return decorate
 

@@ -88,7 +88,7 @@ def product(
     batch, (m, n, k) = size("batch"), map(size, "mnk", multiples)
     along_rows = multiples[0 if flip_left else 2], multiples[2 if flip_right else 1]
     are_ragged = [chip != "cpu" and each < _RUN for each in along_rows]
-    fits = "" if flip_left or sum_dtype else "mn" if flip_right else "m"
+    fits = "" if flip_left or sum_dtype or multiples[1] < _RUN else "mn" if flip_right else "m"
     result = T.Tensor((batch, m, n), sum_dtype or dtype)
     is_linear = chip == "hopper" and flip_right and not flip_left and min(multiples[1:]) == _RUN
     only_adds = is_linear and sum_dtype == dtype != "float32" and not (biased or activation)

@@ -78,7 +78,7 @@ FLOAT32_TILES = {
     "gpu": (Tiles(64, 128, 32, 2, 256),),
     "cpu": TILES["cpu"],
 }
-DIRECT = Tiles(32, 64, 64, 2, 128)
+DIRECT = Tiles(32, 64, 64, 2, 256)
 """For operands that TMA cannot load, in products too small to be worth a launch that pads them."""
 
 _MOST_DIRECT_STEPS = 1500  # of all tiles
