@@ -4,8 +4,9 @@ If the transposes were multiplied, a warp's part is too narrow for that, and all
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from smalti import ir
 from smalti.compiler.analysis import effects, needed, staging
@@ -68,15 +69,17 @@ def slice_epilogues(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     users, unordered, layouts = effects.users(kernel.body), Dependences(kernel).unordered_stores(), dict(kernel.layouts)
 
     threads = dict(effects.steps(kernel.body, kernel.threads))
+    buffers: dict[Hashable, ir.Buffer] = {}  # a role's results take turns in the same boxes, with no barrier between
 
-    def staged(copy: ir.Copy, last: ir.Copy) -> ir.Copy | None:
+    def staged(copy: ir.Copy, last: ir.Copy, owner: Statement | None) -> ir.Copy | None:
         """`copy` leaves the fragment, and `last`, which may be the same, reaches the tensor."""
         total, tensor = copy.source.buffer, last.target.buffer
         if not copy.source.is_whole or tensor.scope != "global" or last.via != "any" or len(last.target.dims) != 2:
             return None
         if not (shape := _staging_shape(fragment_layout(kernel, total), tensor.dtype.bytes, threads[copy])):
             return None
-        staging_buffer = build.allocate(f"{total.name}_staging", tensor.dtype, shape, "shared", last.span)
+        fresh = build.allocate(f"{total.name}_staging", tensor.dtype, shape, "shared", last.span)
+        staging_buffer = buffers.setdefault((owner, tensor.dtype, shape), fresh)
         layouts[staging_buffer] = layout = SharedLayout.widest(shape, tensor.dtype.bytes)
         result = replace(last, source=copy.source, via="tma", staging_buffer=staging_buffer, layout=None)
         illegal = plan if isinstance(plan := staging.staged_boxes(result, staging_buffer, layout), str) else ""
@@ -95,18 +98,19 @@ def slice_epilogues(kernel: ir.Kernel, context: Context) -> ir.Kernel:
                 return following
         return copy
 
-    def visit(body: Body) -> Iterator[Statement]:
+    def visit(body: Body, owner: Statement | None = None) -> Iterator[Statement]:
         done: Statement | None = None
         for step, following in zip(body, (*body[1:], None), strict=False):
             if isinstance(step, ir.Copy) and step.source.buffer.scope == "fragment":
                 last = last_leg(step, following)
-                if result := staged(step, last):
+                if result := staged(step, last, owner):
                     done = last
                     yield result
                     continue
             if isinstance(step, ir.Copy) and step in cut and step is not done:
                 yield cut[step]
             elif step is not done:
-                yield step if isinstance(step, ir.Parallel) else walk.with_bodies(step, visit)
+                inner = partial(visit, owner=step if isinstance(step, ir.Role) else owner)
+                yield step if isinstance(step, ir.Parallel) else walk.with_bodies(step, inner)
 
     return replace(kernel, body=tuple(visit(kernel.body)), layouts=layouts)
