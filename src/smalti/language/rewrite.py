@@ -99,6 +99,7 @@ class Rewriter(ast.NodeTransformer):
         self.tracked = set(_stored_names(own_nodes(function.body)))
         self.loops: list[str] = []
         self.serials = itertools.count()
+        self.reads = [node for node in ast.walk(function) if isinstance(node, ast.Name) and type(node.ctx) is ast.Load]
         self.conditions = {each for node in ast.walk(function) for each in _conditions(node)}
 
     def rewrite(self) -> list[ast.stmt]:
@@ -120,6 +121,16 @@ class Rewriter(ast.NodeTransformer):
 
     def fresh(self) -> str:
         return f"smalti·{next(self.serials)}"
+
+    def deferred(self, value: ast.expr) -> ast.Lambda:
+        """What it assigns by `:=` stays inside it, so nothing else may read that name."""
+        first, last = (value.lineno, value.col_offset), (value.end_lineno, value.end_col_offset)
+        for target in (node.target for node in ast.walk(value) if isinstance(node, ast.NamedExpr)):
+            if any(x.id == target.id and not first <= (x.lineno, x.col_offset) < last for x in self.reads):
+                span = Span(self.file, target.lineno, target.col_offset, target.col_offset + len(target.id))
+                problem = f"`{target.id}` is assigned in a part of an expression that may be skipped or repeated"
+                raise CompileError(problem, span, "Assign it in a statement of its own.")
+        return _later(value)
 
     def refuse(self, node: Any) -> None:
         span = Span(self.file, node.lineno, node.col_offset, node.end_col_offset)
@@ -262,7 +273,7 @@ class Rewriter(ast.NodeTransformer):
             span = Span(self.file, test.lineno, test.col_offset, test.end_col_offset or 0)
             raise CompileError("this loop has no condition", span, "Loop on a variable from T.alloc_var, and set it.")
         reach = _reach(test, (test, *node.body))
-        start = _call(test, "repeat", _later(self.visit(test)))
+        start = _call(test, "repeat", self.deferred(self.visit(test)))
         return self.loop(node, reach, start, _name(test, self.fresh(), True), [])
 
     def visit_Break(self, node: ast.Break | ast.Continue) -> ast.stmt:
@@ -297,7 +308,7 @@ class Rewriter(ast.NodeTransformer):
         result, *rest = map(self.visit, node.values)
         for operand in rest:
             name, is_condition = "both" if isinstance(node.op, ast.And) else "either", node in self.conditions
-            result = _call(node, name, result, _later(operand), _at(node, ast.Constant(is_condition)))
+            result = _call(node, name, result, self.deferred(operand), _at(node, ast.Constant(is_condition)))
         return result  # type: ignore[no-any-return]
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
@@ -310,7 +321,7 @@ class Rewriter(ast.NodeTransformer):
         are_negatives = all(ast.unparse(side).startswith(("-", "~")) for side in (node.body, node.orelse))
         self.generic_visit(node)
         method = "choice" if are_negatives else "mixed_choice"
-        return _call(node, method, node.test, _later(node.body), _later(node.orelse))
+        return _call(node, method, node.test, self.deferred(node.body), self.deferred(node.orelse))
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
@@ -318,5 +329,5 @@ class Rewriter(ast.NodeTransformer):
             return node
         links: list[ast.expr | str] = []
         for op, operand in zip(node.ops, node.comparators, strict=True):
-            links += type(op).__name__, _later(operand)
+            links += type(op).__name__, self.deferred(operand)
         return _call(node, "chain", node.left, *links)

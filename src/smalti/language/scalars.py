@@ -175,6 +175,9 @@ class Value:
             return self
         return Value(_computed("abs", [self.expr], self.type), self.type)
 
+    def __round__(self, digits: int | None = None) -> Value:
+        tracer.fail("Python's round cannot take a run-time value", "Use T.round.")
+
     def __pow__(self, other: Number) -> Value:
         return power(self, other)
 
