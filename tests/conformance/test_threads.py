@@ -301,4 +301,6 @@ def test_a_kernel_that_is_written_in_cuda(target, threads):
         T.CUDASourceCodeKernel(T.ceildiv(size, 32), threads=threads, source_code_or_path=SCALING, entry_name="scale")
 
     given = integers((70,))
-    assert_equal(target.run(scaled, given), given * 3 + np.arange(70) % 32 // threads[0])
+    out = np.zeros_like(given)
+    target.run(scaled, given, out)
+    assert_equal(out, given * 3 + np.arange(70) % 32 // threads[0])
