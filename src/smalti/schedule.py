@@ -3,6 +3,9 @@
 SWITCHES = {
     "last_wave": "share the steps of the last, partial wave of tiles among the idle SMs",
     "trimming": "load and multiply only the rows of a tile that reach a tensor",
+    "bypass": "move a tile between a tensor and registers without its stop in shared memory",
+    "transposing": "turn a tile in shared memory, on its way from one tensor to another",
+    "thinning": "give a kernel that only streams elements fewer threads, each with more loads in flight",
     "forwarding": "compute a tile's elements in the one loop that reads them, and never hold the tile",
     "register_operands": "hand a computed operand to the tensor cores in registers",
     "swapping": "multiply the transposes, so that the right operand becomes the left one",

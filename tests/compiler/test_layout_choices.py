@@ -438,3 +438,80 @@ def test_neighbouring_lanes_read_neighbouring_elements_of_rows_that_may_not_be_a
     pipeline.lower(row_sums, "sm_90a", {"smalti.alignment": False}, found.__setitem__)
     (layout,) = (layout for tile, layout in found["assign_layouts"].layouts.items() if tile.name == "tile")
     assert layout.thread_of((np.zeros(64, int), np.arange(64))).tolist() == [*range(32)] * 2
+
+
+@on(HOPPER, GPU)
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_tiles_that_values_only_pass_through_are_bypassed(target, is_turned):
+    @T.prim_func
+    def centre(x: T.Tensor((40, 64), "float16"), out: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            staged, held = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            top = T.alloc_fragment(64, "float32")
+            T.copy(x[0, 0], staged)
+            for i, j in T.Parallel(64, 64):
+                held[i, j] = staged[j, i] if is_turned else staged[i, j]
+            T.reduce_max(held, top, dim=1)
+            for i, j in T.Parallel(64, 64):
+                staged[i, j] = held[i, j] - top[i]
+            T.copy(staged, out)
+
+    x = integers((40, 64), "float16", -100, 100)
+    padded = np.pad(x, ((0, 24), (0, 0))).T if is_turned else np.pad(x, ((0, 24), (0, 0)))
+    assert_equal(target.run(centre, x), padded - padded.max(1, keepdims=True))
+    assert lowered(centre)[0].shared_bytes // 8192 == is_turned
+
+
+@on(HOPPER, GPU)
+@pytest.mark.parametrize("has_barrier", [False, True])
+def test_a_kernel_that_only_streams_gets_fewer_threads(target, has_barrier):
+    size = T.dynamic("size")
+
+    @T.prim_func
+    def double(x: T.Tensor((size,), "float16"), out: T.Tensor((size,), "float16")):
+        with T.Kernel(T.ceildiv(size, 1024), threads=256) as block:
+            for i in T.Parallel(1024):
+                out[block * 1024 + i] = x[block * 1024 + i] * 2
+            if has_barrier:
+                T.sync_threads()
+
+    x, out = integers((2504,), "float16", -100, 100), blank((2504,), "float16")
+    target.run(double, x, out)
+    assert_equal(out, x * 2)
+    assert lowered(double)[0].threads == (256 if has_barrier else 64)
+
+
+@on(HOPPER, GPU)
+@pytest.mark.parametrize("back", [0, 1])
+def test_updates_in_place_load_ahead_unless_a_step_reads_an_earlier_ones_result(target, back):
+    @T.prim_func
+    def accumulate(x: T.Tensor((9, 256), "int32"), total: T.Tensor((9, 256), "int32")):
+        with T.Kernel(1, threads=128):
+            for step in T.serial(1, 9):
+                for j in T.Parallel(256):
+                    total[step, j] = total[step - back, j] + x[step, j]
+
+    x, total = integers((9, 256), "int32", -100, 100), integers((9, 256), "int32", -50, 50)
+    expected = np.vstack([total[:1], np.cumsum(x[1:], 0) + total[0] if back else x[1:] + total[1:]])
+    target.run(accumulate, x, total)
+    assert_equal(total, expected)
+    assert ("total_ahead" in {buffer.name for buffer in walk.buffers(lowered(accumulate)[0].body)}) == (not back)
+
+
+@on(HOPPER, GPU)
+def test_one_thread_stores_an_element_that_all_hold_from_its_own_register(target):
+    @T.prim_func
+    def scale(x: T.Tensor((32,)), first: T.Tensor((1,)), out: T.Tensor((32,))):
+        with T.Kernel(1, threads=32):
+            factor = T.alloc_fragment(1, "float32")
+            factor[0] = x[0] + 1
+            if T.get_thread_binding() == 0:
+                first[0] = factor[0]
+            for i in T.Parallel(32):
+                out[i] = x[i] * factor[0]
+
+    x = integers((32,), "float32", -100, 100)
+    first, out = target.run(scale, x)
+    assert_equal(first, x[:1] + 1)
+    assert_equal(out, x * (x[0] + 1))
+    assert lowered(scale)[0].shared_bytes == 0

@@ -247,3 +247,23 @@ def test_a_move_within_a_reshaped_operand_reads_before_it_writes(target):
     given = integers((16, 64), "float16", -2, 2)
     moved = wide(np.vstack([given[:4], given[:12]])).reshape(32, 32)
     assert_equal(target.run(program, given), moved @ moved)
+
+
+@on(AMPERE, GPU_MMA)
+@pytest.mark.parametrize(("stages", "steps"), [(2, 1), (2, 5), (3, 2), (3, 7)])
+def test_with_no_gemm_all_the_stages_are_in_flight_during_the_wait(target, stages, steps):
+    @T.prim_func
+    def turned_sum(x: T.Tensor((steps, 32, 32), "int32"), out: T.Tensor((32, 32), "int32")):
+        with T.Kernel(1, threads=64):
+            tile, total = T.alloc_shared((32, 32), "int32"), T.alloc_fragment((32, 32), "int32")
+            T.clear(total)
+            for step in T.Pipelined(steps, num_stages=stages):
+                T.copy(x[step, :, :], tile)
+                for i, j in T.Parallel(32, 32):
+                    total[i, j] += tile[j, i]
+            T.copy(total, out)
+
+    x = integers((steps, 32, 32), "int32", -100, 100)
+    assert_equal(target.run(turned_sum, x), x.sum(0).T)
+    waits = walk.find(pipeline.lower(turned_sum, "sm_80", {}).program.kernels[0].body, ir.WaitGroup)
+    assert [wait.pending for wait in waits] == [stages - 1]

@@ -39,8 +39,10 @@ from smalti.compiler.prepare.register_operands import operands_to_registers
 from smalti.compiler.prepare.roles import find_roles
 from smalti.compiler.prepare.row_updates import reduce_row_updates
 from smalti.compiler.prepare.tf32 import round_operands
+from smalti.compiler.prepare.thinning import thin_blocks
+from smalti.compiler.prepare.transposes import stage_transposes
 from smalti.compiler.prepare.uniform_control import make_control_uniform
-from smalti.compiler.prepare.unstaging import hold_operands, hold_tiles
+from smalti.compiler.prepare.unstaging import bypass_tiles, hold_operands, hold_tiles
 from smalti.compiler.prepare.variants import specialise
 from smalti.compiler.prepare.views import remove_views, reshape_operands
 from smalti.compiler.prepare.whole_bytes import store_whole_bytes
@@ -87,6 +89,9 @@ PASSES: tuple[Pass, ...] = (
     reduce_row_updates,
     tile_blackwell_operations,
     split_live_ranges,
+    bypass_tiles,
+    stage_transposes,
+    thin_blocks,
     hold_tiles,
     hold_operands,
     forward_tiles,

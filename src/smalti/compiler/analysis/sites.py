@@ -151,8 +151,12 @@ class Site:
 
 
 def _longest(access: MemoryAccess, var: ir.Var) -> int:
-    """How many steps along a variable have their elements in one vector."""
+    """How many steps along a variable have their elements in one vector. A group's scale needs none."""
     elements, terms = VECTOR_BYTES // access.buffer.dtype.bytes, index.linear(access.indices[-1])[0]
+    if var not in terms:
+        group, lane = ir.Var.ranging("group", var.high // VECTOR_BYTES + 1), ir.Var.ranging("lane", VECTOR_BYTES)
+        if lane not in walk.substitute(access.indices[-1], {var: group * VECTOR_BYTES + lane}).vars:
+            return 1
     return elements // terms[var] if terms.get(var, 0) > 0 and elements % terms[var] == 0 else elements
 
 

@@ -19,7 +19,6 @@ SMALLEST_ASYNC = 4  # bytes
 BATCH = 64  # the most steps of one thread whose elements are put together into vectors
 
 _LANES, _SECTOR, _LINE, _BANKS = 32, 32, 128, 32
-_READING, _WRITING = (1 / 2, 1 / 4), (1, 1 / 16)  # for a sector and a line: L2 joins the written parts of a line
 _TYPICAL_SIZE = 4096
 _SCATTER = 1031  # what a loaded index is taken to be multiplied by
 
@@ -102,8 +101,7 @@ def _cost(access: MemoryAccess, offsets: Table) -> float:
     starts = (offsets[:, 0] * size).tolist()
     if access.buffer.scope == "global":
         sectors, lines = ({start // unit for start in starts} for unit in (_SECTOR, _LINE))
-        by_sector, by_line = _WRITING if access.writes else _READING
-        each = 2 + len(sectors) * by_sector + len(lines) * by_line
+        each = 2 + len(sectors) * (1 if access.writes else 0.5) + len(lines) / 4
     else:
         together = min(_LANES, _LINE // (width * size))
         each = 1 + sum(_wavefronts(starts[lane : lane + together]) for lane in range(0, len(starts), together))

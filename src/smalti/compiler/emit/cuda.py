@@ -9,8 +9,10 @@ from smalti.compiler.emit.device import print_kernels, run_bytes
 from smalti.compiler.emit.expressions import TYPES, UNARY, Code, call
 from smalti.compiler.emit.helpers import Helpers
 from smalti.compiler.emit.nvidia import NvidiaPrinter
+from smalti.ir import index, walk
 from smalti.ir.dtypes import BFLOAT16
 
+_SHORT_LOOP = 32  # steps
 _REGISTER_TYPES = {"h": "sm_u16", "r": "unsigned", "l": "sm_u64", "f": "float", "d": "double"}
 _HAS_SETMAXNREG = (  # a build for all of a generation's chips lacks it, and only spills more for that
     "__CUDA_ARCH_FEAT_SM90_ALL || __CUDA_ARCH_FEAT_SM100_ALL || __CUDA_ARCH_FEAT_SM120_ALL"
@@ -59,12 +61,27 @@ class CudaPrinter(NvidiaPrinter):
                 return call("sm_from_bf16_in", self.root_name(node.buffer), self.code(*node.indices))
         return super().widened(node)
 
+    @functools.cached_property
+    def _counters(self) -> set[ir.Var]:
+        return {loop.var for loop in walk.find(self.kernel.body, ir.For) if _is_likely_unrolled(loop)}
+
+    def operand(self, region: ir.Region) -> str:
+        """What is constant once the loops are unrolled is added apart, and so becomes the instruction's offset."""
+        (position,) = region.start
+        terms = index.linear(position)[0].items()
+        fixed = index.combine(
+            {term: weight for term, weight in terms if term.vars <= self._counters and not term.loads}
+        )
+        if isinstance(fixed, ir.Const):
+            return super().operand(region)
+        return f"sm_opaque({self.pointer_to(region.buffer, (position - fixed,))}) + ({self.code(fixed)})"
+
     def on_move(self, move: ir.Move) -> None:
         target, size = move.target.buffer, run_bytes(move.source)
         if target.scope == "global" and size > max(4, target.dtype.bytes):
             self.issue(
                 ptx.store_vector(size, target.root.address is None),
-                self.pointer(move.target),
+                self.operand(move.target),
                 self.pointer(move.source),
             )
         else:
@@ -73,6 +90,12 @@ class CudaPrinter(NvidiaPrinter):
     def on_pin(self, pin: ir.Pin) -> None:
         if ptx.has(self.arch, "sm_90a"):
             self.do(f"sm_pin<{run_bytes(pin.registers) // 4}>", self.pointer(pin.registers))
+
+
+def _is_likely_unrolled(loop: ir.For) -> bool:
+    is_fixed = isinstance(loop.start, ir.Const) and isinstance(loop.stop, ir.Const)
+    is_short = loop.kind == "serial" and loop.stop.high - loop.start.low <= _SHORT_LOOP
+    return is_fixed and (is_short or loop.kind in ("unrolled", "vector"))
 
 
 @functools.cache

@@ -87,13 +87,17 @@ class NvidiaPrinter(DevicePrinter):
             return super().pointed(buffer)
         return self.assembly(ptx.PEER, self.window(buffer, index.lift(0)), buffer.block)
 
+    def operand(self, region: ir.Region) -> str:
+        """An address in a tensor, for an instruction that is written in PTX."""
+        return self.pointer(region)
+
     def on_async_move(self, move: ir.AsyncMove) -> None:
         if not ptx.has(self.arch, "sm_80"):
             super().on_async_move(move)
             return
         size = run_bytes(move.source)
         given = [] if move.valid is ir.TRUE else [self.code(values.select(move.valid, *map(index.lift, (size, 0))))]
-        self.issue(ptx.copy_async(size, bool(given)), self.shared(move.target), self.pointer(move.source), *given)
+        self.issue(ptx.copy_async(size, bool(given)), self.shared(move.target), self.operand(move.source), *given)
 
     def on_commit(self, commit: ir.Commit) -> None:
         if commit.queue != "copy" or "sm_commit_copy" in self.helpers:

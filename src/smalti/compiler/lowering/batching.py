@@ -1,7 +1,8 @@
 """A loop makes the global loads of several steps before it uses the first, where ptxas would not.
 
 ptxas moves no load out of a branch. Nor does it move one past a store, in a kernel that overlaps the launch before:
-that launch may still be writing the tensor when this one starts, so it cannot be declared `__restrict__`.
+that launch may still be writing the tensor when this one starts, so it cannot be declared `__restrict__`. The same goes
+for a tensor that the loop updates in place.
 
     for k:  if places[k] >= 0: total += x[places[k]]
 
@@ -22,15 +23,18 @@ from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, index, 
 
 _MOST_BYTES = 128  # in flight for each thread
 _MOST_STEPS = 9
+_ROOMY, _FEW_THREADS = 3, 256  # times as many of both, in a block of so few threads that has an SM to itself
 _RAGGED_STEPS = 4  # in a batch of a loop whose length has no suitable factor
 _REGISTER = 4  # bytes
 
 
 def batch_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     dependences = Dependences(kernel)
+    room = _ROOMY if _has_registers_to_spare(kernel) else 1
 
     def is_held_back(loop: ir.For) -> bool:
-        is_stored = kernel.overlaps and any(each.scope == "global" for each in effects.writes(loop))
+        stored = {each for each in effects.writes(loop) if each.scope == "global"}
+        is_stored = bool(stored if kernel.overlaps else stored & effects.reads(loop))
         return (is_stored and isinstance(loop.stop - loop.start, ir.Const)) or _uses_loads_in_a_branch(loop)
 
     def batched(step: Statement, is_rest: bool = False) -> Body:
@@ -42,9 +46,8 @@ def batch_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         ):
             if not is_ordered(step) and not walk.contains(step.body, ir.Jump, ir.DependencyWait):
                 changed = effects.writes(step) | walk.escaped(kernel.body)
-                if found := _in_batches(
-                    step, lambda count: _Splitter(step, count, changed, dependences), partial(batched, is_rest=True)
-                ):
+                splitter = partial(_Splitter, step, changed, partial(_may_lead, step, kernel, dependences))
+                if found := _in_batches(step, splitter, partial(batched, is_rest=True), room):
                     if context.chooses("batching", step.span, "the loads of several steps start together"):
                         return walk.located(found, step.span)
         return (walk.with_bodies(step, visit),)
@@ -53,6 +56,37 @@ def batch_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         return body if any(map(resources.starves, body)) else tuple(new for step in body for new in batched(step))
 
     return replace(kernel, body=visit(kernel.body))
+
+
+def _has_registers_to_spare(kernel: ir.Kernel) -> bool:
+    """A small block that has an SM to itself has, unless they hold accumulators."""
+    is_alone = kernel.blocks_per_processor == 1 and kernel.threads <= _FEW_THREADS
+    return is_alone and not walk.contains(kernel.body, ir.Mma, ir.Wgmma, ir.TmemMma, ir.SetRegisters)
+
+
+def _may_lead(loop: ir.For, kernel: ir.Kernel, dependences: Dependences, part: Region) -> bool:
+    """Whether elements may be loaded before the earlier steps of a loop with no barrier have run."""
+    root = part.buffer.root
+    if not dependences.is_written(root):
+        return True
+    if dependences.blocks_may_wait:
+        return False
+    stored = [x for x in walk.effects(loop).writes if x.buffer.root is root or kernel.may_alias(root, x.buffer.root)]
+    return not stored or (all(each == part for each in stored) and _is_updated_once(loop, part))
+
+
+def _is_updated_once(loop: ir.For, part: Region) -> bool:
+    """Whether each step has elements of its own, and reads them only until it has stored them."""
+    root, (start,), (length,) = part.buffer.root, part.start, part.extents
+    stride = index.linear(start)[0].get(loop.var, 0)
+    rest = start - loop.var * stride
+    if abs(stride) < length or rest.loads or not rest.vars.isdisjoint(walk.defined([loop])):
+        return False
+    steps = list(walk.statements(loop.body))
+    store = next(step for step in steps if part in walk.own_effects(step).writes)
+    repeated = walk.statements(step for step in steps if isinstance(step, ir.For | ir.While))
+    is_read_again = root in effects.reads(*steps[steps.index(store) + 1 :])
+    return not (is_read_again or store in repeated or walk.contains(loop.body, ir.Atomic))
 
 
 def _reads_tensors(body: Body) -> bool:
@@ -70,10 +104,12 @@ def _uses_loads_in_a_branch(loop: ir.For) -> bool:
     return any(step.value.loads and walk.operation_of(step.value) not in ("", "select") for step in assigned)
 
 
-def _in_batches(loop: ir.For, splitter: Callable[[int], "_Splitter"], again: Callable[[Statement], Body]) -> Body:
+def _in_batches(
+    loop: ir.For, splitter: Callable[[int], "_Splitter"], again: Callable[[Statement], Body], room: int
+) -> Body:
     """What is left of each batch is tried `again`, for the loads that depend on those of the first round."""
     steps, size = loop.stop - loop.start, splitter(1).bytes
-    most = min(_MOST_STEPS, steps.high, _MOST_BYTES // size) if size else 0
+    most = min(_MOST_STEPS * room, steps.high, _MOST_BYTES * room // size) if size else 0
     count = max((n for n in range(2, most + 1) if index.is_multiple(steps, n)), default=min(most, _RAGGED_STEPS))
     if count < 2:
         return ()
@@ -93,8 +129,8 @@ def _in_batches(loop: ir.For, splitter: Callable[[int], "_Splitter"], again: Cal
 class _Splitter:
     """A loop's body as what is `loading` into `runs` of registers, and the `rest`, for a `step` of a batch."""
 
-    def __init__(self, loop: ir.For, count: int, changed: set[Buffer], dependences: Dependences) -> None:
-        self._changed, self._dependences = changed, dependences
+    def __init__(self, loop: ir.For, changed: set[Buffer], may_lead: Callable[[Region], bool], count: int) -> None:
+        self._changed, self._may_lead = changed, may_lead
         self.step, self.runs, self.bytes = Var.ranging("step", count), set[Buffer](), 0
         # The variables that are known before the batch, each with the counters that it follows.
         self._known: dict[Var, frozenset[Var]] = dict.fromkeys(walk.free_vars([loop]), frozenset())
@@ -112,7 +148,7 @@ class _Splitter:
     def _place(self, first: ir.Load, length: int) -> Region | None:
         """The registers for the elements from this one on, if they can be loaded before the batch."""
         tensor = first.buffer
-        if tensor.scope != "global" or self._dependences.is_written(tensor.root):
+        if tensor.scope != "global" or not self._may_lead(Region.at(tensor, *first.indices, count=length)):
             return None
         if not self._is_early(*first.indices) or not first.vars <= self._known.keys():
             return None

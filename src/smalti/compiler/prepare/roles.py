@@ -165,7 +165,10 @@ def _house_fragments(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         if home != threads:
             narrowed[step] = home.start - threads.start, len(home)
         for fragment in fragments:
-            reads_a_replica = not isinstance(step, ir.TileOp | ir.Store) and set(home) <= set(homes.get(fragment, home))
+            is_read = not isinstance(step, ir.TileOp) and not (
+                isinstance(step, ir.Store) and step.buffer.root is fragment
+            )
+            reads_a_replica = is_read and set(home) <= set(homes.get(fragment, home))
             if homes.setdefault(fragment, home) != home and not reads_a_replica and fragment not in homeless:
                 context.fallback("layout", step.span, f"{fragment.name} is in shared memory: several roles use it")
                 homeless[fragment] = replace(fragment, scope="shared")

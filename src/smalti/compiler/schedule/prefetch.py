@@ -81,7 +81,11 @@ class _Policy:
         return str(violated_edge(trial, self._dependences, {load.tile: ahead + 1}) or "")
 
     def _by_async_copies(self, loop: ir.For, loads: list[PipelinedLoad]) -> ir.For:
-        """One channel, whose loads are gathered at the top of the step, after the scalars that they need."""
+        """One channel, whose loads are gathered at the top of the step, after the scalars that they need.
+
+        With no gemm to hide them behind, they start before the wait. That takes a second barrier, and keeps one more
+        stage in flight.
+        """
         tiles = tuple(load.tile for load in loads)
         sources = tuple(dict.fromkeys(source for load in loads for source in load.sources))
         channel = ir.Channel("_".join(tile.name for tile in tiles), tiles, loop.stages, "cp.async", sources=sources)
@@ -89,7 +93,8 @@ class _Policy:
         rest = [step for step in loop.body if step not in loaders]
         acquire, *filling, commit, wait, release = through(channel, map(_asynchronous, loaders), (), loop.span)
         ahead = [(step, 1 - loop.stages) for step in (acquire, *filling, commit)]
-        plan = [(wait, 0), *ahead, *((step, 0) for step in (*rest, release) if step.placement.role is None)]
+        opening = ((wait, 0), *ahead) if walk.contains(loop.body, ir.Gemm) else (*ahead, (wait, 0))
+        plan = [*opening, *((step, 0) for step in (*rest, release) if step.placement.role is None)]
         body = staged(
             replace(loop, body=(*rest, acquire, *filling, commit, wait, release)), plan, self._is_long(loop)
         ).body

@@ -35,6 +35,7 @@ def split_steps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         assert isinstance(loop.layout, FragmentLayout)
         test = values.all_of(tests)
         unwise = "" if loop.layout.register_count >= _WORTHWHILE else "each thread has few elements"
+        unwise = "its loads need their guards anyway" if _guards_loads(loop) else unwise
         if not context.chooses("splitting", loop.span, f"the mask is skipped while {test}", unwise=unwise):
             return None
         plain = tuple(step for step in walk.substitute(loop.body, usual) if not _is_idle(step))
@@ -47,6 +48,11 @@ def _is_load(loop: ir.Parallel) -> bool:
     """Whether it fills a shared tile from tensors. Under a branch, it could not be pipelined."""
     scopes = [{buffer.scope for buffer in side(loop)} for side in (effects.reads, effects.writes)]
     return scopes == [{"global"}, {"shared"}]
+
+
+def _guards_loads(loop: ir.Parallel) -> bool:
+    arms = (step for branch in walk.find(loop.body, ir.If) for step in branch.body)
+    return any(buffer.scope == "global" for buffer in effects.reads(*arms))
 
 
 def _usual_truths(body: Body) -> Iterator[tuple[Expr, bool]]:

@@ -10,6 +10,12 @@ struct alignas(64) sm_tensor_map { sm_u64 words[16]; };
 
 SM_INLINE unsigned sm_window(const void* shared) { return (unsigned)__cvta_generic_to_shared(shared); }
 
+// The compiler cannot fold an offset back into the index that this address came from.
+template <class T> SM_INLINE T* sm_opaque(T* at) {
+  asm("" : "+l"(at));
+  return at;
+}
+
 // The hardware's shifts take any count.
 SM_INLINE unsigned sm_shl_u32(unsigned a, unsigned count) { return __funnelshift_lc(0, a, count); }
 SM_INLINE unsigned sm_shr_u32(unsigned a, unsigned count) { return __funnelshift_rc(a, 0, count); }

@@ -122,7 +122,9 @@ class _Expansion:
             return ()
         if isinstance(step, ir.ProducerCommit):
             return (ir.Commit("copy", span=step.span),)
-        return (self._wait_for_copies(step.channel, step.channel.stages - 2),)
+        before = self._steps[: self._steps.index(step)]
+        is_started = any(isinstance(each, ir.ProducerCommit) and each.channel is step.channel for each in before)
+        return (self._wait_for_copies(step.channel, step.channel.stages - 2 + is_started),)
 
     def _wait_stage(self, channel: ir.Channel) -> int:
         waits = (step for step in self._steps if isinstance(step, ir.ConsumerWait) and step.channel is channel)
