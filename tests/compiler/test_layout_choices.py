@@ -515,3 +515,53 @@ def test_one_thread_stores_an_element_that_all_hold_from_its_own_register(target
     assert_equal(first, x[:1] + 1)
     assert_equal(out, x * (x[0] + 1))
     assert lowered(scale)[0].shared_bytes == 0
+
+
+@on(INTERPRET, HOPPER, GPU)
+@pytest.mark.parametrize("size", [3, 9])
+def test_a_tiny_reducer_at_a_computed_index_needs_no_atomics(target, size):
+    @T.prim_func
+    def classes(x: T.Tensor((32, 24)), out: T.Tensor((size,))):
+        with T.Kernel(1, threads=128):
+            total = T.alloc_reducer(size, "float32")
+            T.clear(total)
+            for i, j in T.Parallel(32, 24):
+                total[T.min(size - 1, j // 2)] += x[i, j]
+            T.finalize_reducer(total)
+            T.copy(total, out)
+
+    x = integers((32, 24), "float32", -100, 100)
+    assert_equal(target.run(classes, x), np.bincount(np.minimum(size - 1, np.arange(24) // 2), x.sum(0)))
+    assert walk.contains(lowered(classes)[0].body, ir.Atomic) == (size > 4)
+
+
+@on(HOPPER, GPU)
+@pytest.mark.parametrize("moves", [False, True])
+def test_the_first_lanes_of_warps_need_no_barrier_between_their_own_rows(target, moves):
+    @T.prim_func
+    def number(out: T.Tensor((4, 8), "int32")):
+        with T.Kernel(1, threads=128):
+            warp, lane = T.get_thread_binding() // 32, T.get_thread_binding() % 32
+            for step in T.serial(8):
+                if lane == 0:
+                    out[warp, step] = step
+                if lane == int(moves):
+                    out[warp, step] += warp
+
+    assert_equal(target.run(number), np.arange(8) + np.arange(4)[:, None])
+    assert bool(in_loops(number, ir.Barrier)) == moves
+
+
+@on(HOPPER, GPU)
+def test_steps_that_hand_a_value_on_still_move_vectors(target):
+    @T.prim_func
+    def running(x: T.Tensor((32, 8), "int16"), out: T.Tensor((32, 8), "int16")):
+        with T.Kernel(1, threads=32):
+            count = T.alloc_var("int16", init=0)
+            for i, j in T.Parallel(32, 8):
+                count += 1
+                out[i, j] = T.if_then_else(count > 0, x[i, j] * 2, 0)
+
+    x = integers((32, 8), "int16", -100, 100)
+    assert_equal(target.run(running, x), x * 2)
+    assert not single_accesses(running)

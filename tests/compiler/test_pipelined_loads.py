@@ -267,3 +267,20 @@ def test_with_no_gemm_all_the_stages_are_in_flight_during_the_wait(target, stage
     assert_equal(target.run(turned_sum, x), x.sum(0).T)
     waits = walk.find(pipeline.lower(turned_sum, "sm_80", {}).program.kernels[0].body, ir.WaitGroup)
     assert [wait.pending for wait in waits] == [stages - 1]
+
+
+@pytest.mark.parametrize(("steps", "blocks", "has_producer"), [(2, 4096, False), (16, 4096, True), (2, 8, True)])
+def test_many_blocks_with_several_short_loops_do_without_a_producer(steps, blocks, has_producer):
+    @T.prim_func
+    def twice(x: T.Tensor((2, blocks, 64, 64 * steps), "float16"), out: T.Tensor((blocks, 64, 64))):
+        with T.Kernel(blocks, threads=128) as block:
+            total = T.alloc_fragment((64, 64), "float32")
+            first, second = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            T.clear(total)
+            for which, tile in enumerate((first, second)):
+                for step in T.Pipelined(steps, num_stages=2):
+                    T.copy(x[which, block, 0, step * 64], tile)
+                    T.gemm(tile, tile, total, transpose_B=True)
+            T.copy(total, out[block, :, :])
+
+    assert ("producer" in applied(twice)) == has_producer

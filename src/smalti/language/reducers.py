@@ -1,9 +1,11 @@
 """Reducers: fragments that many steps of a T.Parallel may update at one index.
 
 The steps write their terms to a fragment of the loop's shape, which is reduced into the reducer after the loop. Where
-the index is not made of the loop's own variables, they update a shared buffer atomically instead.
+the index is not made of the loop's own variables, they update a shared buffer atomically instead, unless the reducer
+is so small that each element can have terms of its own.
 """
 
+import itertools
 from typing import Any
 
 from smalti import ir
@@ -14,6 +16,7 @@ from smalti.language.buffers import Tile
 from smalti.language.scalars import Number, Value
 from smalti.language.tracer import Block, fail
 
+_FEW = 4  # elements, for which all threads would contend
 _COMBINERS = {"sum": "add", "max": "max", "min": "min", "bitand": "and", "bitor": "or", "bitxor": "xor"}
 
 
@@ -75,8 +78,13 @@ class Reducer(Tile):
         fits = all(steps.get(at, 0) <= size for at, size in zip(indices, self.buffer.extents, strict=True))
         if _is_conditional(blocks):  # the reduction after the loop would run even where the index is out of range
             fits = values.all_of(map(values.within, indices, self.buffer.shape)) is ir.TRUE
-        if fixed and fits and len(set(moving)) == len(moving) and not any(var.limits for var in steps):
+        is_static = not any(var.limits for var in steps)
+        if fixed and fits and len(set(moving)) == len(moving) and is_static:
             self._through_fragment(blocks, steps, indices, term)
+        elif is_static and self.buffer.count <= _FEW:
+            for element in itertools.product(*map(range, self.buffer.extents)):
+                chosen = values.select(values.all_of(map(values.equal, indices, element)), term, self.identity)
+                self._through_fragment(blocks, steps, tuple(map(index.lift, element)), chosen)
         else:
             self._through_atomics(blocks[0].loop, indices, term)
 

@@ -54,7 +54,7 @@ class Site:
         """Whether a step may run on several threads, of which only the first writes memory."""
         body = self.loop.body
         is_fresh = (isinstance(each, ir.Extern) or getattr(each, "result", None) for each in walk.statements(body))
-        if any(is_fresh) or _carries_locals(body):
+        if any(is_fresh) or carries_locals(body):
             return not any(access.writes for access in self.accesses)
         changed = {buffer for buffer in effects.writes(*body) if buffer.scope in ("global", "shared")}
         return not (changed & effects.reads(*body) and any(access.writes for access in self.accesses))
@@ -160,7 +160,7 @@ def _longest(access: MemoryAccess, var: ir.Var) -> int:
     return elements // terms[var] if terms.get(var, 0) > 0 and elements % terms[var] == 0 else elements
 
 
-def _carries_locals(body: ir.Body) -> bool:
+def carries_locals(body: ir.Body) -> bool:
     """Whether a step changes a thread's own variable, and may read what an earlier step left in it."""
     carried = {buffer for buffer in effects.writes(*body) if buffer.scope == "local"}
     for step in walk.statements(body) if carried else ():

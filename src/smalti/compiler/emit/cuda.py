@@ -5,12 +5,11 @@ import textwrap
 
 from smalti import ir
 from smalti.compiler.emit import ptx
-from smalti.compiler.emit.device import print_kernels, run_bytes
-from smalti.compiler.emit.expressions import TYPES, UNARY, Code, call
+from smalti.compiler.emit.device import WARP, print_kernels, run_bytes
+from smalti.compiler.emit.expressions import SHORT, TYPES, UNARY, Code, call, is_narrow_float
 from smalti.compiler.emit.helpers import Helpers
 from smalti.compiler.emit.nvidia import NvidiaPrinter
 from smalti.ir import index, walk
-from smalti.ir.dtypes import BFLOAT16
 
 _SHORT_LOOP = 32  # steps
 _REGISTER_TYPES = {"h": "sm_u16", "r": "unsigned", "l": "sm_u64", "f": "float", "d": "double"}
@@ -56,9 +55,11 @@ class CudaPrinter(NvidiaPrinter):
         return Code(f"({TYPES[dtype]}){code}", UNARY)
 
     def widened(self, node: ir.Expr) -> Code:
-        if isinstance(node, ir.Load) and node.dtype is BFLOAT16 and node.buffer.scope == "local":
-            if node.buffer.count % 2 == 0 and not node.buffer.base:
-                return call("sm_from_bf16_in", self.root_name(node.buffer), self.code(*node.indices))
+        if isinstance(node, ir.Load) and node.buffer.scope == "local" and node.buffer.count % 2 == 0:
+            if (helper := f"sm_from_{SHORT[node.dtype]}_in") in self.helpers and not node.buffer.base:
+                return call(helper, self.root_name(node.buffer), self.code(*node.indices))
+        if walk.operation_of(node) == "abs" and is_narrow_float(node.dtype):  # which costs a float32 nothing
+            return call("fabsf", self.widened(node.operands[0]))
         return super().widened(node)
 
     @functools.cached_property
@@ -76,6 +77,17 @@ class CudaPrinter(NvidiaPrinter):
             return super().operand(region)
         return f"sm_opaque({self.pointer_to(region.buffer, (position - fixed,))}) + ({self.code(fixed)})"
 
+    def on_barrier(self, barrier: ir.Barrier) -> None:
+        is_one_warp = self.kernel.threads == WARP and barrier.scope == "block" and barrier.name is None
+        super().on_barrier(ir.Barrier("warp") if is_one_warp else barrier)
+
+    def on_for(self, loop: ir.For) -> None:
+        """Narrow elements are copied between registers as words, lest they be taken apart and put together again."""
+        if move := _as_move_of_words(loop):
+            self.on_move(move)
+        else:
+            super().on_for(loop)
+
     def on_move(self, move: ir.Move) -> None:
         target, size = move.target.buffer, run_bytes(move.source)
         if target.scope == "global" and size > max(4, target.dtype.bytes):
@@ -90,6 +102,19 @@ class CudaPrinter(NvidiaPrinter):
     def on_pin(self, pin: ir.Pin) -> None:
         if ptx.has(self.arch, "sm_90a"):
             self.do(f"sm_pin<{run_bytes(pin.registers) // 4}>", self.pointer(pin.registers))
+
+
+def _as_move_of_words(loop: ir.For) -> ir.Move | None:
+    match loop.body, index.constant(loop.start), index.constant(loop.stop):
+        case [ir.Store(value=ir.Load() as load) as store], 0, int(count) if store.buffer is not load.buffer:
+            sides = [(side.buffer, side.indices[0] - loop.var) for side in (load, store) if side.indices]
+            are_narrow = all(
+                each.scope == "local" and each.dtype.bits in (8, 16) and not each.base for each, _ in sides
+            )
+            are_runs = all(loop.var not in at.vars and not at.loads and index.is_multiple(at, count) for _, at in sides)
+            if len(sides) == 2 and are_narrow and are_runs and count * load.dtype.bytes in (4, 8, 16):
+                return ir.Move(*(ir.Region.at(buffer, start, count=count) for buffer, start in sides))
+    return None
 
 
 def _is_likely_unrolled(loop: ir.For) -> bool:

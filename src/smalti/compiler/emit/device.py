@@ -295,7 +295,10 @@ class DevicePrinter(Statements):
         else:
             dtype = extern.result.dtype
             wide = FLOAT32 if is_narrow_float(dtype) else dtype
-            self.define(extern.result, self.narrowed(Code(f"({TYPES[wide]}){code}"), dtype))
+            if (keeping := f"sm_result_{SHORT[dtype]}") in self.helpers:
+                self.define(extern.result, call(keeping, code))
+            else:
+                self.define(extern.result, self.narrowed(Code(f"({TYPES[wide]}){code}"), dtype))
 
     def _extern_argument(self, argument: str | ir.Expr | ir.TensorMap) -> tuple[str, bool]:
         """The text, and whether it may be an address, which converts to any pointer or integer."""

@@ -3,7 +3,7 @@
 Elements that are neighbours in memory need not belong to neighbouring steps: not in a transpose, nor where two steps
 share a byte, or one step takes two elements. Such an access goes through registers of its own, in the order of memory,
 and so moves as vectors. Loads from global memory also go first if the steps have branches or stores to it, past which
-ptxas would not move them.
+ptxas would not move them. Steps that hand a value on, as random numbers do, run one by one between such vectors.
 """
 
 import math
@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from smalti import ir
 from smalti.compiler.analysis import effects
+from smalti.compiler.analysis.sites import carries_locals
 from smalti.compiler.analysis.traffic import BATCH, VECTOR_BYTES
 from smalti.compiler.layout import Digit, FragmentLayout, placed
 from smalti.compiler.lowering.memory import Memory
@@ -64,20 +65,21 @@ def plan_batches(loop: ir.Parallel, thread: Expr, run: int, memory: Memory) -> t
     assert isinstance(layout, FragmentLayout)
     if not any(buffer.scope in ("global", "shared") for buffer in effects.touches(loop)):
         return run, []
-    factors = _factors(layout)
+    factors, is_serial = _factors(layout), carries_locals(loop.body)
+    length, run = run, 1 if is_serial else run
     goes_first = layout.register_count > run and _holds_loads_back(loop, layout)
     orders = []
     for access in movable_accesses(loop, memory):
         is_early = goes_first and access.is_load and access.element.buffer.scope == "global"
-        if is_early or access.members[1:] or not _is_in_order(access.element, loop, layout):
+        if is_early or is_serial or access.members[1:] or not _is_in_order(access.element, loop, layout):
             order = _in_order_of_memory(access, factors, loop, thread, memory)
             is_wider = order.factors[: order.chain] != factors[: min(order.chain, run.bit_length() - 1)]
             if (is_wider or is_early) and (access.is_load or set(factors) <= set(order.factors)):
                 orders.append(order)
     if not orders:
-        return run, []
+        return length, []
     vectors = (each for order in orders for each in order.factors[: order.chain] if each.digit.dim is not None)
-    least = max((run, *(place * digit.extent for place, digit in vectors)))
+    least = max((length, *(place * digit.extent for place, digit in vectors)))
     sizes = [size for place, digit in factors if (size := place * digit.extent) >= least] or [least]
     size = max((size for size in sizes if _loaded_bytes(orders, size) <= _IN_FLIGHT), default=sizes[0])
     return size, [_gathered(order, size, memory) for order in orders]

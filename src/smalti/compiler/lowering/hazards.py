@@ -163,20 +163,44 @@ class Hazards:
         # Only the first replica of a loop's step stores to memory, but all of them run any other statement.
         only_first = isinstance(step, ir.Store) and step.buffer.scope in ("shared", "global")
         is_replicated = layout is not None and layout.replicas > 1 and not only_first
-        yield from (Access(each, False, None if is_replicated else self._owner(each, names, layout)) for each in read)
-        yield from (Access(each, True, self._owner(each, names, layout) or self._tickets.get(step)) for each in written)
+        owner_of = functools.partial(self._owner, names=names, layout=layout, among=self._picked.get((step, *names)))
+        yield from (Access(each, False, None if is_replicated else owner_of(each)) for each in read)
+        yield from (Access(each, True, owner_of(each) or self._tickets.get(step)) for each in written)
 
-    def _owner(self, region: Region, names: tuple[Var, ...], layout: FragmentLayout | None) -> Hashable:
-        """How to tell from an element which step or thread touched it; None if one cannot."""
+    @functools.cached_property
+    def _picked(self) -> dict[tuple[Statement | Var, ...], Expr]:
+        """For the per-thread code under branches on the thread index, the condition that the threads there meet."""
+        found: dict[tuple[Statement | Var, ...], Expr] = {}
+
+        def visit(body: Body, thread: Var, condition: Expr) -> None:
+            for step in body:
+                found[step, thread] = values.any_of((condition, found.get((step, thread), ir.FALSE)))
+                if isinstance(step, ir.Role):
+                    visit(step.body, step.thread, ir.TRUE)
+                elif isinstance(step, ir.If):
+                    parts = (part for part in values.conjuncts(step.condition) if tables.follows_from(part, thread))
+                    visit(step.body, thread, values.all_of((condition, *parts)))
+                    visit(step.otherwise, thread, condition)
+                elif not isinstance(step, ir.Parallel):
+                    for inner in walk.bodies(step):
+                        visit(inner, thread, condition)
+
+        visit(self._kernel.body, self._kernel.thread, ir.TRUE)
+        return {key: condition for key, condition in found.items() if condition.vars}
+
+    def _owner(
+        self, region: Region, names: tuple[Var, ...], layout: FragmentLayout | None, among: Expr | None
+    ) -> Hashable:
+        """How to tell from an element which step or thread touched it, `among` those that can; None if one cannot."""
         start = region.start
         if layout is None and any(position.loads for position in start):
             start = walk.substitute(start, self._induction_variables)
-        digits = [_digits(start, var) for var in names if var.high > 0]
+        digits = [_digits(start, var, among) for var in names if var.high > 0]
         if None not in digits:
             return region.buffer, layout or names, tuple(digits)
         origin = tuple(map(self._steady_part, start))
         start = tuple(position - part for position, part in zip(start, origin, strict=True))
-        digits = [_digits(start, var) for var in names if var.high > 0]
+        digits = [_digits(start, var, among) for var in names if var.high > 0]
         return None if None in digits else (region.buffer, layout or names, tuple(digits), origin)
 
     def _steady_part(self, position: Expr) -> Expr:
@@ -228,8 +252,11 @@ class Hazards:
         return found
 
 
-def _digits(indices: tuple[Expr, ...], var: Var) -> Hashable:
-    """Where a variable can be read back from an element's indices, whole or in parts such as `t // 32` and `t % 32`."""
+def _digits(indices: tuple[Expr, ...], var: Var, among: Expr | None) -> Hashable:
+    """Where a variable can be read back from an element's indices, whole or in parts such as `t // 32` and `t % 32`.
+
+    Fewer parts do if only its values that meet the condition `among` count.
+    """
     found = [
         (dim, weight, term)
         for dim, position in enumerate(indices)
@@ -239,8 +266,11 @@ def _digits(indices: tuple[Expr, ...], var: Var) -> Hashable:
     if whole := next(((dim, weight) for dim, weight, term in found if term is var), None):
         return whole
     parts = [(dim, weight, term) for dim, weight, term in found if tables.is_tabular(term)]
-    if math.prod(term.high + 1 for _, _, term in parts) <= var.high:
-        return None
-    table = [tuple(tables.evaluate(term, {var: np.arange(var.high + 1)}).tolist()) for _, _, term in parts]
-    places = tuple((dim, weight, term.high) for dim, weight, term in parts)
-    return (places, *table) if len(set(zip(*table, strict=True))) > var.high else None
+    places, every = tuple((dim, weight, term.high) for dim, weight, term in parts), np.arange(var.high + 1)
+    picked = [] if among is None else [every[np.asarray(tables.evaluate(among, {var: every}), bool)]]
+    for candidates in (every, *picked):
+        if parts and math.prod(term.high + 1 for _, _, term in parts) >= len(candidates):
+            table = [tuple(tables.evaluate(term, {var: candidates}).tolist()) for _, _, term in parts]
+            if len(set(zip(*table, strict=True))) == len(candidates):
+                return places, tuple(candidates.tolist()), *table
+    return None

@@ -13,6 +13,7 @@ from smalti.compiler.lowering.memory import Memory, ThreadGroup
 from smalti.compiler.prepare.operands import combine
 from smalti.compiler.prepare.private_sums import neutral
 from smalti.ir import Body, Expr, Region, Statement, Var, build, values, walk
+from smalti.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 
 def exchange_between_warps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -52,13 +53,16 @@ def exchange_between_warps(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 def lower_reduce(reduction: ir.Reduce, group: ThreadGroup, memory: Memory) -> Body:
     source, target = reduction.source.buffer, reduction.target.buffer
     spread, result = memory.fragment(source), memory.fragment(target)
-    values_in, results, dtype = memory.flat(source), memory.flat(target), target.dtype
+    values_in, results = memory.flat(source), memory.flat(target)
+    if reduction.combiner in ("min", "max") and target.dtype in (FLOAT16, BFLOAT16):  # exact, so it is narrowed once
+        results = memory.registers(f"{target.name}_wide", FLOAT32, result.register_count)
+    dtype = results.dtype
 
     def take_in(slot: ir.Index, value: Expr) -> Statement:
         return build.store(results, (slot,), combine(reduction, build.load(results, slot), value))
 
     def own(register: Expr) -> Body:
-        value = values.cast(build.load(values_in, register), dtype)
+        value = values.cast(values.cast(build.load(values_in, register), target.dtype), dtype)
         if reduction.absolute and dtype.kind in ("int", "float"):
             value = values.apply("abs", (value,), dtype)
         slot = result.register_of(spread.coordinates(0, register))
@@ -76,6 +80,12 @@ def lower_reduce(reduction: ir.Reduce, group: ThreadGroup, memory: Memory) -> Bo
     body += build.repeat("r", spread.register_count, own)
     if result != spread.reduced(reduction.dim, 1):
         body += build.repeat("r", result.register_count, from_lanes)
+    if dtype is not target.dtype:
+        body += build.repeat(
+            "r",
+            result.register_count,
+            lambda slot: [build.store(memory.flat(target), (slot,), build.load(results, slot))],
+        )
     warps = -(-spread.thread_count // memory.chip.warp)
     return build.when(values.less(group.thread, warps * memory.chip.warp), body)
 

@@ -35,7 +35,28 @@ def assign_layouts(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             text = f"each thread has {layout.register_count} elements of {buffer.name}, which no registers hold."
             context.fallback("layout", buffer.span, f"{text} Use a smaller tile, and loop over the tiles.", cliff=True)
     body = with_exchanges(kernel, solution, context)
-    return replace(kernel, body=body, layouts={**solution.layouts, **gemms.shared_layouts(body)})
+    shared = gemms.shared_layouts(body)
+    shared |= {
+        tile: replace(shared[tile], swizzle=0) for tile in _taken_by_rows(body, kernel, context) if tile in shared
+    }
+    return replace(kernel, body=body, layouts={**solution.layouts, **shared})
+
+
+def _taken_by_rows(body: Body, kernel: ir.Kernel, context: Context) -> Iterator[Buffer]:
+    """The shared tiles of per-thread code in which a warp always stays within a row. A swizzle would only cost."""
+    lane = ir.Var.ranging("lane", context.chip.warp)
+    in_a_warp = {kernel.thread: ir.Var.ranging("warp", kernel.threads) * context.chip.warp + lane}
+    counters = {loop.var for loop in walk.find(body, ir.For) if loop.start.vars == set() and not loop.start.loads}
+
+    def is_one_row(region: ir.Region) -> bool:
+        rows = walk.substitute(region.start[:-1], in_a_warp)
+        return not any(at.loads or at.vars - {*counters, *in_a_warp[kernel.thread].vars - {lane}} for at in rows)
+
+    for tile, steps in effects.users(body).items():
+        if tile.scope == "shared" and not any(isinstance(step, ir.TileOp) for step in steps):
+            regions = (each for step in steps for side in walk.own_effects(step) for each in side)
+            if all(is_one_row(each) for each in regions if each.buffer.root is tile):
+                yield tile
 
 
 def _tile_gemms(kernel: ir.Kernel, fixed: dict[Buffer, FragmentLayout], context: Context) -> Body:

@@ -149,7 +149,7 @@ def _accumulator(gemm: ir.Gemm, operand: DType, is_scalar: bool, mfma: bool) -> 
 
 
 def combine(reduction: ir.Reduce, left: Expr, right: Expr) -> Expr:
-    dtype = reduction.target.buffer.dtype
+    dtype = left.dtype
     result = combined(reduction.combiner, left, right, dtype)
     if reduction.propagate_nan and dtype.is_float and reduction.combiner in ("min", "max"):
         for side in left, right:

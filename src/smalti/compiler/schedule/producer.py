@@ -14,8 +14,9 @@ from smalti.compiler.schedule.loads import PipelinedLoad, pipelined_loads
 from smalti.compiler.schedule.masked_loads import BoxLoad, as_box_load
 from smalti.compiler.targets import Chip, tensor_memory
 from smalti.compiler.targets.tensor_cores import GROUP_THREADS
-from smalti.ir import Statement, walk
+from smalti.ir import Statement, index, walk
 
+_SEVERAL = 4  # blocks on an SM
 PRODUCER = ir.AddedRole("producer", 1)
 
 
@@ -32,6 +33,7 @@ def add_producer(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     plans = {load: obstacle or _tma_obstacle(load, kernel) or planner.plan(load) for load in found}
     is_pipelined = any(load.stages and not isinstance(plan, str) for load, plan in plans.items())
     unwise = "" if is_pipelined else "no pipelined loop has a load that TMA can do"
+    unwise = unwise or _waste([load for load, plan in plans.items() if not isinstance(plan, str)], kernel, context.chip)
     groups: dict[tuple[Statement, Statement], list[PipelinedLoad]] = defaultdict(list)
     hand_offs = HandOffs()
     for load, plan in plans.items():
@@ -49,6 +51,19 @@ def add_producer(kernel: ir.Kernel, context: Context) -> ir.Kernel:
         edits.before[readers[0]] += (step for load in group if load.tile in boxed for step in boxed[load.tile].patch)
     layouts = planner.insert(hand_offs, PRODUCER, edits)
     return replace(kernel, body=tuple(edits.applied(kernel.body)), layouts={**kernel.layouts, **layouts})
+
+
+def _waste(loads: list[PipelinedLoad], kernel: ir.Kernel, chip: Chip) -> str:
+    """A producer runs ahead of the loops, so their stages cannot share memory. Short loops need other blocks more."""
+    sizes: dict[ir.For, int] = defaultdict(int)
+    for load in loads:
+        if isinstance(load.loop, ir.For) and load.stages > 1:
+            sizes[load.loop] += resources.shared_layout(kernel, load.tile).bytes * load.stages
+    are_short = all((loop.stop - loop.start).high <= 2 * loop.stages for loop in sizes)
+    has_room = max(sizes.values(), default=0) * _SEVERAL <= chip.shared_per_sm
+    has_blocks = index.product(kernel.grid).high >= _SEVERAL * chip.sm_count
+    is_wasted = len(sizes) > 1 and are_short and has_room and has_blocks
+    return "its short loops could not share their stages' memory" if is_wasted else ""
 
 
 def _box_loads(loads: list[PipelinedLoad], kernel: ir.Kernel) -> dict[ir.Buffer, BoxLoad]:

@@ -26,6 +26,10 @@ SM_INLINE float sm_from_bf16_in(const sm_bf16* run, int at) {
   return sm_f32_of_bits(at & 1 ? pair & 0xffff0000u : pair << 16);
 }
 
+// A C function's 16-bit float keeps its bits. Any other result is converted.
+template <class T> SM_INLINE sm_f16 sm_result_f16(const T& x) { return sm_to_f16((float)x); }
+SM_INLINE sm_f16 sm_result_f16(const sm_vendor_f16& x) { return *(const sm_f16*)&x; }
+
 SM_INLINE float sm_fast_exp(float x) { return sm_fast_exp2(x * 1.442695f); }
 SM_INLINE float sm_fast_exp10(float x) { return sm_fast_exp2(x * 3.321928f); }
 SM_INLINE float sm_fast_log(float x) { return sm_fast_log2(x) * 0.6931472f; }
