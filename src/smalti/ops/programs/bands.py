@@ -11,6 +11,7 @@ THREADS = 256
 MOST_PARTS, ENOUGH_BLOCKS = 32, 32 * SM_COUNT
 _LEAST_THREADS, _MOST_THREADS = 128, 512
 _SMALL, _LARGE = SM_COUNT << 11, SM_COUNT << 14  # elements
+_FEW_ROWS = 48  # of wide ones
 
 
 def capacity_for(width: int) -> int:
@@ -30,18 +31,18 @@ class Bands:
     """A tile has `rows` whole rows, or one of the `chunks` of a wide row. The chunks are dealt out to `parts` blocks.
 
     A wide row whose width is no multiple of RUN starts, in its tile, at the last aligned address before its first
-    element. In narrow rows the two ends would cost more than that saves.
+    element. In narrow rows, or a few, the two ends would cost more than that saves.
 
         memory   | a0 a1 a2 a3 | a4 a5 b0 b1 | b2 b3 b4 b5 |      here with runs of 4
         row a      a0 a1 a2 a3   a4 a5 .  .
         row b      .  .  b0 b1   b2 b3 b4 b5
     """
 
-    def __init__(self, capacity: int, multiple: int, own: int = 2 * RUN) -> None:
+    def __init__(self, capacity: int, multiple: int, own: int = 2 * RUN, skews: bool = True) -> None:
         """A thread holds its `own` number of elements, unless the rows are wide."""
         self.count, self.width, self._multiple = size("count"), size("width", multiple), multiple
         self.is_wide, self.cols = capacity > WIDEST, min(capacity, WIDEST)
-        self._is_ragged = multiple < RUN and self.is_wide
+        self._is_ragged = skews and multiple < RUN and self.is_wide
         self.rows = max(1, _LEAST_THREADS * own // capacity)
         self.threads = THREADS if self.is_wide else min(self.rows * self.cols // own, _MOST_THREADS)
         self.summing_threads = THREADS if self._is_ragged else _LEAST_THREADS  # for one wide input
@@ -55,7 +56,8 @@ class Bands:
     def ways(self, tensors: int) -> list[tuple["Bands", Number]]:
         """Bands for so many inputs, each with when to take it. In a small matrix latency counts, and else the work."""
         if self.is_wide:
-            return [(self, True)]
+            is_small = self._is_ragged and self.count <= _FEW_ROWS
+            return [(Bands(2 * WIDEST, self._multiple, skews=False), is_small), (self, T.Not(is_small))]
         is_small = self.count <= _SMALL // self.cols
         is_large = tensors == 1 and self._multiple == RUN and self.count > _LARGE // self.cols
         small, large = (Bands(self.cols, self._multiple, own) for own in (RUN, 4 * RUN))
