@@ -53,7 +53,7 @@ def _call_ptx(found):
     text = "".join(re.findall('"([^"]*)"', found[1]))
     bound = re.findall(r'"([=+]?)\w"\(([^()]*)\)', found[2])
     if not (block := re.fullmatch(r"\{ \.reg \.b\d+ ([\w, ]+); (.*); \}", text)):
-        return "".join(_call_instruction(each, bound) for each in text.rstrip(";").split("; "))
+        return "".join(_call_instruction(each, bound) for each in text.rstrip(";").split("; ") if each)
     body = block[2]
     for name in block[1].split(", "):
         body = re.sub(rf" {name}\b", f" %{len(bound)}", body)

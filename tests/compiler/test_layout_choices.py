@@ -565,3 +565,17 @@ def test_steps_that_hand_a_value_on_still_move_vectors(target):
     x = integers((32, 8), "int16", -100, 100)
     assert_equal(target.run(running, x), x * 2)
     assert not single_accesses(running)
+
+
+@on(HOPPER, GPU)
+def test_the_three_stores_of_a_step_stay_together(target):
+    @T.prim_func
+    def spread(x: T.Tensor((512,), "int32"), out: T.Tensor((512 * 3,), "int32")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(512):
+                for part in T.serial(3):
+                    out[i * 3 + part] = x[i] + part
+
+    x = integers((512,), "int32", -100, 100)
+    assert_equal(target.run(spread, x), (x[:, None] + np.arange(3)).ravel())
+    assert {fence.kind for fence in walk.find(lowered(spread)[0].body, ir.Fence)} == {"code"}

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiler.lowered import AMPERE, GPU, GPU_MMA, HOPPER, applied, on, simulated_sms
+from compiler.lowered import AMPERE, GPU, GPU_MMA, HOPPER, applied, fitted, on, simulated_sms
 from conformance.data import assert_equal, integers, wide
 
 import smalti
@@ -278,9 +278,10 @@ def test_many_blocks_with_several_short_loops_do_without_a_producer(steps, block
             first, second = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
             T.clear(total)
             for which, tile in enumerate((first, second)):
-                for step in T.Pipelined(steps, num_stages=2):
+                for step in T.Pipelined(steps, num_stages=3):
                     T.copy(x[which, block, 0, step * 64], tile)
                     T.gemm(tile, tile, total, transpose_B=True)
             T.copy(total, out[block, :, :])
 
     assert ("producer" in applied(twice)) == has_producer
+    assert has_producer or fitted(twice, "sm_90a") == 2 * 64 * 64 * 2

@@ -5,7 +5,7 @@ import textwrap
 
 from smalti import ir
 from smalti.compiler.emit import ptx
-from smalti.compiler.emit.device import WARP, print_kernels, run_bytes
+from smalti.compiler.emit.device import print_kernels, run_bytes
 from smalti.compiler.emit.expressions import SHORT, TYPES, UNARY, Code, call, is_narrow_float
 from smalti.compiler.emit.helpers import Helpers
 from smalti.compiler.emit.nvidia import NvidiaPrinter
@@ -76,10 +76,6 @@ class CudaPrinter(NvidiaPrinter):
         if isinstance(fixed, ir.Const):
             return super().operand(region)
         return f"sm_opaque({self.pointer_to(region.buffer, (position - fixed,))}) + ({self.code(fixed)})"
-
-    def on_barrier(self, barrier: ir.Barrier) -> None:
-        is_one_warp = self.kernel.threads == WARP and barrier.scope == "block" and barrier.name is None
-        super().on_barrier(ir.Barrier("warp") if is_one_warp else barrier)
 
     def on_for(self, loop: ir.For) -> None:
         """Narrow elements are copied between registers as words, lest they be taken apart and put together again."""

@@ -79,6 +79,7 @@ _ORDERING = {  # by the generation that brought them; their operands have 32 bit
         "sync_cluster": "barrier.cluster.arrive; barrier.cluster.wait;",
         "fence_proxy": "fence.proxy.async.shared::cta;",
         "fence_global_proxy": "fence.proxy.async.global;",
+        "fence_code": "pmevent.mask 0;",  # it signals no event, but ptxas schedules nothing across it
         "fence_barriers": "fence.mbarrier_init.release.cluster;",
         "arrive": "mbarrier.arrive.shared::cta.b64 _, [$barrier];",
         "arrive_at": "{ .reg .b32 far; mapa.shared::cluster.u32 far, $barrier, $block;"
@@ -93,7 +94,6 @@ _ORDERING = {  # by the generation that brought them; their operands have 32 bit
     "sm_100": {
         "fence_before_sync": "tcgen05.fence::before_thread_sync;",
         "fence_after_sync": "tcgen05.fence::after_thread_sync;",
-        "fence_code": "pmevent.mask 0;",  # it signals no event, but ptxas schedules nothing across it
     },
     "sm_90a": {"fence_gemm": "wgmma.fence.sync.aligned;", "commit_gemm": "wgmma.commit_group.sync.aligned;"},
 }

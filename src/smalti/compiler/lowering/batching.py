@@ -19,6 +19,7 @@ from smalti.compiler.analysis import effects, resources
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.dependence import Dependences, is_ordered
 from smalti.compiler.lowering.bounds import load_conditions
+from smalti.compiler.targets import Chip
 from smalti.ir import Body, Buffer, Expr, Region, Statement, Var, build, index, values, walk
 
 _MOST_BYTES = 128  # in flight for each thread
@@ -30,7 +31,7 @@ _REGISTER = 4  # bytes
 
 def batch_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     dependences = Dependences(kernel)
-    room = _ROOMY if _has_registers_to_spare(kernel) else 1
+    room = _ROOMY if _has_registers_to_spare(kernel, context.chip) else 1
 
     def is_held_back(loop: ir.For) -> bool:
         stored = {each for each in effects.writes(loop) if each.scope == "global"}
@@ -58,10 +59,14 @@ def batch_loads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     return replace(kernel, body=visit(kernel.body))
 
 
-def _has_registers_to_spare(kernel: ir.Kernel) -> bool:
+def _has_registers_to_spare(kernel: ir.Kernel, chip: Chip) -> bool:
     """A small block that has an SM to itself has, unless they hold accumulators."""
-    is_alone = kernel.blocks_per_processor == 1 and kernel.threads <= _FEW_THREADS
-    return is_alone and not walk.contains(kernel.body, ir.Mma, ir.Wgmma, ir.TmemMma, ir.SetRegisters)
+    is_alone = index.product(kernel.grid).high <= chip.sm_count and kernel.threads <= _FEW_THREADS
+    return (
+        is_alone
+        and kernel.blocks_per_processor == 1
+        and not walk.contains(kernel.body, ir.Mma, ir.Wgmma, ir.TmemMma, ir.SetRegisters)
+    )
 
 
 def _may_lead(loop: ir.For, kernel: ir.Kernel, dependences: Dependences, part: Region) -> bool:

@@ -1,6 +1,8 @@
 """Parallel loops: each thread runs the steps that the loop's layout gives it, in runs that can be vectorised."""
 
+import functools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -121,7 +123,16 @@ class _Batches:
                     step.diverted[member] = held
                 else:
                     step.known[member] = held
-        return self._vectorised(step, step(self._loop.body), lane)
+        return *self._vectorised(step, step(self._loop.body), lane), *[ir.Fence("code")] * self._leaves_gaps
+
+    @functools.cached_property
+    def _leaves_gaps(self) -> bool:
+        """Whether a step stores a few neighbours singly. ptxas would part them, and each would write part of a line."""
+        stores = [
+            each for each in walk.find(self._loop.body, ir.Store) if each.buffer.scope == "global" and each.indices
+        ]
+        runs = Counter((each.buffer, each.indices[-1] - index.linear(each.indices[-1])[1]) for each in stores)
+        return self._memory.chip.clusters and any(count.bit_count() > 1 for count in runs.values())
 
     def _transfer(self, gathered: Gathered, start: Expr) -> Body:
         def piece(number: Expr) -> Body:

@@ -8,6 +8,8 @@ from smalti.compiler.analysis.context import Context
 from smalti.compiler.targets import Chip
 from smalti.ir import Var, index, walk
 
+_AMPLE = 64  # registers
+
 
 def share_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     """Where the consumers need more than an even share, the added warps become a warpgroup and hand them its own."""
@@ -40,9 +42,17 @@ def share_registers(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 
 
 def _few_blocks(kernel: ir.Kernel, chip: Chip) -> int:
-    """The blocks for each SM, if too few to compete for registers. Told so, ptxas starts more loads at once."""
+    """The blocks for each SM, if too few to compete for registers. Told so, ptxas starts more loads at once.
+
+    Where a few more would all fit with ample registers, it is told 1, which frees it as much and forces no spill.
+    """
     blocks = -(-index.product(kernel.grid).high // chip.sm_count)
-    is_free = resources.register_limit(kernel.threads, max(blocks, 1), chip) == resources.register_limit(
-        kernel.threads, 1, chip
-    )
-    return blocks if is_free else 0
+    limit = resources.register_limit(kernel.threads, max(blocks, 1), chip)
+    if limit == resources.register_limit(kernel.threads, 1, chip):
+        return blocks
+    return int(limit >= _AMPLE and not walk.contains(kernel.body, ir.Gemm) and _streams_in_a_loop(kernel))
+
+
+def _streams_in_a_loop(kernel: ir.Kernel) -> bool:
+    copies = (copy for loop in walk.find(kernel.body, ir.For) for copy in walk.find(loop.body, ir.Copy))
+    return any((copy.source.buffer.scope, copy.target.buffer.scope) == ("global", "fragment") for copy in copies)

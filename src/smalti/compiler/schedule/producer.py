@@ -33,7 +33,8 @@ def add_producer(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     plans = {load: obstacle or _tma_obstacle(load, kernel) or planner.plan(load) for load in found}
     is_pipelined = any(load.stages and not isinstance(plan, str) for load, plan in plans.items())
     unwise = "" if is_pipelined else "no pipelined loop has a load that TMA can do"
-    unwise = unwise or _waste([load for load, plan in plans.items() if not isinstance(plan, str)], kernel, context.chip)
+    waste = _waste([load for load, plan in plans.items() if not isinstance(plan, str)], kernel, context.chip)
+    unwise = unwise or waste
     groups: dict[tuple[Statement, Statement], list[PipelinedLoad]] = defaultdict(list)
     hand_offs = HandOffs()
     for load, plan in plans.items():
@@ -43,7 +44,7 @@ def add_producer(kernel: ir.Kernel, context: Context) -> ir.Kernel:
             groups[load.body[load.first], load.body[load.last]].append(load)
             hand_offs = HandOffs(hand_offs.sent | plan.sent, hand_offs.gated | plan.gated)
     if not groups:
-        return plain
+        return _with_two_stages(plain, context) if waste else plain
     edits = Edits()
     edits.instead.update((each.copy, each.loop) for each in boxed.values())
     for readers, group in groups.items():
@@ -64,6 +65,16 @@ def _waste(loads: list[PipelinedLoad], kernel: ir.Kernel, chip: Chip) -> str:
     has_blocks = index.product(kernel.grid).high >= _SEVERAL * chip.sm_count
     is_wasted = len(sizes) > 1 and are_short and has_room and has_blocks
     return "its short loops could not share their stages' memory" if is_wasted else ""
+
+
+def _with_two_stages(kernel: ir.Kernel, context: Context) -> ir.Kernel:
+    def rule(loop: Statement) -> ir.Body | None:
+        if not isinstance(loop, ir.For) or loop.stages <= 2 or (loop.stop - loop.start).high > 2 * loop.stages:
+            return None
+        context.fallback("stages", loop.span, "num_stages is 2 here: a short loop gains more from further blocks")
+        return (replace(loop, stages=2),)
+
+    return replace(kernel, body=walk.transform(kernel.body, rule))
 
 
 def _box_loads(loads: list[PipelinedLoad], kernel: ir.Kernel) -> dict[ir.Buffer, BoxLoad]:
