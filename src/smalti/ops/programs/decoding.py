@@ -13,6 +13,7 @@ It finishes the sequences that it has whole. Of the others it leaves a part, and
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import smalti.language as T
@@ -35,9 +36,6 @@ _RING_BYTES, _WIDEST_FOR_A_GROUP, _SHORTEST_PIECE = 65536, 256, 8
 _BLOCKS, _CPU_BLOCKS, _LEAST_SHARE = 256, 64, 3
 _SHORT = 576 * 256  # elements of keys and values, which one block reads sooner than a second kernel would start
 _MERGE_THREADS, _MERGED_AT_ONCE = 128, 4096
-_REPORT = _ITEM, _PARTS, _FAULT = range(3)
-"""What a worker tells the second kernel: the sequence that it began but did not finish, its parts, and any fault."""
-
 _BAD_PAGE, _BAD_LENGTH = 1, 2
 
 
@@ -46,7 +44,8 @@ class Form(NamedTuple):
 
     If `is_latent`, a value is the start of its key. A cache that `is_trusted` is finite even where it is unused, and
     its table and lengths are right. If it `is_short`, each sequence has one block for each key head. `is_roomy` says
-    that those are so few that each may have an SM.
+    that those are so few that each may have an SM. With a batch that `is_few`, each thread shares out the work for
+    itself, which is quicker than to exchange sums.
     """
 
     dtype: str
@@ -64,6 +63,7 @@ class Form(NamedTuple):
     is_trusted: bool = False
     is_short: bool = False
     is_roomy: bool = False
+    is_few: bool = False
 
 
 class Cache(NamedTuple):
@@ -102,9 +102,10 @@ def _bounded(value: Number, most: Number = LONGEST) -> Number:
 
 
 @T.macro
-def _assert_no(fault: Number) -> None:
-    T.device_assert(fault < _BAD_LENGTH, "decode_attention: a length is negative, or too long")
-    T.device_assert(fault != _BAD_PAGE, "decode_attention: a page in use is outside the cache")
+def _assert_no(faults: Tile) -> None:
+    for i in T.Parallel(*faults.shape):
+        T.device_assert(faults[i] < _BAD_LENGTH, "decode_attention: a length is negative, or too long")
+        T.device_assert(faults[i] != _BAD_PAGE, "decode_attention: a page in use is outside the cache")
 
 
 class Attention:
@@ -141,19 +142,23 @@ class Attention:
         return 1 + (length + self._cols - 1) // self._cols - self._oldest(length) // self._cols
 
     @T.macro
-    def _share_out(self, cache: Cache, worker: Number, workers: Number) -> Tile:
+    def _share_out(self, cache: Cache, worker: Number, workers: Number, threads: int) -> Tile:
         """A worker's first item, the units of it before its own, its share, the item after its last, and the parts."""
-        batch, threads = cache.lengths.shape[0], self._threads
-        sums, found = T.alloc_shared((threads,), "int32"), T.alloc_shared((5,), "int32")
-        run, thread = T.ceildiv(batch, threads), T.get_thread_binding()
+        batch, is_alone = cache.lengths.shape[0], self.form.is_few
+        run, thread = (batch, 0) if is_alone else (T.ceildiv(batch, threads), T.get_thread_binding())
+        found = (T.alloc_local if is_alone else T.alloc_shared)((5,), "int32")
         own, begin, total = [variable() for _ in range(3)]
         for item in T.serial(thread * run, T.min((thread + 1) * run, batch)):
             own += self._units(self._length(cache, item))
-        sums[thread] = own
         T.clear(found)
-        for other in T.serial(T.min(batch, threads)):
-            begin += sums[other] if other < thread else 0
-            total += sums[other]
+        if is_alone:
+            total = own
+        else:
+            sums = T.alloc_shared((threads,), "int32")
+            sums[thread] = own
+            for other in T.serial(T.min(batch, threads)):
+                begin += sums[other] if other < thread else 0
+                total += sums[other]
         least = T.if_then_else(total > _LEAST_SHARE * batch, _LEAST_SHARE - 1, _LEAST_SHARE)  # to keep the short whole
         share = _bounded(T.max((T.uint32(total) + T.uint32(workers - 1)) // T.uint32(workers), least))
         low = _bounded(worker * share)
@@ -274,14 +279,13 @@ class Attention:
             if not self.form.is_trusted:
                 T.annotate_pass_configs({"smalti.wgmma": False})  # which an assertion would serialise
                 T.clear(faults)
-                self._check(cache, item, length, units, faults)
+                self._check(cache, faults, item, length, units)
             self._finish(ends, where, *self._piece(cache, ends, where, length, units))
             if not self.form.is_trusted:
-                for i in T.Parallel(self._threads):
-                    _assert_no(faults[i])
+                _assert_no(faults)
 
     @T.macro
-    def _check(self, cache: Cache, item: Number, length: Number, units: Any, faults: Tile) -> None:
+    def _check(self, cache: Cache, faults: Tile, item: Number, length: Number, units: Any) -> None:
         (threads,), oldest, page = faults.shape, self._oldest(length), self.form.page
         first, last = (_bounded((oldest // self._cols + each - 1) * self._cols) for each in units)
         first, last = T.max(first, oldest) // page, (T.min(last, length) + page - 1) // page
@@ -292,24 +296,29 @@ class Attention:
                 faults[i] |= T.if_then_else(length != cache.lengths[item], _BAD_LENGTH, _BAD_PAGE if is_bad else 0)
 
     @T.macro
+    def _each_piece(self, cache: Cache, found: Tile, visit: Callable[[Number, Number, Any], None]) -> None:
+        """Show `visit` each item of a worker's share, its length, and the worker's units of it."""
+        batch = cache.lengths.shape[0]
+        first, after = _bounded(found[0], batch), _bounded(found[3], batch)
+        start, left = variable(found[1]), variable(found[2])
+        for item in T.serial(first, after):
+            length = self._length(cache, item)
+            units = _bounded(start), _bounded(T.min(start + left, self._units(length)))
+            visit(item, length, units)
+            start, left = 0, left - (units[1] - units[0])
+
+    @T.macro
     def _attend_shared(self, cache: Cache, ends: Ends) -> None:
         heads, batch = cache.keys.shape[2], cache.lengths.shape[0]
         workers = T.max(self._blocks // T.max(heads * self._bands, 1), 1)
         shape = workers, 2, heads, self.queries  # the part of a sequence that another began, and of one that it began
         parts, weights = T.alloc_global((*shape, self.value_width), "float32"), T.alloc_global((*shape, 2), "float32")
-        reports = T.alloc_global((workers, len(_REPORT)), "int32")
         with T.Kernel(heads * self._bands, workers, threads=self._threads) as (block, worker):
             T.annotate_constant(*ends.constants)
-            found = self._share_out(cache, worker, workers)
-            first, after, count = _bounded(found[0], batch), _bounded(found[3], batch), found[4]
-            start, left = variable(found[1]), variable(found[2])
-            faults, fault = T.alloc_fragment((self._threads,), "int32"), T.alloc_fragment((1,), "int32")
-            T.clear(faults)
-            for item in T.serial(first, after):
-                where, length = self._where(item, block), self._length(cache, item)
-                units = _bounded(start), _bounded(T.min(start + left, self._units(length)))
-                if not self.form.is_trusted and block == 0:
-                    self._check(cache, item, length, units, faults)
+
+            @T.macro
+            def attend(item: Number, length: Number, units: Any) -> None:
+                where = self._where(item, block)
                 peak, mass, mixed = self._piece(cache, ends, where, length, units)
                 if units[0] == 0 and units[1] == self._units(length):
                     self._finish(ends, where, peak, mass, mixed)
@@ -319,21 +328,22 @@ class Attention:
                         parts[*at, skipped + i, j] = mixed[j, i]
                     for i in T.Parallel(self.rows):
                         weights[*at, skipped + i, 0], weights[*at, skipped + i, 1] = peak[i], mass[i]
-                start, left = 0, left - (units[1] - units[0])
-            if block == 0:
-                T.reduce_max(faults, fault)
-                reports[worker, _ITEM], reports[worker, _PARTS], reports[worker, _FAULT] = after - 1, count, fault[0]
 
-        # The assertions are here, since ptxas would serialise the gemms of a kernel that has one.
+            self._each_piece(cache, self._share_out(cache, worker, workers, self._threads), attend)
+
+        # It shares out again and checks the table while the first runs, whose gemms an assertion would serialise.
         with T.Kernel(self.queries, heads, workers, threads=_MERGE_THREADS) as (row, head, worker):
             T.pdl_trigger()
-            item, count, fault = [reports[worker, field] for field in _REPORT]
+            found = self._share_out(cache, worker, workers, _MERGE_THREADS)
+            item, count = _bounded(found[3] - 1, batch - 1), _bounded(found[4])
+            faults = T.alloc_fragment((_MERGE_THREADS,), "int32")
             if not self.form.is_trusted:
-                _assert_no(fault)
+                T.clear(faults)
+                if row == 0 and head == 0:
+                    self._each_piece(cache, found, partial(self._check, cache, faults))
+                _assert_no(faults)
             if count > 0:
-                self._finish(
-                    ends, (item, head, row), *self._merged(parts, weights, (worker, head, row), _bounded(count))
-                )
+                self._finish(ends, (item, head, row), *self._merged(parts, weights, (worker, head, row), count))
 
     @T.macro
     def _merged(self, parts: Tile, weights: Tile, where: tuple[Number, ...], count: Number) -> Any:
