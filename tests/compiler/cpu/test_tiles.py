@@ -45,6 +45,7 @@ def product(m, n, k, dtype, total_dtype, flip_left=False, flip_right=False):
         (7, 5, 513, "float32", "float32", True, False),
         (11, 37, 19, "float64", "float64", True, True),
         (5, 48, 35, "int32", "int64", False, True),
+        (5, 3, 256, "int32", "int64", False, True),
         (8, 19, 33, "int8", "int32"),
         (9, 24, 20, "float16", "float16", False, True),
         (13, 83, 262, "bfloat16", "float32", False, True),
@@ -65,6 +66,27 @@ def test_gemm_at_each_vector_width(arch, monkeypatch):
     monkeypatch.setenv("SMALTI_CC", f"{compiler.command[0]} -march={arch}")
     product(13, 83, 300, "float32", "float32", False, True)
     product(7, 5, 6, "bfloat16", "float32", True, True)
+    product(9, 3, 256, "bfloat16", "float32", False, True)
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(3, "bfloat16"), (7, "float32"), (20, "bfloat16")])
+def test_a_narrow_gemm_reads_its_tensor_in_place_but_for_the_edges(n, dtype):
+    @T.prim_func
+    def multiply(left: T.Tensor((20, 600), dtype), right: T.Tensor((n, 600), dtype), out: T.Tensor((26, n))):
+        with T.Kernel(2) as block:
+            left_tile, right_tile = T.alloc_shared((13, 256), dtype), T.alloc_shared((n, 256), dtype)
+            total = T.alloc_fragment((13, n), "float32")
+            for step in T.serial(3):
+                T.copy(right[0, step * 256], right_tile)
+                T.copy(left[block * 13, step * 256], left_tile)
+                T.gemm(left_tile, right_tile, total, transpose_B=True, clear_accum=step == 0)
+            T.copy(total, out[block * 13, 0])
+
+    kernel = smalti.compile(multiply, out_idx=2, target="cpu")
+    left, right = (random.integers(-3, 4, (rows, 600)) for rows in (26, n))
+    found = kernel(left.astype(dtype)[:20], right.astype(dtype))
+    np.testing.assert_array_equal(found, np.pad(left[:20] @ right.T, ((0, 6), (0, 0))))
+    assert "{(void*)&left[" in kernel.build().source
 
 
 def test_gemms_of_slices_prefetch_past_the_last_tile():

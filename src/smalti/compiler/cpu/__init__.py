@@ -7,7 +7,7 @@ compiler vectorises the loops, so the passes here work to leave it plain ones.
 from dataclasses import replace
 
 from smalti import ir
-from smalti.compiler.cpu import accesses, guards, lockstep, loops, prefetch, support, tiles
+from smalti.compiler.cpu import accesses, guards, in_place, lockstep, loops, prefetch, support, tiles
 from smalti.compiler.cpu.support import Unsupported
 
 __all__ = ["Unsupported", "lower"]
@@ -23,6 +23,7 @@ def _lower_kernel(kernel: ir.Kernel, fast_math: bool) -> ir.Kernel:
     body = support.simplify(kernel.body)
     body = lockstep.serialise(kernel, body)
     body = prefetch.expect_tiles(kernel, body)
+    body = in_place.drop_copies(body)
     body = tiles.expand(body)
     body = prefetch.overlap(kernel, body)
     body = guards.guard(body, kernel.safe_values)

@@ -31,7 +31,7 @@ class _Guards(walk.Rewriter):
             outside = values.cast(self._safe_values.get(buffer, index.lift(0)), buffer.dtype)
         else:
             outside = build.load(build.allocate(_out_of_range(buffer), buffer.dtype, (), "barrier", self._span))
-        return values.select(_inside(ir.Region.at(buffer, *indices)), ir.Load(buffer, indices), outside)
+        return values.select(inside(ir.Region.at(buffer, *indices)), ir.Load(buffer, indices), outside)
 
     def guard(self, statement: ir.Statement) -> Iterable[ir.Statement]:
         """Its bodies are guarded already."""
@@ -49,24 +49,24 @@ class _Guards(walk.Rewriter):
 
 def _guard_write(statement: ir.Store | ir.Atomic) -> Iterator[ir.Statement]:
     region = ir.Region.at(statement.buffer, *statement.indices)
-    inside = _inside(region)
+    is_inside = inside(region)
     if statement.buffer.scope != "global":
         yield from (*_required(region), statement)
-    elif isinstance(statement, ir.Store) or statement.result is None or inside is ir.TRUE:
-        yield from build.when(inside, [statement])
+    elif isinstance(statement, ir.Store) or statement.result is None or is_inside is ir.TRUE:
+        yield from build.when(is_inside, [statement])
     else:
         result = statement.result
         old, seen = build.allocate(result.name, result.dtype, (), "local"), ir.Var(result.name, result.dtype)
         found = replace(statement, result=seen), build.store(old, (), seen)
-        yield from build.when(inside, found, [build.store(old, (), values.const(0, old.dtype))])
+        yield from build.when(is_inside, found, [build.store(old, (), values.const(0, old.dtype))])
         yield ir.Let(result, build.load(old))
 
 
 def _required(region: ir.Region) -> ir.Body:
-    return build.when(_inside(region), (), [ir.Assert(ir.FALSE, _out_of_range(region.buffer))])
+    return build.when(inside(region), (), [ir.Assert(ir.FALSE, _out_of_range(region.buffer))])
 
 
-def _inside(region: ir.Region) -> ir.Expr:
+def inside(region: ir.Region) -> ir.Expr:
     sides = zip(region.start, region.extent, region.buffer.shape, strict=True)
     return values.all_of(values.within(start, size - extent + 1) for start, extent, size in sides)
 

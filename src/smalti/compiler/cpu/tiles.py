@@ -7,6 +7,8 @@ from functools import partial
 
 from smalti import ir
 from smalti.compiler.cpu.fusion import fuse
+from smalti.compiler.cpu.guards import inside
+from smalti.compiler.cpu.in_place import can_stream
 from smalti.ir import build, index, values, walk
 from smalti.ir.dtypes import BFLOAT16, FLOAT32, INT32, INT64
 
@@ -68,14 +70,24 @@ def _working_dtype(dtype: ir.DType) -> ir.DType:
     return FLOAT32 if dtype.is_float and dtype.bits < 32 else dtype
 
 
-def _gemm(gemm: ir.Gemm) -> Iterator[ir.Statement]:
+def _gemm(gemm: ir.Gemm) -> Iterable[ir.Statement]:
     """Operands of another dtype, in global memory, or in the total's own memory go through temporaries."""
-    total = gemm.accumulator
-    dtype = _working_dtype(total.buffer.dtype)
+    dtype = _working_dtype(gemm.accumulator.buffer.dtype)
     dtype = dtype if dtype.is_float else INT64 if dtype.bits == 64 else INT32
     is_paired = gemm.a.buffer.dtype is gemm.b.buffer.dtype is BFLOAT16 and dtype is FLOAT32 and gemm.a.shape[1] % 2 == 0
-    operands, operand_dtype = [], BFLOAT16 if is_paired else dtype
-    for matrix in gemm.a, gemm.b:
+    operand_dtype = BFLOAT16 if is_paired else dtype
+    staged = _with_temporaries(gemm, dtype, operand_dtype)
+    if can_stream(gemm) and gemm.a.buffer.dtype is operand_dtype:
+        streamed = _with_temporaries(gemm, dtype, operand_dtype, streams=True)
+        return build.when(inside(gemm.a.region), tuple(streamed), tuple(staged))
+    return staged
+
+
+def _with_temporaries(
+    gemm: ir.Gemm, dtype: ir.DType, operand_dtype: ir.DType, streams: bool = False
+) -> Iterator[ir.Statement]:
+    total, operands = gemm.accumulator, [gemm.a] * streams
+    for matrix in (gemm.a, gemm.b)[streams:]:
         if _is_ready(matrix, operand_dtype) and matrix.buffer.root is not total.buffer.root:
             operands.append(matrix)
         else:

@@ -5,6 +5,7 @@
 // SM_ROWS rows of `total` under that panel is summed in vector registers, SM_VECTORS to a row.
 #ifndef SM_ROWS
 #define SM_ROWS 6
+#define SM_DOT_ROWS 4
 #if defined(__AVX512F__)
 enum { SM_VECTOR_BYTES = 64, SM_VECTORS = 4, SM_DEPTH = 128 };
 #elif defined(__AVX__)
@@ -52,9 +53,9 @@ typedef struct {
   sm_i64 down, across;
 } SM(matrix);
 
-SM_INLINE SM_TOTAL(vector) SM(add)(SM_TOTAL(vector) sum, SM_NUMBER left, SM(vector) right) {
+SM_INLINE SM_TOTAL(vector) SM(add)(SM_TOTAL(vector) sum, SM(vector) left, SM(vector) right) {
 #ifdef SM_IS_PAIR
-  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"((SM(vector)){0} + left), "v"(right));
+  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
   return sum;
 #else
   return sum + left * right;
@@ -67,7 +68,8 @@ SM_INLINE void SM(patch)(
   SM_TOTAL(vector) sums[2 * SM_ROWS][SM_VECTORS] = {0};
   _Pragma("GCC unroll 4") for (int step = 0; step < k; step++, panel += SM_VECTORS, left.at += left.across)
     SM_UNROLLED for (int i = 0; i < m; i++)
-      SM_UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = SM(add)(sums[i][j], left.at[i * left.down], panel[j]);
+      SM_UNROLLED for (int j = 0; j < vectors; j++)
+        sums[i][j] = SM(add)(sums[i][j], left.at[i * left.down] - (SM(vector)){0}, panel[j]);
   SM_UNROLLED for (int i = 0; i < m; i++)
     SM_UNROLLED for (int j = 0; j < vectors; j++) {
       SM_SUM* place = total.at + i * total.down + j * SM_LANES;
@@ -115,8 +117,38 @@ SM_INLINE void SM(slab)(
   if (n % width) SM(panel)(m, n % width, k, left, right, total, clear, ahead);
 }
 
+// For fewer columns than a vector has lanes, the lanes run along k, and nothing is packed.
+SM_INLINE void SM(dots)(int m, int n, int k, SM(matrix) left, SM(matrix) right, SM_TOTAL(matrix) total, bool clear) {
+  SM_TOTAL(vector) sums[SM_DOT_ROWS][SM_LANES] = {0};
+  for (int step = 0; step < k; step += SM_LANES)
+    SM_UNROLLED for (int i = 0; i < m; i++) {
+      const SM_NUMBER* row = left.at + i * left.down + step;
+      __builtin_prefetch(row + m * left.down, 0, 2);
+      SM_UNROLLED for (int j = 0; j < n; j++)
+        sums[i][j] = SM(add)(sums[i][j], *(SM(vector)*)row, *(SM(vector)*)(right.at + j * right.across + step));
+    }
+  SM_UNROLLED for (int i = 0; i < m; i++)
+    SM_UNROLLED for (int j = 0; j < n; j++) {
+      typedef SM_SUM part_type __attribute__((vector_size(16)));
+      const union { SM_TOTAL(vector) all; part_type parts[SM_VECTOR_BYTES / 16]; } lanes = {sums[i][j]};
+      part_type folded = {0};
+      SM_UNROLLED for (int part = 0; part < SM_VECTOR_BYTES / 16; part++) folded += lanes.parts[part];
+      SM_SUM sum = clear ? 0 : total.at[i * total.down + j];
+      SM_UNROLLED for (int lane = 0; lane < 16 / (int)sizeof sum; lane++) sum += folded[lane];
+      total.at[i * total.down + j] = sum;
+    }
+}
+
 SM_INLINE void SM(gemm)(
     int m, int n, int k, SM(matrix) left, SM(matrix) right, SM_TOTAL(matrix) total, bool clear, sm_expected* ahead) {
+  if (n < SM_LANES && left.across == 1 && right.down == 1 && k % SM_LANES == 0 && k >= SM_DEPTH) {
+    const int fitting = SM_ROWS * SM_VECTORS / n, rows = fitting < SM_DOT_ROWS ? fitting : SM_DOT_ROWS;
+    for (int i = 0; i < m / rows; i++, left.at += rows * left.down, total.at += rows * total.down)
+      SM(dots)(rows, n, k, left, right, total, clear);
+    if (m % rows) SM(dots)(m % rows, n, k, left, right, total, clear);
+    ahead->count = 0;
+    return;
+  }
   const int width = SM_VECTORS * SM_LANES, panels = (n + width - 1) / width, slabs = (k + SM_DEPTH - 1) / SM_DEPTH;
   ahead->patches = m / SM_PATCH_ROWS(n) * panels * slabs;
   for (int part = 0; part < k / SM_DEPTH; part++, clear = false) {
