@@ -2,6 +2,7 @@ import pytest
 import torch
 from ops.checking import assert_right
 
+import smalti
 from smalti import ops
 
 
@@ -47,3 +48,11 @@ def test_padding_that_has_no_expert_may_hold_nan(place, tokens):
     rows, weights = place.random(tokens, 256) * torch.nan, place.random(tokens, 2) * torch.nan
     matrices, experts = (place.random(5, 80, 256), place.random(5, 24, 40)), place.numbers([[-1, 2**30]] * tokens)
     assert not ops.mixture_of_experts(rows, *matrices, weights, experts).any()
+
+
+def test_a_backward_pass_is_refused_by_name(place):
+    rows, experts = place.random(21, 256).requires_grad_(), place.numbers([[0, 1]] * 21)
+    given = [ops.quantize(each) for each in (place.random(5, 80, 256), place.random(5, 24, 40))]
+    out = ops.mixture_of_experts(rows, *given, place.random(21, 2), experts)
+    with pytest.raises(smalti.SmaltiError, match=r"mixture_of_experts has no gradient.*do not quantise"):
+        out.sum().backward()

@@ -7,6 +7,7 @@ from smalti.errors import ArgumentError
 from smalti.ops import arrays, autocast
 from smalti.ops.arrays import FLOATS, INDICES, Array, checked, dense, mismatch, rowwise
 from smalti.ops.eager import operation
+from smalti.ops.gradients import without_gradient
 from smalti.ops.programs import decoding
 from smalti.ops.programs.form import LONGEST
 from smalti.ops.sequences import WIDEST_HEAD, scale_of
@@ -67,6 +68,7 @@ def decode_attention(
     kernel = decoding.decode(form, *indexing, (scales[1] is not None, scales[3] is not None), bool(return_lse))
     caches = rowwise(key_cache), None if value_cache is None else rowwise(value_cache)
     out, log_sum = kernel(dense(queries), *caches, table, lengths, *scales)
+    without_gradient(_NAME, out)
     out = out if query.ndim == 4 else out[:, 0]
     return (out, log_sum if query.ndim == 4 else log_sum[:, 0]) if return_lse else out
 

@@ -5,6 +5,7 @@ import math
 from smalti.errors import ArgumentError
 from smalti.ops import arrays, autocast, linear
 from smalti.ops.arrays import FLOATS, INDICES, Array, checked, mismatch
+from smalti.ops.gradients import without_gradient
 from smalti.ops.linear import Matrix, Results
 from smalti.ops.linear_tiles import rounded_count, tiles_for
 from smalti.ops.programs import experts as programs
@@ -21,6 +22,7 @@ def route(logits: Array, top_k: int, *, normalize: bool = True) -> tuple[Array, 
         wanted = f"logits must be [..., experts], and 0 < top_k={top_k} <= experts <= {_MOST_EXPERTS}"
         raise mismatch("route", wanted, logits=logits)
     weights, experts = programs.route(dtype, logits.shape[-1], top_k, bool(normalize))(arrays.rows_of(logits))
+    weights = without_gradient("route", weights)
     return weights.reshape((*logits.shape[:-1], top_k)), experts.reshape((*logits.shape[:-1], top_k))
 
 
@@ -58,7 +60,8 @@ def mixture_of_experts(
         experts = arrays.cast(experts.clip(-1, first[0]), "int32")
     routing = arrays.rows_of(arrays.cast(weights, "float32")), arrays.rows_of(experts)
     out = mix(arrays.rows_of(input), matrix_of(gate_up_weight), matrix_of(down_weight), first[0], *routing).values
-    return out.reshape((*input.shape[:-1], second[1]))
+    remedy = ". To train a model with experts, do not quantise it" if any(map(_is_quantized, named.values())) else ""
+    return without_gradient(_NAME, out, remedy).reshape((*input.shape[:-1], second[1]))
 
 
 def _is_quantized(weight: object) -> bool:

@@ -17,6 +17,17 @@ Settings: TypeAlias = tuple[Any, ...]
 Arrays: TypeAlias = Sequence[Array]
 
 
+def without_gradient(operation: str, result: Array, remedy: str = "") -> Array:
+    """A backward pass through the result is an error in any case. In eager PyTorch, this one names the operation."""
+
+    def refuse(gradient: Array) -> None:
+        raise ArgumentError(f"{operation} has no gradient, so a backward pass cannot go through it{remedy}")
+
+    if is_torch(result) and result.requires_grad and not sys.modules["torch"].compiler.is_compiling():
+        result.register_hook(refuse)
+    return result
+
+
 @dataclass(eq=False)
 class Differentiable(Traceable):
     """An operation with a gradient. Call it with its settings and its arrays.
