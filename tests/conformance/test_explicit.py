@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from conformance.data import assert_equal, integers, normal, wide
 
+import smalti
 import smalti.language as T
 
 
@@ -248,6 +249,23 @@ def test_a_block_may_be_sent_a_tile_before_it_has_started_or_while_it_uses_other
 
     given = integers((2, 32, 32), "int32")
     assert_equal(target.run(swap, given), given[::-1].transpose(0, 2, 1))
+
+
+@pytest.mark.needs("hopper")
+def test_rows_that_would_suit_ldmatrix_and_stmatrix_still_reach_the_other_block(target):
+    @T.prim_func
+    def swap(given: T.Tensor((2, 32)), out: T.Tensor((2, 2, 32))):
+        with T.Kernel(2, threads=128, cluster_dims=2) as block:
+            own, received = T.alloc_fragment((32,), "float32"), T.alloc_shared((32,), "float32")
+            T.copy(given[block, :], own)
+            T.copy_cluster(own, received, dst_block=1 - block)
+            T.cluster_sum(own)
+            T.copy(received, out[0, block, :])
+            T.copy(own, out[1, block, :])
+
+    given = normal((2, 32), "float32")
+    assert_equal(target.run(swap, given), np.stack([given[::-1], given + given[::-1]]))
+    assert smalti.lower(swap, target="cuda/sm_90a").kernel_source.count("*)sm_peer(") == 4
 
 
 @pytest.mark.needs("hopper")

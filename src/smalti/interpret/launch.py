@@ -11,7 +11,7 @@ from smalti.interpret.code import signals_peers
 from smalti.interpret.lanes import Lanes
 from smalti.interpret.machine import Machine
 from smalti.interpret.state import Block, Call, Launch
-from smalti.ir import numeric, walk
+from smalti.ir import clusters, numeric, walk
 
 
 def run(program: ir.Program, values: Mapping[str, Any]) -> None:
@@ -43,9 +43,10 @@ def _with_one_name(kernel: ir.Kernel, values: Mapping[str, Any]) -> ir.Kernel:
 
 
 def _with_meetings(kernel: ir.Kernel) -> ir.Kernel:
-    """Blocks that signal each other start together, and none ends before the others."""
+    """Blocks that signal or send to each other start together, and none ends before the others."""
     first, last = (ir.Barrier("cluster", span=kernel.span) for _ in range(2))
-    return replace(kernel, body=(first, *kernel.body, last)) if signals_peers(kernel) else kernel
+    meets = signals_peers(kernel) or clusters.sent_to(kernel.body)
+    return replace(kernel, body=(first, *kernel.body, last)) if meets else kernel
 
 
 def _start(launch: Launch, number: int) -> tuple[Machine, Iterator[bool]]:

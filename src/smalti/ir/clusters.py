@@ -3,7 +3,7 @@
 import functools
 from dataclasses import replace
 
-from smalti.ir import build, index, values
+from smalti.ir import build, index, values, walk
 from smalti.ir.expr import Buffer, Expr, Var
 from smalti.ir.statements import Barrier, Body, Region
 
@@ -13,6 +13,12 @@ _PADDING = 8  # elements, which spread four rows of an accumulator over all the 
 def in_block(tile: Buffer, rank: int) -> Buffer:
     """A shared tile as the cluster's block of this rank has it."""
     return replace(tile, name=f"{tile.name}_{rank}", base=tile, block=rank)
+
+
+def sent_to(body: Body) -> set[Buffer]:
+    """The shared tiles that these statements write in other blocks."""
+    written = (region.buffer for step in walk.statements(body) for region in step.effects().writes)
+    return {buffer.root for buffer in written if buffer.block is not None}
 
 
 def cluster_sum(tile: Buffer, target: Buffer, corner: tuple[Expr, ...], blocks: int) -> Body:

@@ -71,8 +71,6 @@ def copy_cluster(
     rank, blocks = scalars.without_loads(scalars.as_index(dst_block)), math.prod(tracer.launch().cluster)
     if rank.high < 0 or rank.low >= blocks:
         fail(f"a cluster of {blocks} blocks has no block {rank}", "Check dst_block and cluster_dims.")
-    if not ir.walk.contains(first := tracer.launch().first, ir.Barrier):
-        first.append(ir.Barrier("cluster"))  # a block has no shared memory until it has started
     for number in range(max(0, rank.low), min(blocks - 1, rank.high) + 1):
         _when(Value(rank) == number, partial(_send, source, target, number, loop_layout))
     if (barrier := hints.keyword(annotations, "barrier", remote_barrier)) is not None:

@@ -80,6 +80,7 @@ class NvidiaPrinter(DevicePrinter):
         self.simple(self.assembly(instruction, *arguments))
 
     def shared(self, region: ir.Region) -> Code:
+        assert region.buffer.block is None, f"{region.buffer.name} is another block's, and has no address in this one"
         return self.window(region.buffer, *region.start)
 
     def pointed(self, buffer: ir.Buffer) -> Code | None:

@@ -13,7 +13,7 @@ from smalti.compiler.analysis.uniformity import Uniformity
 from smalti.compiler.targets.chips import KIB
 from smalti.compiler.targets.tensor_memory import shared_bytes_for
 from smalti.errors import CompileError
-from smalti.ir import Buffer, walk
+from smalti.ir import Buffer, clusters, walk
 
 _MBARRIER_BYTES = 8
 _TINY_BYTES = 256
@@ -62,7 +62,7 @@ def _interference(kernel: ir.Kernel, buffers: set[Buffer], context: Context) -> 
     produced = effects.writes(*added) & buffers
     unwritten = buffers - effects.writes(*body)
     pinned = walk.escaped(body) & buffers | {buffer for buffer in buffers if buffer.scope == "barrier"}
-    pinned |= {store.buffer.root for store in walk.find(body, ir.Store) if store.buffer.block is not None}  # by peers
+    pinned |= clusters.sent_to(body)  # a peer may write them at any time
     pinned |= _tiny(kernel, buffers, context)
     pinned |= (
         effects.reads(*added) | produced - effects.reads(*body)

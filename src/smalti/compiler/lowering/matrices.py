@@ -80,6 +80,8 @@ def _sides(loop: ir.Parallel, chip: Chip) -> tuple[ir.Store, ir.Load] | None:
     loads = walk.loads([store.value, *store.indices])
     if len(loads) != 1 or (store.value is not loads[0] and store.value.operands != (loads[0],)):
         return None
+    if store.buffer.block is not None or loads[0].buffer.block is not None:
+        return None  # the instructions reach only the block's own memory
     scopes = loads[0].buffer.scope, store.buffer.scope
     allowed = {("shared", "fragment"): chip.load_matrix, ("fragment", "shared"): chip.store_matrix}
     assert isinstance(loop.layout, FragmentLayout)

@@ -16,7 +16,7 @@ from smalti.compiler.lowering.scans import lower_scan
 from smalti.compiler.lowering.tma import lower_tma
 from smalti.compiler.lowering.vectors import LONGEST, vectorise
 from smalti.errors import CompileError
-from smalti.ir import Body, Statement, Var, build, index, values, walk
+from smalti.ir import Body, Statement, Var, build, clusters, index, values, walk
 
 
 def lower_to_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -33,8 +33,9 @@ def lower_to_threads(kernel: ir.Kernel, context: Context) -> ir.Kernel:
 def _start(kernel: ir.Kernel, body: Body, warp: Var, context: Context) -> Body:
     """One thread initialises the mbarriers, before any thread of the cluster can use them."""
     rows = [buffer for buffer in kernel.offsets if buffer.scope == "barrier"]
+    sends = kernel.cluster != (1, 1, 1) and bool(clusters.sent_to(body))  # to blocks that must have started
     if not rows and not walk.contains(body, ir.TmemFree):
-        return ()
+        return (ir.Barrier("cluster", span=kernel.span),) * sends
     if not context.chip.mbarriers:
         raise CompileError(f"{context.chip.name} has no mbarriers", rows[0].span, "Use T.sync_threads.")
     maps = dict.fromkeys(each.map for each in walk.statements(body) if isinstance(each, ir.TensorLoad | ir.TensorStore))
@@ -44,7 +45,7 @@ def _start(kernel: ir.Kernel, body: Body, warp: Var, context: Context) -> Body:
         for position, arrivals in enumerate(row.arrivals)
     ]
     steps = [*map(ir.PrefetchMap, maps), *steps, *[ir.Fence("barriers")] * context.chip.clusters]
-    is_shared = any(arrive.block is not None for arrive in walk.find(body, ir.Arrive))
+    is_shared = sends or any(arrive.block is not None for arrive in walk.find(body, ir.Arrive))
     is_shared |= any(load.blocks for load in walk.find(body, ir.TensorLoad))
     is_shared |= any(free.blocks > 1 for free in walk.find(body, ir.TmemFree))
     is_shared |= any(request.multicast for request in walk.find(body, ir.TryCancel))
