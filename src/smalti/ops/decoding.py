@@ -15,7 +15,6 @@ from smalti.ops.sequences import WIDEST_HEAD, scale_of
 _NAME = "decode_attention"
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
 _WIDEST_LATENT_KEY, _WIDEST_LATENT_VALUE = 576, 512
-_FEW = 8  # sequences
 
 
 @operation
@@ -61,7 +60,7 @@ def decode_attention(
     form = decoding.Form(
         *(dtype, cache_dtype, arrays.chip(query), arrays.precision(query), heads // shared, queries.shape[1]),
         *(width, value_width, page, scale_of(scale, width), _window(window_size), value_cache is None),
-        is_few=bool(batch <= _FEW),
+        is_few=bool(batch <= decoding.FEW),
     )
     table, lengths = arrays.indices(page_table, query), arrays.indices(lengths, query)
     indexing = arrays.dtype_name(table.dtype), arrays.dtype_name(lengths.dtype)

@@ -13,7 +13,6 @@ It finishes the sequences that it has whole. Of the others it leaves a part, and
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import smalti.language as T
@@ -37,6 +36,7 @@ _BLOCKS, _CPU_BLOCKS, _LEAST_SHARE = 256, 64, 3
 _SHORT = 576 * 256  # elements of keys and values, which one block reads sooner than a second kernel would start
 _MERGE_THREADS, _MERGED_AT_ONCE = 128, 4096
 _BAD_PAGE, _BAD_LENGTH = 1, 2
+FEW = 8  # sequences
 
 
 class Form(NamedTuple):
@@ -45,7 +45,7 @@ class Form(NamedTuple):
     If `is_latent`, a value is the start of its key. A cache that `is_trusted` is finite even where it is unused, and
     its table and lengths are right. If it `is_short`, each sequence has one block for each key head. `is_roomy` says
     that those are so few that each may have an SM. With a batch that `is_few`, each thread shares out the work for
-    itself, which is quicker than to exchange sums.
+    itself, which is quicker than to exchange sums, and the second kernel has fewer blocks.
     """
 
     dtype: str
@@ -99,6 +99,11 @@ class Ends(NamedTuple):
 def _bounded(value: Number, most: Number = LONGEST) -> Number:
     """Worked out once, and with a range that spares the accesses their guards."""
     return T.clamp(variable(value), 0, most)
+
+
+def _share(units: Number, batch: Number, workers: Number) -> Number:
+    least = T.if_then_else(units > _LEAST_SHARE * batch, _LEAST_SHARE - 1, _LEAST_SHARE)  # to keep the short whole
+    return _bounded(T.max((T.uint32(units) + T.uint32(workers - 1)) // T.uint32(workers), least))
 
 
 @T.macro
@@ -159,8 +164,7 @@ class Attention:
             for other in T.serial(T.min(batch, threads)):
                 begin += sums[other] if other < thread else 0
                 total += sums[other]
-        least = T.if_then_else(total > _LEAST_SHARE * batch, _LEAST_SHARE - 1, _LEAST_SHARE)  # to keep the short whole
-        share = _bounded(T.max((T.uint32(total) + T.uint32(workers - 1)) // T.uint32(workers), least))
+        share = _share(total, batch, workers)
         low = _bounded(worker * share)
         high = T.min(low + share, total)
         if low < total and low < begin + own and begin < high:
@@ -285,13 +289,14 @@ class Attention:
                 _assert_no(faults)
 
     @T.macro
-    def _check(self, cache: Cache, faults: Tile, item: Number, length: Number, units: Any) -> None:
+    def _check(self, cache: Cache, faults: Tile, item: Number, length: Number, units: Any, part: Any = (0, 1)) -> None:
+        """The pages of these units. `part` is this block's number among those that share the job, and their count."""
         (threads,), oldest, page = faults.shape, self._oldest(length), self.form.page
         first, last = (_bounded((oldest // self._cols + each - 1) * self._cols) for each in units)
         first, last = T.max(first, oldest) // page, (T.min(last, length) + page - 1) // page
-        for turn in T.serial(T.max((last - first + threads - 1) // threads, 1)):
+        for turn in T.serial(T.max((last - first + threads * part[1] - 1) // (threads * part[1]), 1)):
             for i in T.Parallel(threads):
-                index = first + turn * threads + i
+                index = first + (turn * part[1] + part[0]) * threads + i
                 is_bad = index < last and not 0 <= cache.table[item, index] < cache.keys.shape[0]
                 faults[i] |= T.if_then_else(length != cache.lengths[item], _BAD_LENGTH, _BAD_PAGE if is_bad else 0)
 
@@ -332,23 +337,49 @@ class Attention:
             self._each_piece(cache, self._share_out(cache, worker, workers, self._threads), attend)
 
         # It shares out again and checks the table while the first runs, whose gemms an assertion would serialise.
-        with T.Kernel(self.queries, heads, workers, threads=_MERGE_THREADS) as (row, head, worker):
+        owners = batch if self.form.is_few else workers
+        with T.Kernel(self.queries, heads, owners, threads=_MERGE_THREADS) as (row, head, owner):
             T.pdl_trigger()
-            found = self._share_out(cache, worker, workers, _MERGE_THREADS)
-            item, count = _bounded(found[3] - 1, batch - 1), _bounded(found[4])
             faults = T.alloc_fragment((_MERGE_THREADS,), "int32")
-            if not self.form.is_trusted:
-                T.clear(faults)
-                if row == 0 and head == 0:
-                    self._each_piece(cache, found, partial(self._check, cache, faults))
-                _assert_no(faults)
-            if count > 0:
+            T.clear(faults)
+            find = self._parts_of_item if self.form.is_few else self._parts_of_worker
+            item, worker, count = find(cache, owner, workers, faults, (head * self.queries + row, heads * self.queries))
+            if count > 1:
                 self._finish(ends, (item, head, row), *self._merged(parts, weights, (worker, head, row), count))
+            if not self.form.is_trusted:
+                _assert_no(faults)
+
+    @T.macro
+    def _parts_of_item(self, cache: Cache, item: Number, workers: Number, faults: Tile, part: Any) -> Any:
+        """The item, the worker that began it, and how many have a part of it."""
+        batch, length, begin, total = cache.lengths.shape[0], self._length(cache, item), variable(), variable()
+        for other in T.serial(batch):
+            units = self._units(self._length(cache, other))
+            begin, total = begin + (units if other < item else 0), total + units
+        share = T.uint32(T.max(_share(total, batch, workers), 1))
+        first, last = (_bounded(T.uint32(each) // share) for each in (begin, begin + self._units(length) - 1))
+        if not self.form.is_trusted:
+            self._check(cache, faults, item, length, (0, self._units(length)), part)
+        return item, first, _bounded(last - first + 1)
+
+    @T.macro
+    def _parts_of_worker(self, cache: Cache, worker: Number, workers: Number, faults: Tile, part: Any) -> Any:
+        """The same for the sequence that this worker began but did not finish, if there is one."""
+        found = self._share_out(cache, worker, workers, _MERGE_THREADS)
+
+        @T.macro
+        def check(item: Number, length: Number, units: Any) -> None:
+            if item % part[1] == part[0]:
+                self._check(cache, faults, item, length, units)
+
+        if not self.form.is_trusted:
+            self._each_piece(cache, found, check)
+        return _bounded(found[3] - 1, cache.lengths.shape[0] - 1), worker, _bounded(found[4])
 
     @T.macro
     def _merged(self, parts: Tile, weights: Tile, where: tuple[Number, ...], count: Number) -> Any:
         (worker, head, row), width = where, self.value_width
-        run = min(32, max(1 << (_MERGED_AT_ONCE // width).bit_length() - 1, 16))
+        run = min(32 if self.form.is_few else 16, max(1 << (_MERGED_AT_ONCE // width).bit_length() - 1, 16))
         peak, mass, old, added = [T.alloc_fragment((1,), "float32") for _ in range(4)]
         mixed, summed = [T.alloc_fragment((width, 1), "float32") for _ in range(2)]
         peaks, masses = [T.alloc_fragment((run, 1), "float32") for _ in range(2)]

@@ -14,7 +14,7 @@ from smalti.ops.linear import Matrix, Results
 from smalti.ops.linear_tiles import rounded_count, tiles_for
 from smalti.ops.programs import generation as programs
 from smalti.ops.programs.common import SM_COUNT
-from smalti.ops.programs.decoding import Form
+from smalti.ops.programs.decoding import FEW, Form
 from smalti.ops.programs.linear import Layer
 
 
@@ -68,7 +68,8 @@ class Decoder:
         shape = heads.queries // heads.keys, 1, heads.width, heads.width, PAGE
         is_roomy = self._cache.is_short and len(self._cache.lengths) * heads.keys <= SM_COUNT // 2
         form = Form(self._dtype, *self._setting, *shape, block.scale, block.window, is_trusted=True)
-        return form._replace(is_short=self._cache.is_short, is_roomy=is_roomy)
+        is_few = not self._cache.is_short and len(self._cache.lengths) <= FEW
+        return form._replace(is_short=self._cache.is_short, is_roomy=is_roomy, is_few=is_few)
 
     def _layers(self, tokens: Tensor, attend: Callable[[int, Block, Tensor], Tensor]) -> Results:
         blocks, stream = self._weights.blocks, Results(torch.embedding(self._weights.embedding, tokens))
