@@ -33,11 +33,9 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "vocabulary"), [(torch.bfloat16, 2500), pytest.param(torch.float32, 150_001, marks=pytest.mark.gpu)]
-)
-def test_each_token_gets_its_exact_share_of_the_unit_interval(place, dtype, vocabulary):
-    logits = place.random(vocabulary, dtype=dtype) * 3 - 4
+@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.gpu)])
+def test_each_token_gets_its_exact_share_of_the_unit_interval(place, dtype):
+    logits = place.random(150_001 if place.device == "cuda" else 2500, dtype=dtype) * 3 - 4
     logits[::7] = -math.inf
     logits[40:50] = logits.topk(10).values  # which the largest logit of their piece hides
     uniform = torch.linspace(0, 1 - 2**-24, DRAWS, device=place.device)

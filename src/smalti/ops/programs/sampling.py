@@ -100,10 +100,13 @@ class _Search:
                 if (amount := weight(value)) > 0:
                     T.atomic_add(self._sums[T.int32(key >> low) & (1 << bits) - 1], amount)
 
+        def rest(total: Number) -> Number:
+            return left
+
         for low, bits in _DIGITS[: 3 if self._logits.dtype == "float32" else 2]:
             T.clear(self._sums)
             self._sweep(partial(count, low, bits))
-            digit, left, excess = self._reach(wanted if low + bits == 32 else lambda total: left)
+            digit, left, excess = self._reach(wanted if low + bits == 32 else rest)
             prefix |= T.uint32(digit) << low
         cutoff = T.max(cutoff, prefix)
         return excess
