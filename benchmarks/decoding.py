@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn.functional import grouped_mm, scaled_dot_product_attention, silu
+from torch.nn.functional import grouped_mm, pad, scaled_dot_product_attention, silu
 
 import smalti
 import smalti.language as T
@@ -26,18 +26,32 @@ Call: TypeAlias = Callable[[], Any]
 Report: TypeAlias = Callable[[], str]
 """Times a case whose kernels have been compiled and checked."""
 
-NEW_TOKENS, PAGE, TOLERANCE = 128, 64, 0.02
+NEW_TOKENS, PAGE, SPARE_PAGES, TOLERANCE = 128, 64, 512, 0.02
 COLD_BYTES = 200 << 20  # calls go round inputs of so many bytes, which is more than L2 holds
-LLAMA = {"model_type": "llama", "vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
-MODELS: dict[str, dict[str, Any]] = {
-    "Llama 3.2 1B": LLAMA
-    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
-    "Llama 3.1 8B": LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-    "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "num_hidden_layers": 48}
-    | {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "moe_intermediate_size": 768}
-    | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
-    "Qwen2.5 7B": {"model_type": "qwen2", "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944}
-    | {"num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4},
+SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
+
+
+def shape(kind: str, sizes: tuple[int, ...], head: int, vocabulary: int, **more: Any) -> dict[str, Any]:
+    return {
+        "model_type": kind,
+        "head_dim": head,
+        "vocab_size": vocabulary,
+        **dict(zip(SIZES, sizes, strict=True)),
+    } | more
+
+
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+MODELS = {
+    "Llama 3.2 1B": shape("llama", (2048, 8192, 16, 32, 8), 64, 128256, tie_word_embeddings=True),
+    "Llama 3.1 8B": shape("llama", (4096, 14336, 32, 32, 8), 128, 128256),
+    "Qwen3-30B-A3B": shape("qwen3_moe", (2048, 6144, 48, 32, 4), 128, 151936, **EXPERTS),
+    "SmolLM2-135M": shape("llama", (576, 1536, 30, 9, 3), 64, 49152),
+    "Qwen2.5 0.5B": shape("qwen2", (896, 4864, 24, 14, 2), 64, 151936),
+    "Qwen2.5 1.5B": shape("qwen2", (1536, 8960, 28, 12, 2), 128, 151936),
+    "Llama 3.2 3B": shape("llama", (3072, 8192, 28, 24, 8), 128, 128256),
+    "Qwen3 4B": shape("qwen3", (2560, 9728, 36, 32, 8), 128, 151936),
+    "Mistral 7B": shape("mistral", (4096, 14336, 32, 32, 8), 128, 32000),
+    "Qwen2.5 7B": shape("qwen2", (3584, 18944, 28, 28, 4), 128, 152064),
 }
 GENERATIONS = {  # the model, its format, the batch and the prompt
     "1b": ("Llama 3.2 1B", None, 1, 128),
@@ -46,8 +60,8 @@ GENERATIONS = {  # the model, its format, the batch and the prompt
     "context": ("Llama 3.1 8B", None, 1, 16384),
     "int4": ("Llama 3.1 8B", "int4", 1, 128),
     "experts": ("Qwen3-30B-A3B", None, 1, 128),
-    "7b": ("Qwen2.5 7B", None, 1, 128),
 }
+OTHERS, OTHER_BATCHES = list(MODELS)[3:], (1, 8, 64)
 PLAIN: list[tuple[int, int, dict[str, Any]]] = [
     (1, 16, {"max_new_tokens": 1}),
     (1, 8192, {"max_new_tokens": 1}),
@@ -69,9 +83,12 @@ def random(*shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
+def distance(found: Tensor, expected: Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
+
+
 def check(found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> None:
-    distance = (found.float() - expected.float()).norm() / expected.float().norm()
-    assert distance < tolerance, f"a result is off by {distance:.3g}"
+    assert distance(found, expected) < tolerance, f"a result is off by {distance(found, expected):.3g}"
 
 
 def lap(calls: Sequence[Call]) -> Callable[[], float]:
@@ -111,30 +128,63 @@ def bytes_for_a_token(model: Any, batch: int, context: int) -> float:
     return weights + model.lm_head.weight.nbytes + cached
 
 
-def generation(name: str, format: str | None, batch: int, length: int, has_stock: bool = False) -> Iterator[Report]:
+def generation(
+    name: str, format: str | None, batch: int, length: int, has_stock: bool = False, is_padded: bool = False
+) -> Iterator[Report]:
+    """If it `is_padded`, the prompts have from half of the length to all of it."""
+    from transformers import StaticCache
+
     model = random_model(name, format)
     prompts = torch.randint(1, model.config.vocab_size, (batch, length), device="cuda")
-    loops: dict[str, dict[str, Any]] = {"smalti": {"custom_generate": ops.generate}}
+    skipped = torch.arange(batch, device="cuda") * (length // 2 * is_padded) // batch
+    mask = (torch.arange(length, device="cuda") >= skipped[:, None]).long()
+    loops: dict[str, Callable[[], dict[str, Any]]] = {"smalti": lambda: {"custom_generate": ops.generate}}
     if has_stock and not format:
-        loops["stock, compiled"] = {"cache_implementation": "static"}
+        torch.compiler.reset()  # or a second case would be compiled for any shape
+        past = StaticCache(model.config, max_cache_len=length + NEW_TOKENS)  # with a new one, each call would capture
+        loops["stock, compiled"] = lambda: past.reset() or {"past_key_values": past}
 
-    def microseconds(options: dict[str, Any], count: int) -> float:
+    def microseconds(options: Callable[[], dict[str, Any]], count: int) -> float:
         start = time.perf_counter()
-        model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=count, **options).cpu()
+        model.generate(prompts, attention_mask=mask, max_new_tokens=count, **options()).cpu()
         return (time.perf_counter() - start) * 1e6
 
     def report(loop: str) -> str:
         whole, first = (min(microseconds(loops[loop], count) for _ in range(2)) for count in (NEW_TOKENS, 1))
         each, later = whole / NEW_TOKENS, (whole - first) / (NEW_TOKENS - 1)
-        floor = bytes_for_a_token(model, batch, length + NEW_TOKENS // 2) / copy_speed()
+        floor = bytes_for_a_token(model, batch, int(mask.sum()) // batch + NEW_TOKENS // 2) / copy_speed()
         return (
-            f"{name} {format or 'bfloat16'}, {batch} x {length}, {loop}: {each:.0f} µs a token, {floor / each:.2f} of "
+            f"{name} {format or 'bfloat16'}, {batch} x {length}, {loop}: {each:.0f} µs a token, {floor / each:.3f} of "
             f"the floor of {floor:.0f}; the first takes {first:.0f}, and the others {later:.0f}, {floor / later:.2f}"
         )
 
     for loop, options in loops.items():
         microseconds(options, NEW_TOKENS)
         yield partial(report, loop)
+
+
+def others() -> Iterator[Report]:
+    """Other models' shapes, with padded batches."""
+    for name in OTHERS:
+        for batch in OTHER_BATCHES:
+            yield from generation(name, None, batch, 128, is_padded=True)
+        random_model.cache_clear()
+
+
+@torch.no_grad()
+def _distances(name: str) -> str:
+    model, count = random_model(name, None), 16
+    prompts = torch.randint(1, model.config.vocab_size, (1, 128), device="cuda")
+    options = {"max_new_tokens": count, "output_logits": True, "return_dict_in_generate": True}
+    ours = model.generate(prompts, attention_mask=torch.ones_like(prompts), custom_generate=ops.generate, **options)
+    models = model, copy.deepcopy(model).float()
+    stock, exact = (each(ours.sequences[:, :-1], logits_to_keep=count).logits for each in models)
+    own, theirs = (distance(each, exact) for each in (torch.stack(ours.logits, 1), stock))
+    return f"logits of {name} from float32's: {own:.4f}, and the stock model's {theirs:.4f}"
+
+
+def logits() -> Iterator[Report]:
+    return (partial(_distances, name) for name in list(MODELS)[:2])
 
 
 def plain() -> Iterator[Report]:
@@ -197,17 +247,19 @@ def products(counts: Sequence[int] = (1, 16, 64, 256, 4096)) -> Iterator[Report]
         yield partial(report, count, {name: lap(found * (4 if count <= 256 else 1)) for name, found in calls.items()})
 
 
-def _paged(lengths: list[int]) -> tuple[Call, Call]:
-    """Our call on pages in random order, and torch's on a dense copy of the sequences that are as long as the first."""
+def _paged(lengths: list[int]) -> tuple[Call, Call, Call]:
+    """Our call on pages in random order, the same with a wide table, and torch's on dense copies of equal sequences."""
     counts = [-(-length // PAGE) for length in lengths]
     query, caches = random(len(lengths), 32, 128), random(2, sum(counts), PAGE, 8, 128)
     table = torch.nn.utils.rnn.pad_sequence([*torch.randperm(sum(counts), device="cuda").split(counts)], True).int()
-    ours = partial(ops.decode_attention, query, *caches, table, torch.tensor(lengths, device="cuda").int())
+    tables, held = (table, pad(table, (0, SPARE_PAGES))), torch.tensor(lengths, device="cuda").int()
+    ours, wide = (partial(ops.decode_attention, query, *caches, each, held) for each in tables)
     even = lengths.count(lengths[0])
     dense = caches[:, table[:even]].flatten(2, 3)[:, :, : lengths[0]].transpose(2, 3).contiguous()
     theirs = partial(scaled_dot_product_attention, query[:even, :, None], *dense, enable_gqa=True)
-    check(ours()[:even], theirs()[:, :, 0])
-    return ours, theirs
+    for call in ours, wide:
+        check(call()[:even], theirs()[:, :, 0])
+    return ours, wide, theirs
 
 
 def attention() -> Iterator[Report]:
@@ -218,12 +270,13 @@ def attention() -> Iterator[Report]:
         return f"decode_attention, {name}: {spent:.1f} µs, {floor / spent:.2f} of a copy"
 
     def short(batch: int, length: int, *laps: Callable[[], float]) -> str:
-        ours, theirs = (each() for each in laps)
-        return f"decode_attention, {batch} x {length}: {ours:.1f} µs, {theirs / ours:.2f} of torch's attention"
+        ours, wide, theirs = (each() for each in laps)
+        speeds = f"{theirs / ours:.2f} of torch's attention, and {theirs / wide:.2f} with a wide table"
+        return f"decode_attention, {batch} x {length}: {ours:.1f} µs, {speeds}"
 
     for name, lengths in SPREADS.items():
         yield partial(long, name, lap([_paged(lengths)[0]] * 8))
-    for batch, length in (1, 128), (1, 512), (1, 2048), (8, 128), (8, 1024), (32, 256):
+    for batch, length in (1, 128), (1, 512), (1, 1024), (1, 2048), (1, 4096), (8, 128), (8, 1024), (32, 256):
         pairs = [_paged([length] * batch) for _ in range(min(48, -(-COLD_BYTES // (batch * length * 4096))))]
         yield partial(short, batch, length, *(lap(calls * (48 // len(calls))) for calls in zip(*pairs, strict=True)))
 
@@ -257,7 +310,7 @@ def mixture() -> Iterator[Report]:
 
 def sampling() -> Iterator[Report]:
     def report(batch: int, options: dict[str, Any], ours: Callable[[], float]) -> str:
-        return f"sample from {batch} x {LLAMA['vocab_size']}, {options}: {ours():.1f} µs"
+        return f"sample from {batch} x 128256, {options}: {ours():.1f} µs"
 
     for batch in 1, 32:
         inputs = random(batch, 128256) * 3, torch.rand(batch, device="cuda")
@@ -311,7 +364,8 @@ def chain() -> Iterator[Report]:
 
 def parts(has_stock: bool = False) -> dict[str, Callable[[], Iterator[Report]]]:
     generations = {name: partial(generation, *case, has_stock) for name, case in GENERATIONS.items()}
-    return generations | {each.__name__: each for each in (plain, products, attention, mixture, sampling, chain)}
+    named = others, logits, plain, products, attention, mixture, sampling, chain
+    return generations | {each.__name__: each for each in named}
 
 
 def main() -> None:
