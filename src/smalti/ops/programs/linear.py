@@ -26,6 +26,7 @@ BAND_FIELDS = EXPERT, FIRST, COUNT = range(3)
 
 _PANEL, _FEWEST_FOR_PANELS = 8, 64
 _FEW_ELEMENTS = 2048  # that a block may hold in registers beside its sums
+_LARGEST_INBOX = 16 << 10
 _LANES = 32  # of each sum that is taken without a gemm
 
 
@@ -91,6 +92,26 @@ class Tiles(NamedTuple):
     holds_scales: bool = True
     late: bool = False
 
+    @property
+    def kept(self) -> int:
+        """The tokens that a block finishes. If they are few, the first of a cluster finishes all."""
+        return self.tokens // self.splits if self.tokens >= max(8, self.splits) else self.tokens
+
+    @property
+    def inbox_bytes(self) -> int:
+        """Few sums are sent to the block that finishes them, which takes memory of its own but one barrier less."""
+        size = self.splits * self.kept * self.height // self.folds * 4
+        return size if self.splits > 1 and size <= _LARGEST_INBOX else 0
+
+
+class _Span(NamedTuple):
+    """The packed codes of a step from the column `start` on, and what widens them."""
+
+    start: Number
+    words: Tile
+    factors: Tile
+    offsets: Tile
+
 
 def _edges(sizes: Any) -> list[int]:
     return [0, *itertools.accumulate(sizes)]
@@ -106,11 +127,9 @@ class _Block:
         self.starts = _edges(layer.sizes[:1] if fusion.gated else layer.sizes)
         self.firsts = _edges(-(-(end - start) // self.rows) for start, end in itertools.pairwise(self.starts))
         self.width = tile.tokens * tile.folds if layer.chip == "cpu" else max(8, tile.tokens * tile.folds)
-        is_narrow = layer.chip == "cpu" and tile.tokens <= dots.FEW_ROWS
-        self.has_lanes, self.has_dots = is_narrow and layer.form is not None, is_narrow and layer.form is None
+        self.has_lanes = layer.chip == "cpu" and tile.tokens <= dots.FEW_ROWS and layer.form is not None
         self.length = layer.k // tile.folds
         self.steps = -(-self.length // (tile.depth * tile.splits))
-        self.kept = tile.tokens // tile.splits if tile.tokens >= max(8, tile.splits) else tile.tokens  # to finish
 
     def pick(self, block: Number, values: list[Any]) -> Number:
         """The value that belongs to this block's matrix."""
@@ -161,46 +180,72 @@ class _Block:
         return form and (self.by_groups(scales, place), self.by_groups(zeros, place) if form.has_zeros else None)
 
     @T.macro
-    def _add_span(self, word_tile: Tile, scales: Any, step: Number, start: int, token_tile: Tile, total: Tile) -> None:
-        """Widen the span of this step that begins at the column `start`, and add its products."""
+    def _read_span(self, word_tile: Tile, scales: Any, step: Number, start: Number) -> _Span:
         form, dtype, tile = self.layer.form, self.layer.dtype, self.tile
         assert form
         (scale_at, zero_at), run = scales, math.gcd(form.group, SPAN, self.length * (tile.folds - 1))
         words = T.alloc_fragment((tile.height, SPAN // form.codes_in_word), "int32")
-        operand = T.alloc_fragment((tile.height, SPAN), dtype)
         factors, offsets = [T.alloc_fragment((tile.height, SPAN // run), dtype) for _ in range(2)]
         T.copy(word_tile[0, start // form.codes_in_word], words)
         for i, j in T.Parallel(*factors.shape):
             at = i // tile.folds, (i % tile.folds * self.length + step * tile.depth + start + j * run) // form.group
             factors[i, j] = formats.factor_of(form, scale_at(*at), dtype)
             offsets[i, j] = formats.offset_of(zero_at(*at) if form.has_zeros else formats.MIDDLE, dtype)
+        return _Span(start, words, factors, offsets)
+
+    @T.macro
+    def _add_span(self, span: _Span, token_tile: Tile, total: Tile) -> Callable[[], None]:
+        """Widen a span and start its products. Gives what adds them to the total, if that is left to do."""
+        form, dtype, tile, (start, words, factors, offsets) = self.layer.form, self.layer.dtype, self.tile, span
+        assert form
+        operand, run = T.alloc_fragment((tile.height, SPAN), dtype), SPAN // factors.shape[1]
+        part, excess = [T.alloc_fragment(total.shape, "float32") for _ in range(2)]
         scales_late = tile.late and run == SPAN
-        offsets_late = scales_late and tile.by_warps and form.name == "int4"
+        offsets_late = scales_late and tile.by_warps and form.name == "int4" and self.width <= 8
         for i, j in T.Parallel(*operand.shape):
             value = formats.widened(form, words, i, j, None if offsets_late else offsets[i, j // run], dtype)
             operand[i, j] = value if scales_late else value * factors[i, j // run]
-        if scales_late:
-            part, excess = [T.alloc_fragment(total.shape, "float32") for _ in range(2)]
-            columns = token_tile[:, start : start + SPAN]
-            T.gemm(operand, columns, part, False, True, BY_ROWS, clear_accum=True)
-            if offsets_late:
-                level = T.alloc_fragment(operand.shape, dtype)
-                for i, j in T.Parallel(*level.shape):
-                    level[i, j] = offsets[i, 0]
-                T.gemm(level, columns, excess, False, True, BY_ROWS, clear_accum=True)
-            for i, j in T.Parallel(*total.shape):
-                total[i, j] += (part[i, j] - excess[i, j] if offsets_late else part[i, j]) * T.float32(factors[i, 0])
-        else:
-            self._add(operand, token_tile, start, total)
+        self._add(operand, token_tile, start, part if scales_late else total, scales_late)
+        if offsets_late:
+            level = T.alloc_fragment(operand.shape, dtype)
+            for i, j in T.Parallel(*level.shape):
+                level[i, j] = offsets[i, 0]
+            self._add(level, token_tile, start, excess, True)
+
+        @T.macro
+        def finish() -> None:
+            if scales_late:
+                for i, j in T.Parallel(*total.shape):
+                    product = part[i, j] - excess[i, j] if offsets_late else part[i, j]
+                    total[i, j] += product * T.float32(factors[i, 0])
+
+        return finish
 
     @T.macro
-    def _add(self, operand: Tile, token_tile: Tile, start: int, total: Tile) -> None:
+    def _add_spans(self, word_tile: Tile, scales: Any, step: Number, token_tile: Tile, total: Tile) -> None:
+        tile = self.tile
+        if tile.by_warps:  # as one statement, both tiles are awaited once and released once
+            for at in T.unroll(tile.depth // SPAN):
+                self._add_span(self._read_span(word_tile, scales, step, at * SPAN), token_tile, total)()
+        elif tile.late and tile.threads == 128:  # a lone warpgroup widens while its gemm runs
+            spans = [self._read_span(word_tile, scales, step, start) for start in range(0, tile.depth, SPAN)]
+            finishes = []
+            for span in spans:
+                finishes.append(self._add_span(span, token_tile, total))
+                if len(finishes) > 1:
+                    finishes[-2]()
+            finishes[-1]()
+        else:
+            for start in list(range(0, tile.depth, SPAN)):
+                self._add_span(self._read_span(word_tile, scales, step, start), token_tile, total)()
+
+    @T.macro
+    def _add(self, operand: Tile, token_tile: Tile, start: Number, total: Tile, clears: bool = False) -> None:
         """The products with the tokens' columns from `start` on."""
         depth, layer = operand.shape[1], self.layer
         if layer.chip != "cpu":
-            T.gemm(
-                operand, token_tile[:, start : start + depth], total, False, True, BY_ROWS, precision=layer.precision
-            )
+            columns = token_tile[:, start : start + depth]
+            T.gemm(operand, columns, total, False, True, BY_ROWS, clear_accum=clears, precision=layer.precision)
         elif not self.has_lanes:
             T.gemm(operand, token_tile[:, start : start + depth], total, False, True)
         else:
@@ -211,13 +256,14 @@ class _Block:
 
     def multiply(self, tokens: Tile, weights: list[Tile], scales: Any, runs: Number, run_at: Any, total: Tile) -> None:
         """Add so many runs along k. `run_at` gives each one's first token, and its block and expert."""
-        if self.has_dots:
-            self._add_dots(tokens, weights, runs, run_at, total)
+        if self.layer.chip == "cpu" and not self.layer.form:
+            self._add_matrices(tokens, weights, runs, run_at, total)
         else:
             self._add_tiles(tokens, weights, scales, runs, run_at, total)
 
     @T.macro
-    def _add_dots(self, tokens: Tile, weights: list[Tile], runs: Number, run_at: Any, total: Tile) -> None:
+    def _add_matrices(self, tokens: Tile, weights: list[Tile], runs: Number, run_at: Any, total: Tile) -> None:
+        """A CPU takes one matrix after another, and streams its rows straight from memory."""
         sizes, is_routed, is_gated = self.layer.sizes, bool(self.layer.routing), self.fusion.gated
         for run in T.serial(runs):
             first, (block, expert) = run_at(run)
@@ -225,10 +271,21 @@ class _Block:
             for at in list(range(len(sizes))):
                 matrix, skipped = (weights[0], expert * sum(sizes) + sum(sizes[:at])) if is_routed else (weights[at], 0)
                 if is_gated or self.firsts[at] <= block < self.firsts[at + 1]:
-                    for row in T.serial(self.rows):
-                        for j in T.serial(T.min(self.width, tokens.shape[0] - first)):
-                            product = dots.dot(tokens, (first + j,), matrix, (skipped + top + row,))
-                            total[at * self.rows * is_gated + row, j] += product
+                    self._add_rows(tokens, first, matrix, skipped + top, total, at * self.rows * is_gated)
+
+    @T.macro
+    def _add_rows(self, tokens: Tile, first: Number, matrix: Tile, top: Number, total: Tile, place: int) -> None:
+        depth = self.tile.depth
+        if self.width == 1:
+            for row in T.serial(self.rows):
+                for j in T.serial(T.min(self.width, tokens.shape[0] - first)):
+                    total[place + row, j] += dots.dot(tokens, (first + j,), matrix, (top + row,))
+        else:
+            weight_tile, token_tile = [T.alloc_shared((each, depth), matrix.dtype) for each in (self.rows, self.width)]
+            for step in T.serial(self.steps):
+                T.copy(tokens[first, step * depth], token_tile)
+                T.copy(matrix[top, step * depth], weight_tile)
+                T.gemm(weight_tile, token_tile, total[place : place + self.rows, :], False, True)
 
     @T.macro
     def _add_tiles(
@@ -244,15 +301,14 @@ class _Block:
             self.fetch(weights, place, tile.folds, step * (tile.depth // packing), weight_tile)
             T.copy(_folded(tokens, tile.folds)[first * tile.folds, step * tile.depth], token_tile)
             if layer.form:
-                for start in list(range(0, tile.depth, SPAN)):
-                    self._add_span(weight_tile, scales, step, start, token_tile, total)
+                self._add_spans(weight_tile, scales, step, token_tile, total)
             else:
                 self._add(weight_tile, token_tile, 0, total)
 
     @T.macro
     def shrinks(self, squares: Tile, first: Number) -> Tile:
         """What finishes each token's norm."""
-        count, parts = self.kept, self.fusion.squares
+        count, parts = self.tile.kept, self.fusion.squares
         run = min(power_of_two(parts), max(_FEW_ELEMENTS // count, 16))
         partial, summed = T.alloc_fragment((count, run), "float32"), T.alloc_fragment((count,), "float32")
         shrink = T.alloc_shared((count,), "float32")
@@ -263,9 +319,30 @@ class _Block:
             shrink[i] = T.rsqrt(summed[i] / self.layer.k + self.fusion.epsilon)
         return shrink
 
-    def unfolded(self, staged: Tile, token: Number, row: Number) -> Number:
-        folds = self.tile.folds
-        return sum(staged[token * folds + fold, row * folds + fold] for fold in range(folds))
+    @T.macro
+    def gathered(self, total: Tile, split: Number) -> Callable[[Number, Number], Number]:
+        """A function from a token that this block finishes and a row to their whole product."""
+        tile, kept, folds, own = self.tile, self.tile.kept, self.tile.folds, total
+        if tile.splits > 1 and not tile.inbox_bytes:
+            own = total if kept == tile.tokens else T.alloc_fragment((tile.height, kept * folds), "float32")
+            T.cluster_sum(total, own)
+        staged = T.alloc_shared(own.shape[::-1], "float32")
+        for i, j in T.Parallel(*own.shape):
+            staged[j, i] = own[i, j]
+
+        def unfolded(token: Number, row: Number) -> Number:
+            return sum(staged[token * folds + fold, row * folds + fold] for fold in range(folds))
+
+        if tile.inbox_bytes:
+            part = T.alloc_fragment((tile.tokens, tile.height // folds), "float32")
+            inbox = T.alloc_shared((tile.splits, kept, tile.height // folds), "float32")
+            for token, row in T.Parallel(*part.shape):
+                part[token, row] = unfolded(token, row)
+            for rank in list(range(tile.tokens // kept)):
+                T.copy_cluster(part[rank * kept : (rank + 1) * kept, :], inbox[split, :, :], dst_block=rank)
+            T.cluster_sync()
+            return lambda token, row: sum(inbox[rank, token, row] for rank in range(tile.splits))
+        return unfolded
 
 
 def _folded(matrix: Tile, folds: int) -> Tile:
@@ -275,7 +352,7 @@ def _folded(matrix: Tile, folds: int) -> Tile:
 @jit(out_idx=[-3, -2, -1], pass_configs=EXACT)
 def linear(layer: Layer, fusion: Fusion, tile: Tiles) -> Any:
     work, m, dtype, form, routing = _Block(layer, fusion, tile), size("m"), layer.dtype, layer.form, layer.routing
-    n, blocks, rows, kept = work.starts[-1], work.firsts[-1], work.rows, work.kept
+    n, blocks, rows, kept = work.starts[-1], work.firsts[-1], work.rows, tile.kept
     cluster = tile.splits if tile.splits > 1 else None
     experts = size("experts")
     heights = [experts * sum(layer.sizes)] if routing else list(layer.sizes)
@@ -311,6 +388,8 @@ def linear(layer: Layer, fusion: Fusion, tile: Tiles) -> Any:
     ) -> None:
         weights, scales, zeros = [weights0, weights1, weights2], [scales0, scales1, scales2], [zeros0, zeros1, zeros2]
         biases = [bias0, bias1, bias2]
+        if tile.tokens <= 64 and not routing:  # the blocks are sized to run at once
+            T.annotate_pass_configs({"smalti.persistence": False})
         if tile.by_warps:
             T.annotate_pass_configs({"smalti.wgmma": False})
         with T.Kernel(bands * tile.splits, blocks, threads=tile.threads, cluster_dims=cluster) as (across, block):
@@ -320,7 +399,6 @@ def linear(layer: Layer, fusion: Fusion, tile: Tiles) -> Any:
             if layer.is_constant:
                 T.annotate_constant(*weights, *scales, *zeros, gains, table)
             total = T.alloc_fragment((tile.height, work.width), "float32")
-            staged = T.alloc_shared((work.width * kept // tile.tokens, tile.height), "float32")
             results = T.alloc_fragment((kept, rows), "float32")
             source = target = band * tile.tokens
             count, expert, runs = m_out - target, 0, 1
@@ -375,14 +453,10 @@ def linear(layer: Layer, fusion: Fusion, tile: Tiles) -> Any:
                 work.multiply(tokens, weights, None, layer.choices, chosen, sums)
             if work.has_lanes:
                 T.reduce_sum(sums, total, dim=2)
-            own = total if kept == tile.tokens else T.alloc_fragment(staged.shape[::-1], "float32")
-            if cluster:
-                T.cluster_sum(total, *([] if own is total else [own]))
-            for i, j in T.Parallel(*own.shape):
-                staged[j, i] = own[i, j]
+            product_at = work.gathered(total, split)
 
             def product(token: Number, row: Number, side: int) -> Number:
-                value = work.unfolded(staged, token, side * rows + row)
+                value = product_at(token, side * rows + row)
                 value = value * shrink[token] if fusion.squares else value
                 return value + bias_tile[side, row] if fusion.biased else value
 
