@@ -88,6 +88,7 @@ def product(
     batch, (m, n, k) = size("batch"), map(size, "mnk", multiples)
     along_rows = multiples[0 if flip_left else 2], multiples[2 if flip_right else 1]
     are_ragged = [chip != "cpu" and each < _RUN for each in along_rows]
+    direct = DIRECT[flip_right and not flip_left]
     fits = "" if flip_left or sum_dtype or multiples[1] < _RUN else "mn" if flip_right else "m"
     result = T.Tensor((batch, m, n), sum_dtype or dtype)
     is_linear = chip == "hopper" and flip_right and not flip_left and min(multiples[1:]) == _RUN
@@ -122,7 +123,7 @@ def product(
             if biased or activation or sum_dtype:
                 for i, j in T.Parallel(*total.shape):
                     total[i, j] = finished(total[i, j], bias, addend, item, top + down + i, edge + j)
-            if tile.parts == 1:
+            if tile.parts == 1 and tile not in DIRECT:
                 send(total, out[item, top : top + rows, edge : edge + cols], out.dtype, multiples[1])
             else:
                 T.copy(total, out[item, top + down, edge])
@@ -143,8 +144,8 @@ def product(
                         out[item, row, col] = finished(value, bias, addend, item, row, col)
         elif only_adds and residuals.suits(m, n):
             residuals.multiply(left, right, addend, out)
-        elif any(are_ragged) and is_small(batch, m, n, k):
-            multiply(DIRECT, left, right, bias, addend, out)
+        elif any(are_ragged) and is_small(direct, batch, m, n, k):
+            multiply(direct, left, right, bias, addend, out)
         else:
             operands = _aligned([left, right], are_ragged)
             for tile, runs in choices(dtype, chip, (batch, m, n, k), fits=fits):

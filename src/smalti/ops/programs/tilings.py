@@ -78,8 +78,11 @@ FLOAT32_TILES = {
     "gpu": (Tiles(64, 128, 32, 2, 256),),
     "cpu": TILES["cpu"],
 }
-DIRECT = Tiles(32, 64, 64, 2, 256)
-"""For operands that TMA cannot load, in products too small to be worth a launch that pads them."""
+DIRECT = Tiles(32, 64, 64, 2, 128), Tiles(32, 32, 64, 2, 128)
+"""For operands that TMA cannot load, in products too small to be worth a launch that pads them.
+
+The first would spill if the rows of both ran along k.
+"""
 
 _MOST_DIRECT_STEPS = 1500  # of all tiles
 _ENOUGH_BLOCKS = 56
@@ -120,12 +123,12 @@ def choices(
 
 
 def is_ever_split(tile: Tiles) -> bool:
-    return _HOPPER_FITTED[tile].split > 0 if tile.fitted else tile != DIRECT
+    return _HOPPER_FITTED[tile].split > 0 if tile.fitted else tile not in DIRECT
 
 
-def is_small(batch: Number, m: Number, n: Number, k: Number) -> Number:
-    counts = (T.min(T.ceildiv(size, side), _MANY) for size, side in zip((batch, m, n, k), (1, *DIRECT), strict=False))
-    return T.And(k <= 2 * DIRECT.k, math.prod(counts) <= _MOST_DIRECT_STEPS)
+def is_small(tile: Tiles, batch: Number, m: Number, n: Number, k: Number) -> Number:
+    counts = (T.min(T.ceildiv(size, side), _MANY) for size, side in zip((batch, m, n, k), (1, *tile), strict=False))
+    return T.And(k <= 2 * tile.k, math.prod(counts) <= _MOST_DIRECT_STEPS)
 
 
 def grid(tile: Tiles, batch: Number, m: Number, n: Number) -> tuple[Number, Number]:
