@@ -272,3 +272,17 @@ def test_faults_that_only_a_run_can_show(target, kind):
     with pytest.raises(smalti.KernelFault, match=r"test_pitfalls\.py:\d+") as caught:
         target.run(faulty, 4)
     assert caught.value.kind == kind
+
+
+def test_a_dictionary_does_not_give_its_default_for_a_run_time_key():
+    def program(table):
+        @T.prim_func
+        def looked_up(out: T.Tensor(2, "int32")):
+            with T.Kernel(2, threads=1) as block:
+                out[block] = {"base": 3}.get("base") + table.get(block, 7)
+
+        return looked_up
+
+    assert smalti.compile(program({}), out_idx=0, target="interpret")().tolist() == [10, 10]
+    with pytest.raises(smalti.CompileError, match="cannot look it up"):
+        program({1: 5})

@@ -323,6 +323,11 @@ class Rewriter(ast.NodeTransformer):
         method = "choice" if are_negatives else "mixed_choice"
         return _call(node, method, node.test, self.deferred(node.body), self.deferred(node.orelse))
 
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        is_get = isinstance(node.func, ast.Attribute) and node.func.attr == "get" and not node.keywords
+        return _call(node, "looked_up", node.func, *node.args) if is_get else node
+
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
         if len(node.ops) == 1 and not isinstance(node.ops[0], ast.In | ast.NotIn | ast.Is | ast.IsNot):

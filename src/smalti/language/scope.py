@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -221,6 +221,15 @@ class Scope:
         """`i if c else -1` is not a negative, even at a size that decides the run-time condition."""
         result = lazy_select(test, chosen, otherwise)
         return signs.Position(result) if isinstance(test, Value) and type(result) is int else result
+
+    @staticmethod
+    def looked_up(get: Callable[..., Any], *arguments: Any) -> Any:
+        """A call of a method named `get`. A dictionary itself would never find a run-time number among its keys."""
+        table = getattr(get, "__self__", None)
+        if isinstance(table, Mapping) and arguments and isinstance(key := arguments[0], Value) and key not in table:
+            if any(isinstance(each, int | float) for each in table):
+                fail(f"`{key}` is a run-time number, so Python cannot look it up", "Use `a if key == 1 else b`.")
+        return get(*arguments)
 
     def chain(self, left: Any, name: str, later: Callable[[], Any], *rest: Any) -> Any:
         right = later()
