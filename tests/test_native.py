@@ -50,11 +50,12 @@ def test_ranks_sum_through_a_segment(native, count):
 
 
 def test_spans_and_frames_cross_a_socket(native):
-    sent, received = integers((500_000,)), np.zeros(500_000, np.int32)
-    (near, far), (bell, ringer) = socket.socketpair(), socket.socketpair()
-    with near, far, bell, ringer, open(os.memfd_create("life"), "r+b") as life:
+    sent, received = integers((1_100_001,)), np.zeros(1_100_001, np.int32)  # enough for two lanes
+    (near, far), (second_near, second_far), (bell, ringer) = (socket.socketpair() for _ in range(3))
+    with near, far, second_near, second_far, bell, ringer, open(os.memfd_create("life"), "r+b") as life:
         near.setblocking(False), far.setblocking(False)
-        spans = ([(end.fileno(), array.ctypes.data, array.nbytes)] for end, array in ((near, sent), (far, received)))
+        ends = (near, second_near, sent), (far, second_far, received)
+        spans = ([(first.fileno(), second.fileno(), array.ctypes.data, array.nbytes)] for first, second, array in ends)
         assert native.transfer(*spans, bell.fileno(), math.inf) == 0
         outbox = native.Outbox(life.fileno(), 100.0)
         assert outbox.attach(near.fileno()) and not native.await_end(life.fileno(), 0)
