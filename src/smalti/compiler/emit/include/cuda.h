@@ -55,10 +55,12 @@ SM_INLINE void sm_meet_other_blocks() {
     asm("mov.u32 %0, %%envreg2;" : "=r"(low));
     unsigned* const arrivals = (unsigned*)((sm_u64)high << 32 | low) + 1;
     const unsigned others = gridDim.x * gridDim.y * gridDim.z - 1;
-    __threadfence();
-    const unsigned before = atomicAdd(arrivals, blockIdx.x | blockIdx.y | blockIdx.z ? 1 : 0x80000000u - others);
-    while ((int)(before ^ sm_load_volatile(arrivals)) >= 0) {}
-    __threadfence();
+    const unsigned share = blockIdx.x | blockIdx.y | blockIdx.z ? 1 : 0x80000000u - others;
+    unsigned before, now;
+    asm volatile("atom.add.release.gpu.u32 %0, [%1], %2;" : "=r"(before) : "l"(arrivals), "r"(share) : "memory");
+    do {
+      asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(arrivals) : "memory");
+    } while ((int)(before ^ now) >= 0);
   }
 }
 
