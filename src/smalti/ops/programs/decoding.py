@@ -129,7 +129,7 @@ class Attention:
         self._bands, self._threads = -(-self.queries // self.rows), 256 if is_wide and self.rows > 16 else 128
         loaded = self.width + (0 if form.is_latent else self.value_width)
         ring = _RING_BYTES * (2 if is_hopper and (is_wide or form.is_roomy) else 1)
-        widest = 64 if form.chip == "cpu" else 256
+        widest = 32 if form.chip == "cpu" else 256
         self._cols = min(widest, 1 << max(ring // (2 * loaded * T.dtype(form.dtype).bytes), 16).bit_length() - 1)
         self._stages = max(2, min(4, ring // (self._cols * loaded * T.dtype(form.cache_dtype).bytes)))
         self._blocks = _CPU_BLOCKS if form.chip == "cpu" else _BLOCKS // 2 if is_wide else _BLOCKS
