@@ -9,7 +9,16 @@ from smalti.ir import walk
 
 _MOST = 4  # of the retreats in occupancy and rewrites
 
-_HUNGRY = ("batching", "unrolling", "small_loads", "late_reduction", "rotation", "register_operands", "transform")
+_HUNGRY = (
+    "batching",
+    "unrolling",
+    "bypass",
+    "small_loads",
+    "late_reduction",
+    "rotation",
+    "register_operands",
+    "transform",
+)
 """The rewrites that spend registers, those that gain least first."""
 
 _OTHER_WAYS = {
