@@ -67,7 +67,6 @@ def slice_epilogues(kernel: ir.Kernel, context: Context) -> ir.Kernel:
     copies: dict[Statement, Body] = {loop: (copy,) for copy, loop in cut.items()}
     kernel = replace(kernel, body=walk.transform(kernel.body, copies.get))
     users, unordered, layouts = effects.users(kernel.body), Dependences(kernel).unordered_stores(), dict(kernel.layouts)
-
     threads = dict(effects.steps(kernel.body, kernel.threads))
     buffers: dict[Hashable, ir.Buffer] = {}  # a role's results take turns in the same boxes, with no barrier between
 

@@ -123,10 +123,12 @@ def choices(
 
 
 def is_ever_split(tile: Tiles) -> bool:
+    """Whether its last wave may be shared out, which takes a second kernel to compile."""
     return _HOPPER_FITTED[tile].split > 0 if tile.fitted else tile not in DIRECT
 
 
 def is_small(tile: Tiles, batch: Number, m: Number, n: Number, k: Number) -> Number:
+    """Whether a `DIRECT` tile is quicker than padding."""
     counts = (T.min(T.ceildiv(size, side), _MANY) for size, side in zip((batch, m, n, k), (1, *tile), strict=False))
     return T.And(k <= 2 * tile.k, math.prod(counts) <= _MOST_DIRECT_STEPS)
 
@@ -135,11 +137,9 @@ def grid(tile: Tiles, batch: Number, m: Number, n: Number) -> tuple[Number, Numb
     """How many tiles there are down and across. An even number down lets pairs of blocks share the right operand."""
     down, across = T.ceildiv(m, tile.m), T.ceildiv(n, tile.n)
     if tile.fitted == "m":
-        most, last = (
-            _filling(down, batch, across, T.ceildiv(m, _STRIPS["m"]) * 2 // (tile.m // _STRIPS["m"])),
-            _last(m, "m"),
-        )
-        needed = last // (last // most + 1) + 1
+        half_filled = T.ceildiv(m, _STRIPS["m"]) * 2 // (tile.m // _STRIPS["m"])
+        most, last = _filling(down, batch, across, half_filled), _last(m, "m")
+        needed = last // (last // most + 1) + 1  # the fewest that are no taller than so many would be
         return T.min(T.ceildiv(needed, 2) * 2, most), across
     return down, _filling(across, batch, down, _last(n, "n") + 1) if tile.fitted else across
 
