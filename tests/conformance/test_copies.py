@@ -390,6 +390,24 @@ def test_a_safe_value_in_a_block_holds_only_there(target):
     assert_equal(target.run(padded, given), np.stack(expected))
 
 
+@pytest.mark.parametrize("way", ["xor", "divided", "array", "shifted"])
+def test_a_slice_may_follow_from_the_thread_in_any_way(target, way):
+    @T.prim_func
+    def program(zero: T.Tensor(1, "int32"), out: T.Tensor((4, 160), "int32")):
+        with T.Kernel(1, threads=128):
+            thread, kept = T.get_thread_binding(), T.alloc_local(1, "int32")
+            kept[0] = thread // 32
+            rows = {
+                "xor": thread // 32 ^ zero[0],
+                "divided": thread // (zero[0] + 32),
+                "array": kept[0],
+                "shifted": (thread + zero[0]) >> 5,
+            }
+            T.fill(out[rows[way], :], 7)
+
+    assert_equal(target.run(program, np.zeros(1, "int32")), np.full((4, 160), 7))
+
+
 def test_threads_that_name_their_own_slices_copy_and_fill_them_whole(target):
     @T.prim_func
     def program(source: T.Tensor((8, 96), "int32"), order: T.Tensor(4, "int32"), out: T.Tensor((9, 96), "int32")):

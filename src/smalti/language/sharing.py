@@ -8,7 +8,7 @@ from smalti import ir
 from smalti.ir import index, numeric, values, walk
 from smalti.language import tracer
 
-_KEEP_DIFFERENCES = ("add", "sub", "mul", "cast", "reinterpret", "min", "max", "floormod", "select", "lt", "le")
+_COARSENING = ("floordiv", "truncdiv", "shr", "and")  # by a constant, which may make neighbours alike
 
 
 def differs(*bounds: ir.Expr) -> bool:
@@ -64,8 +64,10 @@ def _differs(node: ir.Expr, threads: Any) -> bool:
     if isinstance(node, ir.Sum):
         own = {term: weight for term, weight in node.terms if _table(term, threads) is not None}
         parts = index.weighted(own.items()), *(term for term in parts if term not in own)
-    elif operation in ("floordiv", "shr") and isinstance(parts[1], ir.Const) and not node.loads:
-        parts = (walk.substitute(node, dict.fromkeys(node.vars - {tracer.launch().thread}, 0)),)
-    elif not isinstance(node, ir.Load | ir.Address) and operation not in _KEEP_DIFFERENCES:
-        return False
+    elif operation in _COARSENING and any(isinstance(part, ir.Const) for part in parts):
+        launch = tracer.launch()
+        leaves = [each for each in (*node.vars, *walk.loads([node])) if each is not launch.thread]
+        known = {each: values.cast(launch.from_thread.get(each, index.lift(0)), each.dtype) for each in leaves}
+        if not any(launch.is_from_thread(each) and each not in launch.from_thread for each in leaves):
+            parts = (walk.substitute(node, known),)
     return any(_differs(part, threads) for part in parts if part is not node)

@@ -115,8 +115,8 @@ class Launch:
             own[statement.result] = thread  # no two threads get one ticket
         elif isinstance(statement, ir.Shuffle) and statement.value.vars == {thread} and not statement.value.loads:
             own[statement.result] = ir.walk.substitute(statement.value, {thread: thread // WARP * WARP})
-        elif isinstance(statement, ir.Store) and statement.buffer.scope == "local" and not statement.indices:
-            own.pop(variable := ir.Load(statement.buffer, ()), None)
+        elif isinstance(statement, ir.Store) and statement.buffer.scope == "local":
+            own.pop(variable := ir.Load(statement.buffer, statement.indices), None)
             if not statement.value.loads and self.is_from_thread(statement.value):
                 own[variable] = statement.value
 
