@@ -390,14 +390,17 @@ def test_a_safe_value_in_a_block_holds_only_there(target):
     assert_equal(target.run(padded, given), np.stack(expected))
 
 
-@pytest.mark.parametrize("way", ["xor", "divided", "array", "shifted"])
+@pytest.mark.parametrize("way", ["xor", "divided", "array", "shifted", "updated"])
 def test_a_slice_may_follow_from_the_thread_in_any_way(target, way):
     @T.prim_func
     def program(zero: T.Tensor(1, "int32"), out: T.Tensor((4, 160), "int32")):
         with T.Kernel(1, threads=128):
             thread, kept = T.get_thread_binding(), T.alloc_local(1, "int32")
             kept[0] = thread // 32
+            updated = T.alloc_var("int32", zero[0] + thread // 32 - 1)
+            updated += 1
             rows = {
+                "updated": updated,
                 "xor": thread // 32 ^ zero[0],
                 "divided": thread // (zero[0] + 32),
                 "array": kept[0],

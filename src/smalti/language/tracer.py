@@ -19,6 +19,7 @@ WARP = 32
 MOST_STATEMENTS = 20_000
 MOST_STEPS = 100_000  # of compile-time loops and macro calls together
 MOST_DEPTH = 64  # of macros inside macros, and of run-time blocks inside each other
+_LONGEST_FOLLOWED = 64  # nodes: a longer formula of the thread index is taken to differ in every thread
 
 _OWN_FOLDERS = tuple(
     os.path.join(os.path.dirname(os.path.dirname(__file__)), package, "") for package in ("language", "compat", "ir")
@@ -116,9 +117,18 @@ class Launch:
         elif isinstance(statement, ir.Shuffle) and statement.value.vars == {thread} and not statement.value.loads:
             own[statement.result] = ir.walk.substitute(statement.value, {thread: thread // WARP * WARP})
         elif isinstance(statement, ir.Store) and statement.buffer.scope == "local":
+            value = self._spelt_out(statement.value) if self.is_from_thread(statement.value) else None
             own.pop(variable := ir.Load(statement.buffer, statement.indices), None)
-            if not statement.value.loads and self.is_from_thread(statement.value):
-                own[variable] = statement.value
+            if value is not None:
+                own[variable] = value if value.size <= _LONGEST_FOLLOWED else thread
+
+    def _spelt_out(self, value: ir.Expr) -> ir.Expr:
+        """With no variable in it, since those change. One that all threads agree on counts as 0."""
+        parts = (*value.vars, *ir.walk.loads([value]))
+        known = {each: self._spelt_out(self.from_thread[each]) for each in parts if each in self.from_thread}
+        others = (each for each in parts if isinstance(each, ir.Load) and each.buffer.scope == "local")
+        known = dict.fromkeys(others, ir.index.lift(0)) | known
+        return ir.walk.substitute(value, {each: ir.values.cast(new, each.dtype) for each, new in known.items()})
 
 
 class Trace:
