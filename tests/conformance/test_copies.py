@@ -390,7 +390,7 @@ def test_a_safe_value_in_a_block_holds_only_there(target):
     assert_equal(target.run(padded, given), np.stack(expected))
 
 
-@pytest.mark.parametrize("way", ["xor", "divided", "array", "shifted", "updated"])
+@pytest.mark.parametrize("way", ["xor", "divided", "array", "indexed", "shifted", "updated"])
 def test_a_slice_may_follow_from_the_thread_in_any_way(target, way):
     @T.prim_func
     def program(zero: T.Tensor(1, "int32"), out: T.Tensor((4, 160), "int32")):
@@ -404,6 +404,7 @@ def test_a_slice_may_follow_from_the_thread_in_any_way(target, way):
                 "xor": thread // 32 ^ zero[0],
                 "divided": thread // (zero[0] + 32),
                 "array": kept[0],
+                "indexed": kept[zero[0]],
                 "shifted": (thread + zero[0]) >> 5,
             }
             T.fill(out[rows[way], :], 7)

@@ -58,7 +58,7 @@ def _present() -> Any:
 def _differs(node: ir.Expr, threads: Any) -> bool:
     if (table := _table(node, threads)) is not None:
         return bool((table != table[:1]).any())
-    if (value := tracer.launch().from_thread.get(node)) is not None:
+    if (value := tracer.launch().source_of(node)) is not None:
         return _differs(value, threads)
     parts, operation = node.operands, walk.operation_of(node)
     if isinstance(node, ir.Sum):
@@ -67,7 +67,7 @@ def _differs(node: ir.Expr, threads: Any) -> bool:
     elif operation in _COARSENING and any(isinstance(part, ir.Const) for part in parts):
         launch = tracer.launch()
         leaves = [each for each in (*node.vars, *walk.loads([node])) if each is not launch.thread]
-        known = {each: values.cast(launch.from_thread.get(each, index.lift(0)), each.dtype) for each in leaves}
-        if not any(launch.is_from_thread(each) and each not in launch.from_thread for each in leaves):
+        known = {each: values.cast(launch.source_of(each) or index.lift(0), each.dtype) for each in leaves}
+        if not any(launch.is_from_thread(each) and launch.source_of(each) is None for each in leaves):
             parts = (walk.substitute(node, known),)
     return any(_differs(part, threads) for part in parts if part is not node)

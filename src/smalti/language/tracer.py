@@ -102,10 +102,17 @@ class Launch:
     generator: Any = None  # the state of T.rng_init
     reducer: Any = None  # that of the open T.attr
     from_thread: dict[ir.Expr, ir.Expr] = field(default_factory=dict)  # names and variables that follow from its index
+    arrays: dict[ir.Buffer, ir.Expr] = field(default_factory=dict)  # the last such value that each local array got
+
+    def source_of(self, part: ir.Expr) -> ir.Expr | None:
+        """What a name or an element has from the thread index. An element that is not known may be any other."""
+        if part in self.from_thread or not isinstance(part, ir.Load):
+            return self.from_thread.get(part)
+        return self.arrays.get(part.buffer)
 
     def is_from_thread(self, value: ir.Expr) -> bool:
         parts = (*value.vars, *ir.walk.loads([value])) if self.from_thread else ()
-        return self.thread in value.vars or any(part in self.from_thread for part in parts)
+        return self.thread in value.vars or any(self.source_of(part) is not None for part in parts)
 
     def follow(self, statement: ir.Statement) -> None:
         """Note what it gives each thread of its own."""
@@ -121,11 +128,15 @@ class Launch:
             own.pop(variable := ir.Load(statement.buffer, statement.indices), None)
             if value is not None:
                 own[variable] = value if value.size <= _LONGEST_FOLLOWED else thread
+                if statement.indices:
+                    self.arrays[statement.buffer] = own[variable]
+            elif statement.buffer in self.arrays and not any(at.vars or at.loads for at in statement.indices):
+                own[variable] = ir.index.lift(0)
 
     def _spelt_out(self, value: ir.Expr) -> ir.Expr:
         """With no variable in it, since those change. One that all threads agree on counts as 0."""
         parts = (*value.vars, *ir.walk.loads([value]))
-        known = {each: self._spelt_out(self.from_thread[each]) for each in parts if each in self.from_thread}
+        known = {each: self._spelt_out(source) for each in parts if (source := self.source_of(each)) is not None}
         others = (each for each in parts if isinstance(each, ir.Load) and each.buffer.scope == "local")
         known = dict.fromkeys(others, ir.index.lift(0)) | known
         return ir.walk.substitute(value, {each: ir.values.cast(new, each.dtype) for each, new in known.items()})
