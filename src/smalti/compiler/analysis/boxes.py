@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 from smalti import ir
 from smalti.compiler.layout import SharedLayout
-from smalti.compiler.layout.shared import LONGEST_SIDE, PIECE
+from smalti.compiler.layout.shared import LONGEST_SIDE, PERIOD, PIECE
 from smalti.ir import Expr, Index, Region, index
 
 _MOST_DIMS = 5
-_SWIZZLED_ROWS = 8  # after which a swizzle repeats
 COORDINATES = 1 << 31  # a call is refused if a dynamic dimension of a tensor map is as long
 
 
@@ -35,7 +34,7 @@ class Boxes:
 
     def trimmed(self, rows: Expr, dim: int) -> "Boxes":
         """For only so many rows of a matrix, which run along this dimension of the tensor."""
-        height = rows if self.counts[0] == 1 else index.ceildiv(rows, self.counts[0] * _SWIZZLED_ROWS) * _SWIZZLED_ROWS
+        height = rows if self.counts[0] == 1 else index.ceildiv(rows, self.counts[0] * PERIOD) * PERIOD
         height = index.minimum(height, self.box[0])
         box = tuple(height if each == dim else side for each, side in zip(self.dims, self.map.box, strict=True))
         return replace(self, map=replace(self.map, box=box), height=height)

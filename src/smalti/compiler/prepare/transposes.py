@@ -11,9 +11,9 @@ from smalti.compiler.analysis import effects
 from smalti.compiler.analysis.context import Context
 from smalti.compiler.analysis.dependence import Dependences
 from smalti.ir import Body, Expr, Statement, Var, build, index, walk
+from smalti.ir.instructions import CACHE_LINE
 
 _MOST_BYTES = 16 << 10  # of a tile
-_LINE = 128  # bytes
 
 
 def stage_transposes(kernel: ir.Kernel, context: Context) -> ir.Kernel:
@@ -51,7 +51,7 @@ def _turned_load(loop: ir.Parallel) -> ir.Load | None:
 def _suits_a_tile(loop: ir.Parallel, load: ir.Load) -> bool:
     row, size = _along(loop, load.indices), math.prod(each.high for each in loop.extents) * load.dtype.bytes
     is_static = all(isinstance(each, ir.Const) for each in loop.extents)
-    return is_static and size <= _MOST_BYTES and row is not None and (row.high + 1) * load.dtype.bytes >= _LINE
+    return is_static and size <= _MOST_BYTES and row is not None and (row.high + 1) * load.dtype.bytes >= CACHE_LINE
 
 
 def _through_a_tile(loop: ir.Parallel, load: ir.Load) -> Body:
